@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.19...3.31)
+project(allocsim LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+option(ALLOCSIM_PYTHON "Build the Python extension" ON)
+option(ALLOCSIM_TESTS "Build the core's own tests, under the sanitizers" OFF)
+
+if(ALLOCSIM_TESTS)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# The core needs nothing but the standard library.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS native/core/*.cpp)
+add_library(allocsim_core STATIC ${core_sources})
+target_include_directories(allocsim_core PUBLIC native)
+target_compile_options(allocsim_core PRIVATE -Wall -Wextra -Wconversion -Wshadow)
+set_target_properties(allocsim_core PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+if(ALLOCSIM_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cpp)
+  nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE allocsim_core)
+  install(TARGETS _core LIBRARY DESTINATION allocsim)
+endif()
+
+if(ALLOCSIM_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(core_tests ${test_sources})
+  target_link_libraries(core_tests PRIVATE allocsim_core)
+endif()

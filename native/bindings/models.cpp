@@ -1,0 +1,101 @@
+// The driver, and the allocator models over it.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arrays.hpp"
+#include "core/allocators/direct.hpp"
+#include "core/allocators/torch/caching_allocator.hpp"
+#include "core/driver/driver.hpp"
+
+namespace allocsim::bindings {
+namespace {
+
+void bind_driver(nb::module_& module) {
+  nb::enum_<Placement>(module, "Placement")
+      .value("FIRST_FIT", Placement::FirstFit)
+      .value("BEST_FIT", Placement::BestFit);
+  nb::class_<DriverRules>(module, "DriverRules")
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes, std::vector<Bytes>, Placement, bool, bool, bool>(),
+           nb::kw_only(), nb::arg("alignment"), nb::arg("small_limit"), nb::arg("chunk"),
+           nb::arg("page"), nb::arg("class_limits"), nb::arg("placement"),
+           nb::arg("release_empty_chunks"), nb::arg("reuse_tails"), nb::arg("falling_addresses"));
+  nb::class_<Driver>(module, "Driver")
+      .def(
+          "__init__",
+          [](Driver* self, const DriverRules& rules, Bytes capacity, Bytes total) {
+            new (self) Driver({rules, capacity, total});
+          },
+          nb::arg("rules"), nb::arg("capacity"), nb::arg("total"));
+}
+
+void bind_allocator(nb::module_& module) {
+  nb::class_<Usage>(module, "Usage")
+      .def_ro("requested", &Usage::requested)
+      .def_ro("allocated", &Usage::allocated)
+      .def_ro("awaiting_streams", &Usage::awaiting_streams)
+      .def_ro("held_by_pools", &Usage::held_by_pools)
+      .def_ro("releasable", &Usage::releasable)
+      .def_ro("reserved", &Usage::reserved)
+      .def_ro("committed", &Usage::committed);
+  nb::class_<Peaks>(module, "Peaks")
+      .def_ro("allocated", &Peaks::allocated)
+      .def_ro("committed", &Peaks::committed)
+      .def_ro("usage", &Peaks::usage);
+  nb::class_<Allocator>(module, "Allocator")
+      .def(
+          "perform",
+          [](Allocator& self, Op op, BlockId block, Bytes size, StreamId stream, PoolId pool) {
+            return perform(self, {size, block, stream, pool, kNoStack, 0, op});
+          },
+          nb::arg("op"), nb::arg("block") = 0, nb::arg("size") = 0, nb::arg("stream") = 0,
+          nb::arg("pool") = 0)
+      .def(
+          "describe_pool",
+          [](Allocator& self, PoolId pool, bool no_split, bool use_on_oom, bool own_allocator) {
+            self.describe_pool(pool, {no_split, use_on_oom, own_allocator});
+          },
+          nb::arg("pool"), nb::arg("no_split"), nb::arg("use_on_oom"), nb::arg("own_allocator"))
+      .def("counters", &Allocator::counters)
+      .def("usage", &Allocator::usage, nb::rv_policy::copy)
+      .def("peaks", &Allocator::peaks, nb::rv_policy::copy);
+}
+
+void bind_torch(nb::module_& module) {
+  using torch::Settings;
+  using torch::TieBreak;
+  nb::enum_<TieBreak>(module, "TieBreak")
+      .value("ADDRESS_ONLY", TieBreak::AddressOnly)
+      .value("OLDEST_BLOCK", TieBreak::OldestBlock)
+      .value("OLDEST_SEGMENT", TieBreak::OldestSegment);
+  nb::class_<Settings>(module, "TorchSettings")
+      .def(nb::init<>())
+      .def_rw("max_split", &Settings::max_split)
+      .def_rw("oversize_slack", &Settings::oversize_slack)
+      .def_rw("large_segment", &Settings::large_segment)
+      .def_rw("divisions", &Settings::divisions)
+      .def_rw("bypass_rounding_above", &Settings::bypass_rounding_above)
+      .def_rw("collection_threshold", &Settings::collection_threshold)
+      .def_rw("memory_fraction", &Settings::memory_fraction)
+      .def_rw("expandable", &Settings::expandable)
+      .def_rw("reject_over_fraction", &Settings::reject_over_fraction)
+      .def_rw("tie_break", &Settings::tie_break)
+      .def_rw("rounds_fraction", &Settings::rounds_fraction)
+      .def_rw("retries_in_pools", &Settings::retries_in_pools);
+  nb::class_<torch::CachingAllocator, Allocator>(module, "CachingAllocator")
+      .def(nb::init<Driver&, const Settings&>(), nb::keep_alive<1, 2>());
+}
+
+}  // namespace
+
+void bind_models(nb::module_& module) {
+  bind_driver(module);
+  bind_allocator(module);
+  bind_torch(module);
+  nb::class_<DirectAllocator, Allocator>(module, "DirectAllocator")
+      .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
+}
+
+}  // namespace allocsim::bindings

@@ -1,0 +1,104 @@
+// Replays. Each runs with the GIL released.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <utility>
+
+#include "bindings/arrays.hpp"
+#include "core/replay/follow.hpp"
+#include "core/replay/infer.hpp"
+#include "core/replay/what_if.hpp"
+
+namespace allocsim::bindings {
+namespace {
+
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A Subject, and the arrays that it points into.
+struct HeldSubject {
+  Subject subject;
+  std::array<BytesIn, 7> arrays;
+};
+
+void bind_results(nb::module_& module) {
+  nb::class_<Failure>(module, "Failure")
+      .def_ro("request", &Failure::request)
+      .def_ro("usage", &Failure::usage, nb::rv_policy::copy);
+  nb::class_<Outcome>(module, "Outcome")
+      .def_ro("peaks", &Outcome::peaks)
+      .def_ro("counters", &Outcome::counters)
+      .def_ro("failure", &Outcome::failure)
+      .def_ro("address_ties", &Outcome::address_ties)
+      .def("take_timeline", [](Outcome& self) { return to_numpy(std::move(self.timeline)); });
+  nb::class_<Step>(module, "Step")
+      .def_ro("action", &Step::action)
+      .def_ro("address", &Step::address)
+      .def_ro("size", &Step::size);
+  nb::class_<Difference>(module, "Difference")
+      .def_ro("event", &Difference::event)
+      .def_ro("request", &Difference::request)
+      .def_ro("model", &Difference::model)
+      .def_ro("recorded", &Difference::recorded);
+  nb::class_<Comparison>(module, "Comparison")
+      .def_ro("allocations", &Comparison::allocations)
+      .def_ro("matched", &Comparison::matched)
+      .def_ro("differences", &Comparison::differences)
+      .def_ro("first_difference", &Comparison::first_difference)
+      .def_ro("collections", &Comparison::collections)
+      .def_ro("reservation_changes", &Comparison::reservation_changes);
+  nb::class_<Followed>(module, "Followed")
+      .def_ro("outcome", &Followed::outcome)
+      .def_ro("comparison", &Followed::comparison);
+}
+
+void construct(HeldSubject* self, const torch::Settings& settings, const DriverRules& rules,
+               const BytesIn& requests, const BytesIn& pools, const BytesIn& segments,
+               const BytesIn& blocks, const BytesIn& addresses, const BytesIn& calls,
+               const BytesIn& final_blocks) {
+  const Program program{rows_of<Request>(requests), rows_of<PoolTraits>(pools),
+                        rows_of<Segment>(segments), rows_of<StartBlock>(blocks)};
+  const Recording recording{rows_of<Address>(addresses), rows_of<RecordedCall>(calls),
+                            rows_of<FinalBlock>(final_blocks)};
+  new (self) HeldSubject{{program, recording, settings, rules},
+                         {requests, pools, segments, blocks, addresses, calls, final_blocks}};
+}
+
+}  // namespace
+
+void bind_replay(nb::module_& module) {
+  bind_results(module);
+  nb::class_<Unknowns>(module, "Unknowns").def("no_split", [](const Unknowns& self, PoolId pool) {
+    return self.pools.at(pool).no_split;
+  });
+  nb::class_<HeldSubject>(module, "Subject")
+      .def("__init__", &construct)
+      .def("first_guess", [](const HeldSubject& self) { return Unknowns(self.subject.program); })
+      .def(
+          "infer", [](const HeldSubject& self) { return infer_unknowns(self.subject); }, NoGil())
+      .def(
+          "follow",
+          [](const HeldSubject& self, const Unknowns& unknowns, bool keep_timeline) {
+            return follow(self.subject, unknowns, keep_timeline);
+          },
+          nb::arg("unknowns"), nb::arg("keep_timeline"), NoGil())
+      .def(
+          "restore_start",
+          [](const HeldSubject& self, const Unknowns& unknowns, torch::CachingAllocator& allocator,
+             Driver& driver) {
+            return restore_start(allocator, self.subject.program, unknowns, driver);
+          },
+          NoGil());
+  module.def(
+      "run_requests",
+      [](Allocator& allocator, const BytesIn& requests, bool keep_timeline) {
+        const Span<Request> rows = rows_of<Request>(requests);
+        const nb::gil_scoped_release released;
+        return run_requests(allocator, rows, keep_timeline);
+      },
+      nb::arg("allocator"), nb::arg("requests"), nb::arg("keep_timeline"));
+}
+
+}  // namespace allocsim::bindings

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "core/allocators/usage.hpp"
+#include "core/trace.hpp"
+
+namespace allocsim {
+
+// Counters under the names that torch.cuda.memory_stats() gives them.
+using Counters = std::map<std::string, std::uint64_t>;
+
+// What every allocator model answers to. A model overrides the calls that mean something to it.
+// Freeing a block that is not in use, or completing one that is not waiting, does nothing.
+class Allocator {
+ public:
+  Allocator() = default;
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+  virtual ~Allocator() = default;
+
+  // Gives no address when memory has run out. A size of 0 takes nothing and gives address 0.
+  virtual std::optional<Address> allocate(const Request& request) = 0;
+  virtual void free(BlockId block) = 0;
+  virtual void free_later(BlockId block) { free(block); }
+  virtual void complete(BlockId /*block*/) {}
+  virtual void empty_cache() {}
+  virtual void synchronize() {}
+  virtual void set_capturing(bool /*capturing*/) {}
+  virtual void describe_pool(PoolId /*pool*/, PoolTraits /*traits*/) {}
+  virtual void release_pool(PoolId /*pool*/, bool /*empty_it*/) {}
+  virtual Counters counters() const = 0;
+
+  // How often the driver's addresses decided between equally good blocks.
+  virtual std::uint64_t address_ties() const { return 0; }
+
+  const Usage& usage() const { return usage_; }
+  const Peaks& peaks() const { return peaks_; }
+
+ protected:
+  Usage usage_;
+  Peaks peaks_;
+};
+
+// Makes the call that a request stands for. A template, so that a final model's calls inline.
+template <class Model>
+std::optional<Address> perform(Model& allocator, const Request& request) {
+  switch (request.op) {
+    case Op::Alloc: return allocator.allocate(request);
+    case Op::Attempt: {
+      const auto address = allocator.allocate(request);
+      allocator.free(request.block);
+      return address;
+    }
+    case Op::Free: allocator.free(request.block); break;
+    case Op::FreeLater: allocator.free_later(request.block); break;
+    case Op::Complete: allocator.complete(request.block); break;
+    case Op::EmptyCache: allocator.empty_cache(); break;
+    case Op::Sync: allocator.synchronize(); break;
+    case Op::BeginCapture: allocator.set_capturing(true); break;
+    case Op::EndCapture: allocator.set_capturing(false); break;
+    case Op::ReleasePool: allocator.release_pool(request.pool, false); break;
+    case Op::DestroyPool: allocator.release_pool(request.pool, true); break;
+  }
+  return 0;
+}
+
+}  // namespace allocsim

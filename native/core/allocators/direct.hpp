@@ -1,0 +1,72 @@
+// No allocator at all: each request is a cudaMalloc, and each free a cudaFree.
+#pragma once
+
+#include "core/allocators/allocator.hpp"
+#include "core/allocators/block_table.hpp"
+#include "core/driver/upstream.hpp"
+
+namespace allocsim {
+
+class DirectAllocator final : public Allocator {
+ public:
+  DirectAllocator(Upstream& upstream, Bytes alignment)
+      : upstream_(upstream), alignment_(alignment) {}
+
+  std::optional<Address> allocate(const Request& request) override {
+    if (request.size == 0) return 0;
+    const auto address = upstream_.malloc(request.size);
+    if (!address) {
+      ++failures_;
+      return std::nullopt;
+    }
+    ++mallocs_;
+    blocks_.set(request.block, {*address, request.size});
+    usage_.requested += request.size;
+    usage_.allocated += round_up(request.size, alignment_);
+    settle();
+    return address;
+  }
+
+  void free(BlockId id) override {
+    const auto [address, requested] = blocks_.get(id);
+    if (requested == 0) return;
+    upstream_.free(address);
+    ++frees_;
+    blocks_.set(id, {});
+    usage_.requested -= requested;
+    usage_.allocated -= round_up(requested, alignment_);
+    settle();
+  }
+
+  Counters counters() const override {
+    return {{"allocated_bytes.all.current", usage_.allocated},
+            {"allocated_bytes.all.peak", peaks_.allocated},
+            {"reserved_bytes.all.current", usage_.reserved},
+            {"reserved_bytes.all.peak", peaks_.usage.reserved},
+            {"num_alloc_retries", 0},
+            {"num_device_alloc", mallocs_},
+            {"num_device_free", frees_},
+            {"num_ooms", failures_}};
+  }
+
+ private:
+  struct Held {
+    Address address = 0;
+    Bytes requested = 0;
+  };
+
+  void settle() {
+    usage_.reserved = usage_.allocated;
+    usage_.committed = upstream_.committed();
+    peaks_.observe(usage_);
+  }
+
+  Upstream& upstream_;
+  Bytes alignment_;
+  BlockTable<Held> blocks_;
+  std::uint64_t mallocs_ = 0;
+  std::uint64_t frees_ = 0;
+  std::uint64_t failures_ = 0;
+};
+
+}  // namespace allocsim

@@ -1,0 +1,103 @@
+#include "core/allocators/torch/editor.hpp"
+
+#include <iterator>
+
+namespace allocsim::torch {
+
+bool Editor::add(const Segment& segment, std::uint64_t rank) {
+  if (!segment.expandable) {
+    allocator_.add_segment(pool_of(segment), segment.address, segment.size, rank);
+    return true;
+  }
+  Block* hole = hole_for(segment, rank);
+  if (segment.address + segment.size > hole->end()) return false;
+  if (segment.address > hole->address) {
+    hole = heap_.split(hole, segment.address - hole->address);
+  }
+  allocator_.mark_mapped(hole, segment.size);
+  return true;
+}
+
+Block* Editor::hole_for(const Segment& range, std::uint64_t rank) {
+  Pool& pool = pool_of(range);
+  if (const auto above = pool.unmapped.upper_bound(range.address); above != pool.unmapped.begin()) {
+    Block* hole = std::prev(above)->second;
+    if (hole->address == range.address || hole->origin == range.origin) return hole;
+  }
+  return allocator_.add_reservation(pool, range.origin, rank);
+}
+
+bool Editor::remove(Address address, Bytes size) {
+  Block* block = block_at(address);
+  if (is(block, State::Live) || is(block, State::Awaiting)) {
+    if (address < block->address + block->requested) return false;
+    shrink(block, address - block->address);
+    block = block->above;
+  }
+  if (block == nullptr || address + size > block->end()) return false;
+  if (block->expandable) {
+    allocator_.mark_unmapped(block, address, size);
+    return true;
+  }
+  if (!block->is_whole_segment() || block->size != size) return false;
+  allocator_.drop_segment(block);
+  return true;
+}
+
+Block* Editor::place(const Request& request, Address address, Bytes size) {
+  Block* block = block_at(address);
+  if (block == nullptr) return nullptr;
+  if (block->state != State::Free) {
+    // The model may have given an earlier block more than the recorded allocator did.
+    if (address < block->address + block->requested) return nullptr;
+    shrink(block, address - block->address);
+    block = block->above;
+  }
+  const Bytes room = block->end() - address;
+  if (request.size > room || size > room) return nullptr;
+  if (address > block->address) {
+    Block* head = block;
+    heap_.uncache(head);
+    block = heap_.split(head, address - head->address);
+    heap_.cache(head);
+    heap_.cache(block);
+  }
+  if (size == 0) {
+    size = allocator_.share_of(*block->pool, room, allocator_.settings_.rounded(request.size));
+  }
+  allocator_.occupy(block, request, size);
+  return block;
+}
+
+void Editor::shrink(Block* block, Bytes size) {
+  const Bytes excess = block->size - size;
+  const bool small = block->pool->small;
+  Stats& stats = allocator_.stats_;
+  stats.active_bytes.subtract(small, excess);
+  if (block->state == State::Live) {
+    stats.allocated_bytes.subtract(small, excess);
+    allocator_.usage_.allocated -= excess;
+    const Bytes oversize = allocator_.settings_.max_split;
+    if (block->size >= oversize && size < oversize) stats.oversize_allocations.subtract(1);
+  } else {
+    allocator_.usage_.awaiting_streams -= excess;
+  }
+  heap_.merge_and_cache(heap_.split(block, size));
+}
+
+void Editor::set_rank(Block* block, std::uint64_t rank) {
+  const bool listed = block->state == State::Free;
+  if (listed) heap_.uncache(block);
+  block->rank = rank;
+  if (listed) heap_.cache(block);
+}
+
+void Editor::begin_run(std::uint64_t next_rank) {
+  heap_.drop_index();
+  allocator_.next_rank_ = next_rank;
+  allocator_.stats_.forget_history();
+  allocator_.peaks_ = {};
+  allocator_.peaks_.observe(allocator_.usage_);
+}
+
+}  // namespace allocsim::torch

@@ -1,0 +1,63 @@
+#include "core/allocators/torch/heap.hpp"
+
+#include "core/allocators/torch/settings.hpp"
+
+namespace allocsim::torch {
+
+Owner& Heap::owner(PoolId id) {
+  const auto [entry, is_new] = owners_.try_emplace(id);
+  if (is_new) {
+    entry->second.id = id;
+    entry->second.holds_cache = id != kDefaultPool;
+  }
+  return entry->second;
+}
+
+void Heap::select_pools(PoolId owner_id, StreamId stream) {
+  recent_key_ = pair_key(owner_id, stream);
+  const auto [entry, is_new] = pools_.try_emplace(recent_key_);
+  recent_ = &entry->second;
+  if (!is_new) return;
+  auto& [large, small] = entry->second;
+  large.owner = small.owner = &owner(owner_id);
+  large.stream = small.stream = stream;
+  large.page = large_page_;
+  small.page = kSmallSegment;
+  small.small = true;
+}
+
+Block* Heap::add_segment(Pool& pool, Address address, Bytes size, std::uint64_t rank,
+                         bool expandable) {
+  Block* block = create(pool, address, size);
+  block->rank = rank;
+  block->origin = address;
+  block->below = block->above = nullptr;
+  block->expandable = expandable;
+  block->state = expandable ? State::Unmapped : State::Free;
+  return block;
+}
+
+void Heap::stop_holding(Owner& owner) {
+  const std::vector<Block*> idle = owner.idle.sorted(precedes);
+  for (const Block* block : idle) forget_idle(block);
+  owner.holds_cache = false;
+  for (Block* block : idle) note_idle(block);
+}
+
+Block* Heap::block_at(Address address) {
+  if (!by_address_) {
+    by_address_.emplace();
+    for (Block& block : blocks_) {
+      if (block.pool != nullptr) by_address_->emplace(block.address, &block);
+    }
+  }
+  // Unmapped blocks may overlap others, since a recording doesn't say where they end.
+  for (auto entry = by_address_->lower_bound({address + 1, nullptr});
+       entry != by_address_->begin();) {
+    Block* block = (--entry)->second;
+    if (block->state != State::Unmapped) return address < block->end() ? block : nullptr;
+  }
+  return nullptr;
+}
+
+}  // namespace allocsim::torch

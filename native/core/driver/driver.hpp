@@ -1,0 +1,84 @@
+// The CUDA driver's chunks and pages.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/driver/holes.hpp"
+#include "core/driver/upstream.hpp"
+#include "core/hashing.hpp"
+
+namespace allocsim {
+
+// The values come from a Gpu profile, which has checked them. docs/gpus.md explains each.
+struct DriverRules {
+  Bytes alignment = 0;
+  Bytes small_limit = 0;
+  Bytes chunk = 0;
+  Bytes page = 0;
+  std::vector<Bytes> class_limits;  // Rising. Sizes above the last form one more class.
+  Placement placement = Placement::FirstFit;
+  bool release_empty_chunks = true;
+  bool reuse_tails = false;
+  bool falling_addresses = true;
+};
+
+struct Card {
+  DriverRules rules;
+  Bytes capacity = kUnlimited;  // The room for allocations.
+  Bytes total = kUnlimited;     // That, and the context.
+};
+
+class Driver final : public Upstream {
+ public:
+  explicit Driver(Card card);
+
+  std::optional<Address> malloc(Bytes size) override;
+  void free(Address address) override;
+  std::optional<Address> reserve(Bytes size) override;
+  void unreserve(Address address, Bytes size) override;
+  bool map(Address address, Bytes size) override;
+  void unmap(Address address, Bytes size) override;
+  Bytes committed() const override { return committed_; }
+  Bytes total() const override { return card_.total; }
+
+ private:
+  using Serial = std::uint64_t;
+
+  // Committed memory: a chunk, or the pages of one large allocation.
+  struct Region {
+    Address address = 0;
+    Bytes size = 0;
+    Bytes shared_from = 0;  // Small allocations may use the rest.
+    std::size_t size_class = 0;
+    std::size_t users = 0;
+  };
+
+  struct Allocation {
+    Serial region = 0;
+    Bytes size = 0;
+  };
+
+  std::optional<Address> malloc_large(Bytes size);
+  std::optional<Address> malloc_small(Bytes size);
+  std::optional<Serial> open_region(Bytes size, Bytes shared_from, std::size_t size_class);
+  std::size_t tail_class() const { return holes_.size() - 1; }
+  Address mirrored(Bytes position, Bytes size) const;
+
+  Card card_;
+  Bytes committed_ = 0;
+  Holes addresses_{Placement::FirstFit};
+
+  // The regions of a class lie along one line, `stride_` apart and oldest first. So their holes
+  // never join, and the first fit on that line is the first fit in the oldest chunk that has one.
+  Bytes stride_;
+  std::vector<Holes> holes_;
+
+  Serial next_serial_ = 0;
+  IntegerMap<Region> regions_;
+  IntegerMap<Allocation> allocations_;
+};
+
+}  // namespace allocsim

@@ -1,0 +1,145 @@
+#include "core/pickle/document.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <limits>
+
+#include "core/bytes.hpp"
+#include "core/errors.hpp"
+
+namespace allocsim::pickle {
+namespace {
+
+std::string_view as_bytes(Span<Value> run) {
+  return {reinterpret_cast<const char*>(run.begin()), run.size() * sizeof(Value)};
+}
+
+std::size_t room_for(std::size_t count) { return std::size_t{2} << highest_bit(count); }
+
+}  // namespace
+
+const char* describe(Kind kind) {
+  constexpr std::array kWords{"nothing (None)", "true or false", "a whole number", "a huge number",
+                              "a fraction",     "text",          "bytes",          "bytes",
+                              "a list",         "a tuple",       "a dict",         "a set",
+                              "a set"};
+  return kWords.at(static_cast<std::size_t>(kind));
+}
+
+double Document::real(Value value) const {
+  std::uint64_t bits = 0;
+  for (const char byte : bytes(value)) bits = (bits << 8U) | static_cast<unsigned char>(byte);
+  double number = 0;
+  std::memcpy(&number, &bits, sizeof number);
+  return number;
+}
+
+std::optional<Value> Document::find(Value dict, std::string_view key) const {
+  if (kind(dict) != Kind::Dict) return std::nullopt;
+  const Span<Value> names = keys(dict);
+  for (std::size_t i = names.size(); i-- > 0;) {
+    if (kind(names[i]) == Kind::Text && bytes(names[i]) == key) return items(dict)[i];
+  }
+  return std::nullopt;
+}
+
+std::size_t Document::memory_used() const {
+  return (integers_.size() * sizeof(std::int64_t)) + (blobs_.size() * sizeof(Blob)) +
+         characters_.size() + (containers_.size() * sizeof(Container)) +
+         (cells_.size() * sizeof(Value));
+}
+
+std::uint32_t Document::payload_for(std::size_t index) {
+  if (index > Value::kMostPayload) {
+    reject("it holds more than ", Value::kMostPayload, " objects of one kind, which is the limit");
+  }
+  return static_cast<std::uint32_t>(index);
+}
+
+Value Document::add_integer(std::int64_t number) {
+  if (number >= 0 && number <= Value::kMostPayload) {
+    return {Value::Tag::SmallInt, static_cast<std::uint32_t>(number)};
+  }
+  integers_.push_back(number);
+  return {Value::Tag::Int, payload_for(integers_.size() - 1)};
+}
+
+Value Document::add_blob(Kind kind, std::string_view content) {
+  std::uint32_t& recent = recent_blobs_[std::hash<std::string_view>{}(content) % kRecent];
+  if (recent >= blobs_.size() || blobs_[recent].kind != kind ||
+      bytes({Value::Tag::Blob, recent}) != content) {
+    recent = payload_for(blobs_.size());
+    blobs_.push_back({characters_.size(), static_cast<std::uint32_t>(content.size()), kind});
+    characters_.append(content);
+  }
+  return {Value::Tag::Blob, recent};
+}
+
+Value Document::add_container(Kind kind) {
+  containers_.push_back({0, 0, 0, kind, false});
+  return {Value::Tag::Container, payload_for(containers_.size() - 1)};
+}
+
+void Document::append(Value container, Span<Value> items) {
+  if (items.empty()) return;
+  Container& target = containers_[container.payload()];
+  target.items = target.count == 0 ? shared_run(items) : extended_run(target, target.items, items);
+  target.has_own_room = target.count > 0;
+  target.count += static_cast<std::uint32_t>(items.size());
+  values_added_ += items.size();
+}
+
+void Document::append_pairs(Value dict, Span<Value> keys_and_values) {
+  const std::size_t count = keys_and_values.size() / 2;
+  if (count == 0) return;
+  scratch_.resize(2 * count);
+  for (std::size_t i = 0; i < count; ++i) {
+    scratch_[i] = keys_and_values[2 * i];
+    scratch_[count + i] = keys_and_values[(2 * i) + 1];
+  }
+  const Span<Value> new_keys(scratch_.data(), count);
+  Container& target = containers_[dict.payload()];
+  target.keys =
+      target.count == 0 ? shared_run(new_keys) : extended_run(target, target.keys, new_keys);
+  append(dict, {scratch_.data() + count, count});
+}
+
+std::uint32_t Document::new_cells(std::size_t count) {
+  const std::size_t offset = cells_.size();
+  if (offset + count > std::numeric_limits<std::uint32_t>::max()) {
+    reject("it holds more than four billion values, which is the limit");
+  }
+  cells_.resize(offset + count);
+  return static_cast<std::uint32_t>(offset);
+}
+
+// The run is stored exactly, and never written again, so that other containers may share it.
+std::uint32_t Document::shared_run(Span<Value> run) {
+  const std::string_view content = as_bytes(run);
+  std::uint32_t& recent = recent_runs_[std::hash<std::string_view>{}(content) % kRecent];
+  // The cell before a run holds its length, so that a match can't reach into cells that may change.
+  if (recent > 0 && cells_[recent - 1].bits_ == run.size() &&
+      as_bytes({cells_.data() + recent, run.size()}) == content) {
+    return recent;
+  }
+  recent = new_cells(run.size() + 1) + 1;
+  cells_[recent - 1].bits_ = static_cast<std::uint32_t>(run.size());
+  std::copy(run.begin(), run.end(), cells_.begin() + recent);
+  return recent;
+}
+
+std::uint32_t Document::extended_run(const Container& container, std::uint32_t offset,
+                                     Span<Value> more) {
+  const std::size_t count = container.count + more.size();
+  if (!container.has_own_room || room_for(count) > room_for(container.count)) {
+    const std::uint32_t moved = new_cells(room_for(count));
+    std::copy_n(cells_.begin() + offset, container.count, cells_.begin() + moved);
+    offset = moved;
+  }
+  std::copy(more.begin(), more.end(), cells_.begin() + offset + container.count);
+  return offset;
+}
+
+}  // namespace allocsim::pickle

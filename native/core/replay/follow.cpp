@@ -1,0 +1,203 @@
+#include "core/replay/follow.hpp"
+
+#include <utility>
+
+#include "core/errors.hpp"
+
+namespace allocsim {
+namespace {
+
+using torch::Block;
+
+Step step_of(const RecordedCall& call) { return {call.action, call.address, call.size}; }
+
+class Follower {
+ public:
+  Follower(const Subject& subject, Witness* witness)
+      : subject_(subject),
+        witness_(witness),
+        driver_(subject.rules, [this](BlockId id) { allocator_.complete(id); }),
+        allocator_(driver_, subject.settings),
+        editor_(allocator_) {}
+
+  Followed run(const Unknowns& unknowns, bool keep_timeline) {
+    const bool restored =
+        restore_start(allocator_, subject_.program, unknowns, [this](const Segment& segment) {
+          driver_.adopt(segment);
+          return segment;
+        });
+    if (!restored) reject("the snapshot's expandable segments overlap");
+
+    const Span<Request> requests = subject_.program.requests;
+    if (keep_timeline) outcome_.open_timeline(allocator_, requests.size());
+    for (index_ = 0; index_ < requests.size(); ++index_) {
+      const Request& request = requests[index_];
+      const Address address = request.op == Op::Alloc ? subject_.recording.addresses[index_] : 0;
+      cue_calls(request.op == Op::Attempt);
+      if (request.op == Op::Alloc || request.op == Op::Attempt) {
+        allocate(request, address);
+      } else {
+        perform_other(request);
+      }
+      if (keep_timeline) outcome_.timeline.push_back({allocator_.usage(), address});
+    }
+    compare_final_blocks();
+    outcome_.close(allocator_);
+    return {std::move(outcome_), comparison_};
+  }
+
+ private:
+  void cue_calls(bool ends_in_failure) {
+    const Span<RecordedCall> all = subject_.recording.calls;
+    const std::size_t first = next_call_;
+    while (next_call_ < all.size() && all[next_call_].request == index_) ++next_call_;
+    calls_ = {all.begin() + first, next_call_ - first};
+    driver_.cue(calls_, ends_in_failure);
+  }
+
+  void allocate(const Request& request, Address address) {
+    const bool failed = request.op == Op::Attempt;
+    const Bytes rounded = subject_.settings.rounded(request.size);
+    if (!calls_.empty() && !failed && is_collection()) {
+      ++comparison_.collections;
+      while (driver_.pending() != nullptr && gives_back(driver_.pending()->action)) dictate_call();
+    }
+
+    Block* chosen = nullptr;
+    Step model{Action::Fail, 0, rounded};
+    try {
+      chosen = allocator_.choose(request, rounded);
+      if (chosen != nullptr) model = {Action::Place, chosen->address, request.size};
+    } catch (const Unrecorded& unrecorded) {
+      model = unrecorded.step;
+    }
+    const Step recorded =
+        pending_or({failed ? Action::Fail : Action::Place, address, request.size});
+    const bool same = model.action == recorded.action && model.address == recorded.address &&
+                      driver_.pending() == nullptr;
+    if (witness_ != nullptr && !failed) witness_->see(request, address, chosen, editor_);
+
+    const bool excused = !same && changes_reservation(request, model, recorded);
+    if (!same && !excused) differ(request.event, model, recorded);
+    if (excused) ++comparison_.reservation_changes;
+    while (driver_.pending() != nullptr) dictate_call();
+    if (failed) {
+      allocator_.count_failure();
+      if (!outcome_.failure) outcome_.failure = {index_, allocator_.usage()};
+      return;
+    }
+    ++comparison_.allocations;
+    if (same || excused) ++comparison_.matched;
+    if (same) {
+      allocator_.take(chosen, request, rounded);
+    } else if (editor_.place(request, address) == nullptr) {
+      reject("event ", request.event, ": the ", request.size, " bytes allocated at ", Hex{address},
+             " overlap a block in use or run past their segment");
+    }
+  }
+
+  // Whether the releases cued for this allocation are garbage collection, and not a retry.
+  bool is_collection() const {
+    if (subject_.settings.collection_threshold == 0) return false;
+    Bytes released = 0;
+    for (const RecordedCall& call : calls_) {
+      if (call.action == Action::NewSegment) continue;
+      if (call.action != Action::Release || call.small || call.pool != kDefaultPool) return false;
+      released += call.size;
+    }
+    // The fraction that collection needs may also have been set by a call, which leaves no trace.
+    return released > 0 &&
+           (subject_.settings.memory_fraction < 1 || released < allocator_.usage().releasable);
+  }
+
+  // Whether both would map pages, but in different reservations, which depends on their size.
+  bool changes_reservation(const Request& request, const Step& model, const Step& recorded) {
+    if (model.action != Action::Map || recorded.action != Action::Map) return false;
+    const bool small = subject_.settings.rounded(request.size) <= torch::kSmallLimit;
+    const auto& holes = editor_.pool_of({0, 0, 0, request.stream, request.pool, small}).unmapped;
+    const auto wanted = holes.find(model.address);
+    if (wanted == holes.end()) return false;
+    const auto used = holes.find(recorded.address);
+    if (used != holes.end()) return used->second->origin != wanted->second->origin;
+    return editor_.block_at(recorded.address - 1) == nullptr ||
+           recorded.address > wanted->second->address;
+  }
+
+  void perform_other(const Request& request) {
+    if (request.op != Op::EmptyCache && request.op != Op::DestroyPool) {
+      // Any calls here were made for a request that the recording left out.
+      while (driver_.pending() != nullptr) dictate_call();
+      perform(allocator_, request);
+      return;
+    }
+    // With no calls, the reader only supposed that the cache was emptied here, to no effect.
+    if (calls_.empty()) return;
+    std::optional<Step> model;
+    try {
+      perform(allocator_, request);
+    } catch (const Unrecorded& unrecorded) {
+      model = unrecorded.step;
+    }
+    if (model || driver_.pending() != nullptr) {
+      differ(request.event, model.value_or(Step{}), pending_or({}));
+    }
+    while (driver_.pending() != nullptr) dictate_call();
+  }
+
+  void compare_final_blocks() {
+    for (const FinalBlock& last : subject_.recording.final_blocks) {
+      const Block* block = allocator_.block(last.block);
+      if (block == nullptr || block->size == last.size) continue;
+      differ(0, {Action::EndWithBlock, block->address, block->size},
+             {Action::EndWithBlock, block->address, last.size});
+    }
+  }
+
+  Step pending_or(const Step& otherwise) const {
+    return driver_.pending() != nullptr ? step_of(*driver_.pending()) : otherwise;
+  }
+
+  void differ(std::uint32_t event, const Step& model, const Step& recorded) {
+    if (comparison_.differences++ == 0) {
+      comparison_.first_difference = {event, index_, model, recorded};
+    }
+  }
+
+  void dictate_call() {
+    const RecordedCall& call = *driver_.pending();
+    driver_.skip();
+    if (call.action == Action::ForceCompletion) return;
+    const bool done = gives_back(call.action)
+                          ? editor_.remove(call.address, call.size)
+                          : editor_.add({call.address, call.address, call.size, call.stream,
+                                         call.pool, call.small, call.action == Action::Map});
+    if (!done) {
+      reject("event ", call.event, ": the ", call.size, " bytes at ", Hex{call.address},
+             " are still in use");
+    }
+  }
+
+  const Subject& subject_;
+  Witness* witness_;
+  RecordedDriver driver_;
+  torch::CachingAllocator allocator_;
+  torch::Editor editor_;
+
+  std::size_t index_ = 0;
+  std::size_t next_call_ = 0;
+  Span<RecordedCall> calls_;
+  Outcome outcome_;
+  Comparison comparison_;
+};
+
+}  // namespace
+
+Followed follow(const Subject& subject, const Unknowns& unknowns, bool keep_timeline,
+                Witness* witness) {
+  if (subject.recording.addresses.size() != subject.program.requests.size()) {
+    reject("the recording doesn't have one address for each request");
+  }
+  return Follower(subject, witness).run(unknowns, keep_timeline);
+}
+
+}  // namespace allocsim

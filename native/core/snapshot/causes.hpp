@@ -1,0 +1,44 @@
+// Who caused the events that lead up to an allocation: the program, or the allocator.
+//
+// A release comes either from the program's empty_cache(), which belongs in a what-if replay, or
+// from the allocator making room, which doesn't. Likewise a delayed free completes either in its
+// own time, or because a retry waited for it.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/snapshot/raw.hpp"
+
+namespace allocsim::snapshot {
+
+// A completion or a segment event, with what was known when it happened.
+struct Clue {
+  Event event;  // Its pool is that of the segment.
+  BlockId block = 0;
+  Bytes reserved_before = 0;
+  StackId birth = kNoStack;  // The stack that first allocated a released segment.
+  bool small = false;
+
+  bool is_completion() const { return event.what == Happening::FreeCompleted; }
+};
+
+struct Circumstances {
+  Hints hints;
+  Bytes highest_reserved = 0;           // In the whole recording.
+  bool all_events_have_stacks = false;  // It was recorded with context="all".
+  bool frees_still_pending = false;     // After the clues.
+  bool cache_still_idle = false;
+};
+
+struct Attribution {
+  std::size_t allocator_from = 0;  // Earlier clues are the program's.
+  std::size_t forced_from = 0;     // Completions from here on were forced by a retry.
+  bool guessed = false;
+};
+
+// `allocation` is the alloc or OOM event that follows the clues at once.
+Attribution attribute(const std::vector<Clue>& clues, const Event& allocation,
+                      const Circumstances& circumstances, const Stacks& stacks);
+
+}  // namespace allocsim::snapshot
