@@ -1,0 +1,81 @@
+"""PyTorch's caching allocator, under one release's rules and one set of settings."""
+
+from dataclasses import dataclass, field
+
+from allocsim import _core
+from allocsim.allocators.torch_conf import Conf, parse_conf
+from allocsim.allocators.torch_release import NEWEST, Release, parse_release
+from allocsim.errors import InputError
+from allocsim.gpus import Machine
+from allocsim.trace import DeviceTrace, Op
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    conf: Conf
+    release: Release
+    text: str = field(compare=False)
+    """The settings as they were written."""
+    name: str = "torch"
+
+    @classmethod
+    def configure(cls, conf: str | None, torch: str | None) -> "TorchModel":
+        release = NEWEST if torch is None else parse_release(torch)
+        parsed = parse_conf(conf or "", release)
+        if parsed.backend != "native":
+            raise InputError(f"allocsim has no model of backend:{parsed.backend}")
+        return cls(parsed, release, (conf or "").strip())
+
+    def describe(self) -> str:
+        return f"torch {self.release}, {self.text or 'default settings'}"
+
+    def to_dict(self) -> dict[str, str | None]:
+        return {"conf": self.text, "torch": str(self.release)}
+
+    def settings(self) -> _core.TorchSettings:
+        settings = _core.TorchSettings()
+        settings.max_split = self.conf.max_split
+        settings.oversize_slack = self.conf.oversize_slack
+        settings.large_segment = self.conf.large_segment
+        settings.divisions = list(self.conf.divisions)
+        settings.bypass_rounding_above = self.conf.bypass_rounding_above
+        settings.collection_threshold = self.conf.collection_threshold
+        settings.memory_fraction = self.conf.memory_fraction
+        settings.expandable = self.conf.expandable
+        settings.reject_over_fraction = self.conf.reject_over_fraction
+
+        if self.release < (2, 12):
+            settings.tie_break = _core.TieBreak.ADDRESS_ONLY
+        elif self.release == (2, 12):
+            settings.tie_break = _core.TieBreak.OLDEST_BLOCK
+        settings.rounds_fraction = self.release >= (2, 13)
+        settings.retries_in_pools = self.release >= (2, 13)
+        return settings
+
+    def build(self, driver: _core.Driver, machine: Machine) -> _core.CachingAllocator:
+        return _core.CachingAllocator(driver, self.settings())
+
+    def limit(self, machine: Machine) -> int | None:
+        if machine.capacity is None or machine.total is None:
+            return None
+        return min(machine.capacity, round(self.conf.memory_fraction * machine.total))
+
+    def doubts(self, machine: Machine, part: DeviceTrace) -> list[str]:
+        doubts = []
+        if self.conf.memory_fraction < 1 and machine.total is None:
+            doubts.append("The memory fraction has no effect, as no card or capacity was given.")
+        if self.conf.collection_threshold and self.conf.memory_fraction == 1:
+            doubts.append(
+                "Garbage collection needs a memory fraction below 1, so it never ran here. "
+                "A call to set_per_process_memory_fraction() would not show in the trace."
+            )
+        if (
+            self.conf.reuse_in_capture
+            and part.count(Op.BEGIN_CAPTURE)
+            and part.count(Op.FREE_LATER)
+        ):
+            doubts.append(
+                "graph_capture_record_stream_reuse depends on each graph's shape, which no trace "
+                "holds, so blocks are reused just when they were in the recording."
+            )
+        return doubts

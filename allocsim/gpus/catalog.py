@@ -1,0 +1,71 @@
+"""The cards that ship with allocsim, found by the names that people give them."""
+
+import difflib
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from allocsim.errors import InputError
+from allocsim.gpus.profile import Gpu, parse_profile
+from allocsim.sizes import MiB
+from allocsim.text import decode, quote
+
+GpuOrName = Gpu | str | os.PathLike[str]
+
+_CARDS = Path(__file__).with_name("cards")
+_BRANDING = re.compile(r"nvidia|tesla|geforce|rtx|[^a-z0-9]")
+_LARGEST_PROFILE = MiB
+
+
+@cache
+def known_gpus() -> tuple[Gpu, ...]:
+    """Every shipped profile, smallest card first."""
+    gpus = (parse_profile(path.read_text("utf-8")) for path in _CARDS.glob("*.toml"))
+    return tuple(sorted(gpus, key=lambda gpu: (gpu.total, gpu.name)))
+
+
+def find_gpu(gpu: GpuOrName) -> Gpu:
+    """A profile, by a card's name (``t4``, ``RTX 4090``, as nvidia-smi prints it) or by path."""
+    if isinstance(gpu, Gpu):
+        return gpu
+    name = os.fspath(gpu)
+    matches = [card for card in known_gpus() if _key(name) in _keys(card)]
+    is_path = not isinstance(gpu, str) or name.endswith(".toml")
+    if is_path or (not matches and os.path.isfile(name)):  # noqa: PTH113 (Path raises on odd names)
+        return _load(Path(name))
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        choices = " or ".join(card.name for card in matches)
+        raise InputError(f"the card {quote(name)} is ambiguous: it may be {choices}")
+
+    names = {key: card.name for card in known_gpus() for key in _keys(card)}
+    near = dict.fromkeys(names[key] for key in difflib.get_close_matches(_key(name), names))
+    hint = f" Did you mean {' or '.join(near)}?" if near else ""
+    raise InputError(
+        f"no profile for the card {quote(name)}.{hint} 'allocsim gpus' lists the known cards; "
+        "for another, give its capacity or a profile of your own"
+    )
+
+
+def _key(name: str) -> str:
+    # "80g", "80gb" and "80gib" all name the same card.
+    return _BRANDING.sub("", re.sub(r"(?<=[^a]\d\d) ?gi?b?\b", "gb", name.lower()))
+
+
+def _keys(gpu: Gpu) -> set[str]:
+    return set(map(_key, (gpu.name, *gpu.aliases)))
+
+
+def _load(path: Path) -> Gpu:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_PROFILE + 1)
+        if len(data) > _LARGEST_PROFILE:
+            raise InputError("this is not a Gpu profile: it is over 1 MiB long")
+        return parse_profile(decode(data))
+    except OSError as error:
+        raise InputError(f"{path}: can't be read: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,104 @@
+"""The ledger: a name for every byte between the live tensors and what the driver committed."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Amount = TypeVar("Amount", int, NDArray[np.int64])
+
+
+@dataclass(frozen=True)
+class Lines(Generic[Amount]):
+    """The seven lines that add up to ``committed``, in bytes."""
+
+    requested: Amount
+    """Live tensors, as asked for."""
+    rounding: Amount
+    """Rounding, and remainders too small to split off."""
+    awaiting_streams: Amount
+    """Freed, but another stream may still be using it."""
+    stranded: Amount
+    """Free space in segments that a block in use pins: fragmentation proper."""
+    held_by_pools: Amount
+    """Unused segments of private pools, kept while their CUDA graphs live."""
+    releasable: Amount
+    """Cache that ``empty_cache()`` would hand back."""
+    driver_granularity: Amount
+    """The driver's chunks and pages."""
+
+    @classmethod
+    def from_usage(cls, usage: Any, **extra: Any) -> Self:
+        """Draw the lines from the core's running totals, or from arrays of them."""
+        named = usage.allocated + usage.awaiting_streams + usage.held_by_pools + usage.releasable
+        return cls(
+            requested=usage.requested,
+            rounding=usage.allocated - usage.requested,
+            awaiting_streams=usage.awaiting_streams,
+            stranded=usage.reserved - named,
+            held_by_pools=usage.held_by_pools,
+            releasable=usage.releasable,
+            driver_granularity=usage.committed - usage.reserved,
+            **extra,
+        )
+
+    @property
+    def allocated(self) -> Amount:
+        """``torch.cuda.memory_allocated()``."""
+        return self.requested + self.rounding
+
+    @property
+    def reserved(self) -> Amount:
+        """``torch.cuda.memory_reserved()``."""
+        idle = self.stranded + self.held_by_pools + self.releasable
+        return self.allocated + self.awaiting_streams + idle
+
+    @property
+    def committed(self) -> Amount:
+        """What ``cudaMemGetInfo`` loses."""
+        return self.reserved + self.driver_granularity
+
+
+class Ledger(Lines[int]):
+    """The ledger at one moment."""
+
+    def to_dict(self) -> dict[str, int]:
+        return {line.name: getattr(self, line.name) for line in fields(self)}
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline(Lines[NDArray[np.int64]]):
+    """The ledger after each request, as arrays.
+
+    Where the trace began with memory in use, a first entry holds that state, with ``event`` -1.
+    """
+
+    event: NDArray[np.int64]
+    """Each entry's position among the file's events."""
+    address: NDArray[np.int64]
+    """Where an allocation landed; 0 for other requests."""
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Each figure's own maximum, in bytes."""
+
+    allocated: int
+    reserved: int
+    committed: int
+
+
+@dataclass(frozen=True)
+class Range:
+    """An estimate in bytes, with its bounds."""
+
+    low: int
+    expected: int
+    high: int
+
+    def plus(self, exact: int) -> "Range":
+        return Range(self.low + exact, self.expected + exact, self.high + exact)

@@ -1,0 +1,133 @@
+"""Whatever makes an answer less than exact, in sentences."""
+
+from collections.abc import Iterator
+
+from allocsim import _core
+from allocsim.gpus import Machine
+from allocsim.replaying.recorded import RecordedRoom
+from allocsim.sizes import format_size
+from allocsim.text import count_of
+from allocsim.trace import DeviceTrace, Op, Trace
+
+
+def about_settings(trace: Trace) -> Iterator[str]:
+    if trace.conf_is_guess:
+        yield "The snapshot doesn't record its settings; those shown are assumed."
+
+
+def about_start(part: DeviceTrace) -> Iterator[str]:
+    if part.start.reserved == 0:
+        return
+    if len(part.requests) == 0:
+        yield "The snapshot holds segments and no events: it shows one moment, which may not be the peak."
+    else:
+        yield (
+            f"The recording began late or wrapped, with {format_size(part.start.reserved)} "
+            "already reserved; any earlier peak is unknown."
+        )
+
+
+def about_recording(part: DeviceTrace) -> Iterator[str]:
+    """What is in doubt however the recording is replayed."""
+    yield from about_start(part)
+    if part.recording is None:
+        return
+    if guessed := part.recording.guessed_releases:
+        yield (
+            f"The cause of {count_of(guessed, 'release')} of memory is unknown: "
+            "a retry is assumed, and not empty_cache()."
+        )
+    if len(part.recording.failures):
+        event = part.requests["event"][part.recording.failures[0]["request"]]
+        yield (
+            f"The recording ran out of memory at event {event:,}. What the program would have "
+            "asked for after that OOM is unknown, so it may need more."
+        )
+
+
+def about_unchecked_steps(comparison: _core.Comparison) -> Iterator[str]:
+    if comparison.collections:
+        yield (
+            f"{count_of(comparison.collections, 'garbage collection')} followed the recording, "
+            "as a snapshot doesn't give the card's size."
+        )
+    if comparison.reservation_changes:
+        yield (
+            f"For {count_of(comparison.reservation_changes, 'allocation')} the recording chose "
+            "which expandable segment grew, as a snapshot doesn't give their sizes."
+        )
+
+
+def about_differences(comparison: _core.Comparison) -> Iterator[str]:
+    if comparison.differences:
+        yield (
+            f"The model differs from the recording in {count_of(comparison.differences, 'step')}, "
+            "which 'allocsim verify' shows. The recording's choices were followed."
+        )
+
+
+def about_poor_match(comparison: _core.Comparison) -> Iterator[str]:
+    if comparison.differences:
+        yield "The model doesn't match this recording exactly; 'allocsim verify' shows where."
+
+
+def about_recorded_room(room: RecordedRoom | None, is_capacity: bool = False) -> Iterator[str]:
+    if room and is_capacity:
+        yield f"The capacity, {format_size(room.size)}, is taken from the recording's OOM."
+    if room and room.unused:
+        yield (
+            f"The device had {format_size(room.unused)} free at the recorded OOM, so a memory "
+            "fraction or another process set the limit. The peak of reserved memory stands for it."
+        )
+
+
+def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
+    """What a what-if replay has to suppose about the program."""
+    if start_was_rebuilt:
+        yield "The blocks in use at the start were allocated afresh, so earlier fragmentation is lost."
+    if part.recording is None:
+        return
+    if part.count(Op.BEGIN_CAPTURE):
+        yield (
+            "CUDA graph captures, and the empty_cache() before each, are inferred from the private "
+            "pools. A pool lives until the recording shows its memory released."
+        )
+    elif len(part.pools) > 1:
+        yield "A private pool lives until the recording shows its memory released."
+    elif part.count(Op.EMPTY_CACHE):
+        yield "Any empty_cache() that released nothing in the recording left no event, and is missed."
+    if forced := part.recording.forced_completions:
+        yield (
+            f"A recorded retry cut short {count_of(forced, 'delayed free')}; "
+            "each is assumed to wait as long as the others did."
+        )
+    elif part.count(Op.FREE_LATER):
+        yield "Delayed frees complete when they did in the recording; on a GPU their timing varies."
+
+
+def about_ties(ties: int, outcome: _core.Outcome, reversed_outcome: _core.Outcome) -> str:
+    reserved = reversed_outcome.peaks.usage.reserved
+    if (outcome.failure is None) != (reversed_outcome.failure is None):
+        effect = "the job fits" if outcome.failure else "the job runs out of memory"
+    elif reserved == outcome.peaks.usage.reserved:
+        effect = "peak reserved is the same"
+    else:
+        effect = f"peak reserved is {format_size(reserved)}"
+    return (
+        f"Before torch 2.12 the driver's addresses break ties ({ties:,} here). "
+        f"With their order reversed, {effect}."
+    )
+
+
+def about_context(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
+    """The room on a known card is an estimate, which matters when the job comes close to it."""
+    gpu = machine.gpu
+    if gpu is None or machine.capacity != gpu.room:
+        return
+    pressed = outcome.failure is not None or outcome.counters["num_alloc_retries"] > 0
+    if pressed or outcome.peaks.committed > gpu.total - gpu.context.high:
+        least, most = gpu.total - gpu.context.high, gpu.total - gpu.context.low
+        yield (
+            f"The job comes close to the card's room, which is {format_size(least)} to "
+            f"{format_size(most)} depending on the context; {format_size(gpu.room)} is assumed."
+        )

@@ -1,0 +1,81 @@
+"""Running the model beside a recording."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from allocsim import _core
+from allocsim.allocators import TorchModel
+from allocsim.errors import InputError
+from allocsim.gpus import Machine
+from allocsim.sizes import MiB
+from allocsim.trace import DeviceTrace, Recording, Trace, as_bytes
+
+# A request may need a segment of 20 MiB, and the driver keeps a little of its free figure back.
+_MOST_SEGMENT_ROUNDING = 64 * MiB
+_KEYS_THAT_EXPLAIN_IT = ("per_process_memory_fraction", "large_segment_size_mb")
+
+
+def recorded_model(trace: Trace, conf: str | None = None, torch: str | None = None) -> TorchModel:
+    """PyTorch's allocator as the trace describes it, except where told otherwise."""
+    release = trace.torch if torch is None else torch
+    if conf is not None:
+        return TorchModel.configure(conf, release)
+    try:
+        return TorchModel.configure(trace.conf, release)
+    except InputError as error:
+        raise InputError(f"the recording's own settings can't be used: {error}") from None
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """The model's run beside a recording, with what the file leaves open settled."""
+
+    subject: _core.Subject
+    unknowns: _core.Unknowns
+    outcome: _core.Outcome
+    comparison: _core.Comparison
+
+    @classmethod
+    def run(
+        cls, part: DeviceTrace, recording: Recording, model: TorchModel, machine: Machine
+    ) -> "Reproduction":
+        columns = (
+            *(part.requests, part.pools, part.start.segments, part.start.blocks),
+            *(recording.addresses, recording.calls, recording.final_blocks),
+        )
+        subject = _core.Subject(model.settings(), machine.rules(), *map(as_bytes, columns))
+        try:
+            unknowns = subject.first_guess()
+            followed = subject.follow(unknowns, keep_timeline=False)
+            if followed.comparison.differences and leaves_unknowns(part):
+                unknowns = subject.infer()
+                followed = subject.follow(unknowns, keep_timeline=False)
+        except InputError as error:
+            raise InputError(f"the recording of GPU {part.device} is damaged: {error}") from None
+        return cls(subject, unknowns, followed.outcome, followed.comparison)
+
+    def with_timeline(self) -> _core.Outcome:
+        return self.subject.follow(self.unknowns, keep_timeline=True).outcome
+
+
+def leaves_unknowns(part: DeviceTrace) -> bool:
+    """Whether the allocator knew things that only its recorded choices can reveal."""
+    return len(part.start.segments) > 0 or len(part.pools) > 1
+
+
+class RecordedRoom(NamedTuple):
+    size: int
+    """How much the allocator could have reserved."""
+    unused: int
+    """What the device had free, if that was enough and something else must have set the limit."""
+
+
+def room_at_failure(trace: Trace, part: DeviceTrace) -> RecordedRoom | None:
+    """What the recording's first OOM, if it has one, tells of the card."""
+    if part.recording is None or len(part.recording.failures) == 0:
+        return None
+    request, reserved, free = part.recording.failures[0].tolist()
+    was_enough = free >= int(part.requests["size"][request]) + _MOST_SEGMENT_ROUNDING
+    if was_enough and not any(key in trace.conf for key in _KEYS_THAT_EXPLAIN_IT):
+        return RecordedRoom(max(part.recording.highest_reserved, 1), free)
+    return RecordedRoom(max(reserved + free, 1), 0)

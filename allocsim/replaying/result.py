@@ -1,0 +1,150 @@
+"""What a replay finds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from allocsim.allocators import Model
+from allocsim.gpus import Gpu
+from allocsim.ledger import Ledger, Peak, Range, Timeline
+from allocsim.trace import DeviceTrace, Op
+
+
+@dataclass(frozen=True)
+class Oom:
+    """The first request that failed."""
+
+    event: int
+    """Its position among the file's events; -1 if the starting state itself doesn't fit."""
+    requested: int
+    ledger: Ledger
+    """The state once the allocator had given back all that it could."""
+    room: int | None
+    """The most that the allocator could have reserved."""
+
+    @property
+    def needed(self) -> int:
+        """The live tensors and the request: what even a perfect allocator must hold."""
+        return self.ledger.requested + self.requested
+
+    @property
+    def is_too_big(self) -> bool:
+        """Whether no allocator could have served it."""
+        return self.room is not None and self.needed > self.room
+
+
+class Cost(NamedTuple):
+    """What one request did to the totals."""
+
+    event: int
+    op: str
+    id: str | None
+    size: int | None
+    reserved_delta: int
+    delta: int
+    """By how much ``cudaMemGetInfo``'s free figure fell."""
+    committed: int
+    measured_delta: int | None
+
+
+@dataclass(frozen=True)
+class DeviceResult:
+    """The answer for one GPU. Sizes are in bytes."""
+
+    device: int
+    what_if: bool
+    """False when this reproduces the recording."""
+    capacity: int | None
+    """The room for allocations that the replay had, or that the card would have."""
+    peak: Peak
+    nvidia_smi: Range | None
+    """This process's row at the peak, if the card is known."""
+    ledger: Ledger
+    """At the peak of reserved memory, and then of allocated."""
+    retries: int
+    oom: Oom | None
+    assumptions: tuple[str, ...]
+    """Whatever makes this answer less than exact."""
+    memory_stats: dict[str, int]
+    """Counters under the names that ``torch.cuda.memory_stats()`` gives them."""
+    trace: DeviceTrace = field(repr=False, compare=False)
+    make_timeline: Callable[[], Timeline] = field(repr=False, compare=False)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        """The ledger after each request. It is computed on first use."""
+        return self.make_timeline()
+
+    def costs(self) -> Iterator[Cost]:
+        """What each request cost, up to where the replay stopped."""
+        timeline, part = self.timeline, self.trace
+        skip = int((timeline.event < 0).sum())
+        committed = timeline.committed
+        columns = (np.diff(timeline.reserved, prepend=0), np.diff(committed, prepend=0), committed)
+        requests = part.requests[["event", "op", "block", "size"]].tolist()
+        totals = zip(*(column[skip:].tolist() for column in columns), strict=True)
+        for index, ((event, op, block, size), total) in enumerate(
+            zip(requests, totals, strict=False)
+        ):
+            has_block = op <= Op.COMPLETE
+            name = part.block_names[block] if has_block and part.block_names else str(block)
+            yield Cost(
+                event,
+                Op(op).name.lower(),
+                name if has_block else None,
+                size if has_block else None,
+                *total,
+                part.measured_deltas[index] if part.measured_deltas else None,
+            )
+
+    def to_dict(self, events: bool = False) -> dict[str, Any]:
+        oom = self.oom
+        result = {
+            "device": self.device,
+            "what_if": self.what_if,
+            "capacity": self.capacity,
+            "peak": asdict(self.peak),
+            "nvidia_smi": self.nvidia_smi and asdict(self.nvidia_smi),
+            "ledger": self.ledger.to_dict(),
+            "retries": self.retries,
+            "oom": oom and {"event": oom.event, "requested": oom.requested},
+            "ledger_at_oom": oom and oom.ledger.to_dict(),
+            "assumptions": list(self.assumptions),
+            "memory_stats": dict(self.memory_stats),
+        }
+        if events:
+            result["events"] = [cost._asdict() for cost in self.costs()]
+        return result
+
+
+@dataclass(frozen=True)
+class Result:
+    """The answers for each GPU of a trace, which are never added together."""
+
+    devices: tuple[DeviceResult, ...]
+    """Those that failed first, and otherwise by number."""
+    model: Model
+    gpu: Gpu | None
+
+    @property
+    def fits(self) -> bool:
+        return all(device.oom is None for device in self.devices)
+
+    @property
+    def worst(self) -> DeviceResult:
+        """The GPU that matters: the first that failed, or else the fullest."""
+        if not self.fits:
+            return self.devices[0]
+        return max(self.devices, key=lambda device: device.peak.committed)
+
+    def to_dict(self, events: bool = False) -> dict[str, Any]:
+        """What ``allocsim replay --json`` prints. ``events`` adds each request's cost."""
+        return {
+            "gpu": self.gpu and self.gpu.name,
+            "allocator": self.model.name,
+            **self.model.to_dict(),
+            "devices": [device.to_dict(events) for device in self.devices],
+        }

@@ -1,0 +1,161 @@
+"""Deciding whether a replay reproduces or supposes, and putting its answer together."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from allocsim import _core
+from allocsim.allocators import Model, TorchModel, choose_model
+from allocsim.gpus import GpuOrName, Machine
+from allocsim.ledger import Ledger, Peak, Timeline
+from allocsim.readers import TraceOrPath, as_trace
+from allocsim.replaying import assumptions
+from allocsim.replaying.recorded import (
+    Reproduction,
+    leaves_unknowns,
+    recorded_model,
+    room_at_failure,
+)
+from allocsim.replaying.result import DeviceResult, Oom, Result
+from allocsim.replaying.what_if import Run, WhatIf
+from allocsim.trace import DeviceTrace, Trace, layout, new_rows
+
+
+def replay(
+    trace: TraceOrPath,
+    *,
+    gpu: GpuOrName | None = None,
+    capacity: int | str | None = None,
+    conf: str | None = None,
+    torch: str | None = None,
+    allocator: str = "torch",
+    device: int | None = None,
+) -> Result:
+    """Replay a trace, and account for every byte up to nvidia-smi.
+
+    With no override this reproduces the recording, with its retries and OOMs, and ``gpu`` alone
+    keeps that while the recording fits the card. Anything else is a what-if: it is computed from
+    the program's requests alone, and stops at its first OOM.
+
+    Args:
+        trace: What ``load`` returned, or a path to load.
+        gpu: A card's name, a profile or a profile's path.
+        capacity: The room for allocations, with no context charged against it. Left out, it comes
+            from ``gpu``, or else from the recording's OOM, or else there is no limit.
+        conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, the recording's own settings;
+            ``""`` means PyTorch's defaults.
+        torch: The release whose rules apply. Left out, it is inferred from the recording.
+        allocator: ``"torch"``, or ``"none"`` for plain ``cudaMalloc`` calls.
+        device: One GPU's number. Left out, each GPU gets its own answer.
+    """
+    machine = Machine.choose(gpu, capacity)
+    trace = as_trace(trace)
+    is_torch = allocator.lower() == TorchModel.name
+    model = recorded_model(trace, conf, torch) if is_torch else choose_model(allocator, conf, torch)
+    overridden = any(option is not None for option in (capacity, conf, torch))
+    notes = tuple(assumptions.about_settings(trace)) if is_torch and conf is None else ()
+
+    answers = []
+    for part in trace.select(device):
+        job = _Job(trace, part, model, machine, notes)
+        answers.append((None if overridden else job.reproduce()) or job.suppose())
+    answers.sort(key=lambda answer: answer.oom is None)
+    return Result(tuple(answers), model, machine.gpu)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One GPU's replay."""
+
+    trace: Trace
+    part: DeviceTrace
+    model: Model
+    machine: Machine
+    notes: tuple[str, ...]
+
+    def reproduce(self) -> DeviceResult | None:
+        """Gives None where there is no recording to reproduce, or it doesn't fit the card."""
+        recording, gpu = self.part.recording, self.machine.gpu
+        if recording is None or not isinstance(self.model, TorchModel):
+            return None
+        done = Reproduction.run(self.part, recording, self.model, self.machine)
+        # A recording that was made on this very card shows that its context was small enough.
+        if gpu is not None and done.outcome.peaks.committed > gpu.total - gpu.context.low:
+            return None
+        no_prelude = new_rows("request")
+        room = room_at_failure(self.trace, self.part)
+        doubts = (
+            *assumptions.about_recording(self.part),
+            *assumptions.about_unchecked_steps(done.comparison),
+            *assumptions.about_differences(done.comparison),
+            *assumptions.about_recorded_room(room),
+        )
+        answer = self._answer(
+            Run(done.outcome, no_prelude),
+            lambda: Run(done.with_timeline(), no_prelude),
+            room and room.size,
+            doubts,
+        )
+        return replace(answer, what_if=False)
+
+    def suppose(self) -> DeviceResult:
+        part, recording = self.part, self.part.recording
+        doubts = list(assumptions.about_recording(part))
+        job = self
+        if self.machine.capacity is None and (room := room_at_failure(self.trace, part)):
+            job = replace(self, machine=replace(self.machine, capacity=room.size))
+            doubts += assumptions.about_recorded_room(room, is_capacity=True)
+
+        known, same_rules = None, False
+        if recording is not None and leaves_unknowns(part):
+            own_model = recorded_model(self.trace)
+            known = Reproduction.run(part, recording, own_model, self.machine)
+            same_rules = own_model == self.model
+            doubts += assumptions.about_poor_match(known.comparison)
+        what_if = WhatIf(part, self.model, job.machine, known, same_rules)
+        run = what_if.run()
+
+        doubts += assumptions.about_requests(part, start_was_rebuilt=len(run.prelude) > 0)
+        doubts += self.model.doubts(job.machine, part)
+        doubts += assumptions.about_context(job.machine, run.outcome)
+        if ties := run.outcome.address_ties:
+            other = replace(what_if, machine=job.machine.with_addresses_reversed()).run()
+            doubts.append(assumptions.about_ties(ties, run.outcome, other.outcome))
+        limit = self.model.limit(job.machine)
+        return job._answer(run, lambda: what_if.run(keep_timeline=True), limit, doubts)
+
+    def _answer(
+        self, run: Run, rerun: Callable[[], Run], room: int | None, doubts: Iterable[str]
+    ) -> DeviceResult:
+        outcome, peaks = run.outcome, run.outcome.peaks
+        counters = outcome.counters
+        return DeviceResult(
+            device=self.part.device,
+            what_if=True,
+            capacity=self.machine.capacity,
+            peak=Peak(peaks.allocated, peaks.usage.reserved, peaks.committed),
+            nvidia_smi=self.machine.nvidia_smi(peaks.committed),
+            ledger=Ledger.from_usage(peaks.usage),
+            retries=counters["num_alloc_retries"],
+            oom=outcome.failure and self._oom(outcome.failure, run, room),
+            assumptions=(*self.notes, *doubts),
+            memory_stats=counters,
+            trace=self.part,
+            make_timeline=lambda: self._timeline(rerun()),
+        )
+
+    def _oom(self, failure: _core.Failure, run: Run, room: int | None) -> Oom:
+        index = failure.request - len(run.prelude)
+        request = run.prelude[failure.request] if index < 0 else self.part.requests[index]
+        event = -1 if index < 0 else int(request["event"])
+        return Oom(event, int(request["size"]), Ledger.from_usage(failure.usage), room)
+
+    def _timeline(self, run: Run) -> Timeline:
+        # The core's first sample is the state before any request, the prelude's included.
+        samples = run.outcome.take_timeline().view(layout("sample"))
+        samples = samples[min(len(run.prelude), len(samples) - 1) :]
+        events = np.concatenate([[-1], self.part.requests["event"][: len(samples) - 1]])
+        first = 0 if self.part.start.reserved else 1
+        rows = samples[first:].view(np.recarray)
+        return Timeline.from_usage(rows, event=events[first:], address=rows["address"])

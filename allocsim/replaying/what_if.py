@@ -1,0 +1,71 @@
+"""A replay from the program's requests alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from allocsim import _core
+from allocsim.allocators import Model
+from allocsim.gpus import Machine
+from allocsim.replaying.recorded import Reproduction
+from allocsim.trace import DeviceTrace, Op, Rows, Start, as_bytes, new_rows
+
+
+@dataclass(frozen=True)
+class Run:
+    outcome: _core.Outcome
+    prelude: Rows
+    """Requests that were made first, to stand for the starting state."""
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    part: DeviceTrace
+    model: Model
+    machine: Machine
+    known: Reproduction | None
+    """Needed where the file alone doesn't settle the starting state or the kinds of pool."""
+    same_rules: bool
+    """The model is the recording's own, so the recorded starting layout is one it could have."""
+
+    def run(self, keep_timeline: bool = False) -> Run:
+        prelude = new_rows("request")
+        allocator = self._as_recorded()
+        if allocator is None:
+            allocator, prelude = self._empty(), _requests_for(self.part.start)
+        requests = self.part.requests
+        if len(prelude):
+            requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
+        return Run(_core.run_requests(allocator, as_bytes(requests), keep_timeline), prelude)
+
+    def _as_recorded(self) -> _core.Allocator | None:
+        if self.known is None or not self.same_rules:
+            return None
+        driver = self.machine.new_driver()
+        allocator = self.model.build(driver, self.machine)
+        assert isinstance(allocator, _core.CachingAllocator)
+        fits = self.known.subject.restore_start(self.known.unknowns, allocator, driver)
+        return allocator if fits else None
+
+    def _empty(self) -> _core.Allocator:
+        allocator = self.model.build(self.machine.new_driver(), self.machine)
+        for number, (no_split, use_on_oom, own_allocator) in enumerate(self.part.pools.tolist()):
+            no_split |= self.known is not None and self.known.unknowns.no_split(number)
+            allocator.describe_pool(number, no_split, use_on_oom, own_allocator)
+        return allocator
+
+
+def _requests_for(start: Start) -> Rows:
+    """Ask anew for the starting blocks, in their likeliest order: addresses mostly fall."""
+    blocks = start.blocks
+    segments = start.segments[blocks["segment"]]
+    order = np.lexsort((blocks["address"], -segments["origin"], ~blocks["awaiting"]))
+    # A waiting block is freed at once, so that it never counts as allocated beside the others.
+    repeated = np.repeat(order, 1 + blocks["awaiting"][order])
+    requests = new_rows("request", len(repeated))
+    requests["op"] = np.where(np.diff(repeated, prepend=-1) == 0, Op.FREE_LATER, Op.ALLOC)
+    requests["block"] = repeated
+    requests["size"] = blocks["requested"][repeated]
+    requests["stream"] = segments["stream"][repeated]
+    requests["pool"] = segments["pool"][repeated]
+    return requests

@@ -1,0 +1,137 @@
+"""The one form that every source becomes: what the program did, and apart from it, what the
+allocator made of that in the recording."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim import _core
+from allocsim._core import Op as Op
+from allocsim.errors import InputError
+
+Rows = NDArray[np.void]
+"""A NumPy record array, laid out as the core's struct of the same name."""
+
+
+def layout(name: str) -> np.dtype[np.void]:
+    return np.dtype(_core.LAYOUTS[name])  # type: ignore[no-any-return]
+
+
+def new_rows(name: str, count: int = 0) -> Rows:
+    return np.zeros(count, layout(name))
+
+
+def as_bytes(rows: NDArray[np.generic]) -> NDArray[np.uint8]:
+    """The form in which the core takes rows."""
+    return np.ascontiguousarray(rows).view(np.uint8)
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Stacks:
+    """Call stacks by number, each stored once. Stack 0 is empty."""
+
+    strings: Sequence[bytes] = ()
+    frames: Rows = field(default_factory=lambda: new_rows("frame"))
+    members: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
+    bounds: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, stack: int) -> list[Frame]:
+        """The frames of a stack, innermost first."""
+        rows = self.frames[self.members[self.bounds[stack] : self.bounds[stack + 1]]]
+        return [
+            Frame(self._text(row["filename"]), int(row["line"]), self._text(row["name"]))
+            for row in rows
+        ]
+
+    def _text(self, index: int) -> str:
+        return self.strings[index].decode(errors="replace")
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """What was in place when the recording began. The blocks have the ids 0, 1, 2 and so on."""
+
+    segments: Rows = field(default_factory=lambda: new_rows("segment"))
+    blocks: Rows = field(default_factory=lambda: new_rows("start_block"))
+
+    @property
+    def reserved(self) -> int:
+        return int(self.segments["size"].sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """What the allocator did on one GPU while the trace was recorded."""
+
+    addresses: NDArray[np.int64]
+    """For each request, where an allocation landed."""
+    calls: Rows
+    """Its calls to the driver, each with the request that it served."""
+    failures: Rows
+    """Its OOMs, with what it had reserved and what the device had free."""
+    final_blocks: Rows
+    highest_reserved: int
+    guessed_releases: int
+    """How often memory was released for a reason that the file doesn't settle."""
+    forced_completions: int
+    """How many delayed frees a retry waited for."""
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceTrace:
+    """What the program did on one GPU."""
+
+    device: int
+    requests: Rows
+    """Columns ``op``, ``block``, ``size``, ``stream``, ``pool``, ``stack`` and ``event``."""
+    pools: Rows = field(default_factory=lambda: new_rows("pool", 1))
+    """By number. Pool 0 is the default one, and the rest are private."""
+    start: Start = field(default_factory=Start)
+    recording: Recording | None = None
+    block_names: Sequence[str] = ()
+    """The ids that a plain trace gave its blocks."""
+    measured_deltas: Sequence[int | None] = ()
+    """For each request, by how much ``cudaMemGetInfo``'s free figure fell, where a trace says."""
+    op_counts: NDArray[np.int64] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        counts = np.bincount(self.requests["op"], minlength=len(Op))
+        object.__setattr__(self, "op_counts", counts)
+
+    def count(self, op: Op) -> int:
+        return int(self.op_counts[op])
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A program's memory requests, one GPU at a time."""
+
+    devices: tuple[DeviceTrace, ...]
+    stacks: Stacks = field(default_factory=Stacks)
+    streams: Sequence[str] = ("0",)
+    """Each stream's name in the file, by number."""
+    torch: str | None = None
+    """The newest release of PyTorch that could have written the file."""
+    conf: str = ""
+    """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
+    conf_is_guess: bool = False
+
+    def select(self, device: int | None) -> tuple[DeviceTrace, ...]:
+        """One GPU's part, or with ``None`` every GPU's."""
+        chosen = tuple(part for part in self.devices if device in (None, part.device))
+        if not chosen:
+            known = ", ".join(str(part.device) for part in self.devices)
+            raise InputError(f"the trace has nothing on GPU {device}; it covers GPU {known}")
+        return chosen

@@ -1,0 +1,137 @@
+"""Proving the model on a recording."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from allocsim import _core
+from allocsim.allocators import TorchModel
+from allocsim.errors import InputError
+from allocsim.gpus import Machine
+from allocsim.readers import TraceOrPath, as_trace
+from allocsim.replaying import assumptions
+from allocsim.replaying.recorded import Reproduction, recorded_model
+from allocsim.sizes import format_size
+from allocsim.trace import DeviceTrace, Frame, Op, Trace
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One step, by the model or by the recorded allocator."""
+
+    action: str
+    """``place``, ``new_segment``, ``map``, ``release``, ``unmap``, ``force_completion``, ``fail``,
+    ``keep`` or ``end_with_block``."""
+    address: int | None
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A step on which the model and the recording disagree."""
+
+    event: int | None
+    """The request's position among the file's events. None for the snapshot's final state."""
+    op: str | None
+    requested: int | None
+    stream: str | None
+    model: Choice
+    recorded: Choice
+    stack: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class DeviceVerification:
+    device: int
+    allocations: int
+    matched: int
+    """Allocations for which the model chose the recorded block, and any new segment's size."""
+    differences: int
+    """Failed allocations, releases and the final blocks' sizes are compared too."""
+    first_difference: Difference | None
+    assumptions: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        result = asdict(self) | {"assumptions": list(self.assumptions)}
+        if self.first_difference:
+            stack = [frame._asdict() for frame in self.first_difference.stack]
+            result["first_difference"]["stack"] = stack
+        return result
+
+
+@dataclass(frozen=True)
+class Verification:
+    devices: tuple[DeviceVerification, ...]
+    """Those that differ first, then those that ran out of memory, and otherwise by number."""
+    model: TorchModel
+
+    @property
+    def exact(self) -> bool:
+        return all(device.differences == 0 for device in self.devices)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``allocsim verify --json`` prints."""
+        return {**self.model.to_dict(), "devices": [device.to_dict() for device in self.devices]}
+
+
+def verify(
+    trace: TraceOrPath,
+    *,
+    conf: str | None = None,
+    torch: str | None = None,
+    device: int | None = None,
+) -> Verification:
+    """Let the model choose every block and segment size, and compare with the recording.
+
+    The model is given only the driver's recorded addresses and refusals. The arguments mean what
+    they do for ``replay``.
+    """
+    trace = as_trace(trace)
+    model = recorded_model(trace, conf, torch)
+    notes = tuple(assumptions.about_settings(trace)) if conf is None else ()
+    parts = sorted(trace.select(device), key=lambda part: part.count(Op.ATTEMPT) == 0)
+    answers = [_verify_device(trace, part, model, notes) for part in parts]
+    answers.sort(key=lambda answer: answer.differences == 0)
+    return Verification(tuple(answers), model)
+
+
+def _verify_device(
+    trace: Trace, part: DeviceTrace, model: TorchModel, notes: tuple[str, ...]
+) -> DeviceVerification:
+    if part.recording is None:
+        raise InputError(
+            "a plain trace has no recorded addresses to verify against; that takes a snapshot"
+        )
+    comparison = Reproduction.run(part, part.recording, model, Machine()).comparison
+    if part.start.reserved and len(part.requests):
+        notes += (
+            f"The recording began with {format_size(part.start.reserved)} already reserved. That "
+            "state was worked out from the final segments and the recorded choices.",
+        )
+    first = comparison.first_difference
+    return DeviceVerification(
+        device=part.device,
+        allocations=comparison.allocations,
+        matched=comparison.matched,
+        differences=comparison.differences,
+        first_difference=first and _difference(trace, part, first),
+        assumptions=(*notes, *assumptions.about_unchecked_steps(comparison)),
+    )
+
+
+def _difference(trace: Trace, part: DeviceTrace, found: _core.Difference) -> Difference:
+    model, recorded = (
+        Choice(step.action.name.lower(), step.address or None, step.size or None)
+        for step in (found.model, found.recorded)
+    )
+    if found.request == len(part.requests):
+        return Difference(None, None, None, None, model, recorded, ())
+    request = part.requests[found.request]
+    return Difference(
+        event=int(request["event"]),
+        op=Op(int(request["op"])).name.lower(),
+        requested=int(request["size"]) or None,
+        stream=trace.streams[request["stream"]],
+        model=model,
+        recorded=recorded,
+        stack=tuple(trace.stacks[int(request["stack"])]),
+    )
