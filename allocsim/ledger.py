@@ -51,8 +51,9 @@ class Lines(Generic[Amount]):
     @property
     def reserved(self) -> Amount:
         """``torch.cuda.memory_reserved()``."""
-        idle = self.stranded + self.held_by_pools + self.releasable
-        return self.allocated + self.awaiting_streams + idle
+        in_use: Amount = self.allocated + self.awaiting_streams
+        idle: Amount = self.stranded + self.held_by_pools + self.releasable
+        return in_use + idle
 
     @property
     def committed(self) -> Amount:
@@ -78,6 +79,8 @@ class Timeline(Lines[NDArray[np.int64]]):
     """Each entry's position among the file's events."""
     address: NDArray[np.int64]
     """Where an allocation landed; 0 for other requests."""
+    requests: NDArray[np.void]
+    """The request behind each entry, with the columns of ``DeviceTrace.requests``."""
 
     def __len__(self) -> int:
         return len(self.event)

@@ -83,8 +83,6 @@ class Recording:
     """Its OOMs, with what it had reserved and what the device had free."""
     final_blocks: Rows
     highest_reserved: int
-    guessed_releases: int
-    """How often memory was released for a reason that the file doesn't settle."""
     forced_completions: int
     """How many delayed frees a retry waited for."""
 
@@ -127,6 +125,7 @@ class Trace:
     conf: str = ""
     """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
     conf_is_guess: bool = False
+    events_name_pools: bool = True
 
     def select(self, device: int | None) -> tuple[DeviceTrace, ...]:
         """One GPU's part, or with ``None`` every GPU's."""

@@ -51,7 +51,7 @@ class DeviceVerification:
     assumptions: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        result = asdict(self) | {"assumptions": list(self.assumptions)}
+        result: dict[str, Any] = asdict(self) | {"assumptions": list(self.assumptions)}
         if self.first_difference:
             stack = [frame._asdict() for frame in self.first_difference.stack]
             result["first_difference"]["stack"] = stack
@@ -113,8 +113,12 @@ def _verify_device(
         allocations=comparison.allocations,
         matched=comparison.matched,
         differences=comparison.differences,
-        first_difference=first and _difference(trace, part, first),
-        assumptions=(*notes, *assumptions.about_unchecked_steps(comparison)),
+        first_difference=_difference(trace, part, first) if first else None,
+        assumptions=(
+            *notes,
+            *assumptions.about_unchecked_steps(comparison),
+            *assumptions.about_hidden_pools(trace, part, comparison),
+        ),
     )
 
 

@@ -31,7 +31,7 @@ class Conf:
     collection_threshold: float = 0.0
     memory_fraction: float = 1.0
     expandable: bool = False
-    reject_over_fraction: bool = False
+    reject_early: bool = False
     reuse_in_capture: bool = False
     backend: str = "native"
 
@@ -40,7 +40,7 @@ class _Tokens:
     def __init__(self, text: str, release: Release) -> None:
         self.rewritten = release >= _REWRITE
         text = re.sub(r"[ \t\n\r\f\v]" if self.rewritten else " ", "", text)
-        self._unread = re.findall(r"[,:\[\]]|[^,:\[\]]+", text)[::-1]
+        self._unread: list[str] = re.findall(r"[,:\[\]]|[^,:\[\]]+", text)[::-1]
         self.large_segment = _DEFAULT_LARGE_SEGMENT
 
     def __bool__(self) -> bool:
@@ -181,7 +181,7 @@ _KEYS = {
     "per_process_memory_fraction": _Key(Release(2, 10), _fraction, "memory_fraction"),
     "pinned_reserve_segment_size_mb": _Key(Release(2, 10), lambda t: _at_least(1, t.integer())),
     "large_segment_size_mb": _Key(Release(2, 11), _large_segment, "large_segment"),
-    "throw_on_cudamalloc_oom": _Key(Release(2, 12), _flag, "reject_over_fraction"),
+    "throw_on_cudamalloc_oom": _Key(Release(2, 12), _flag, "reject_early"),
     "pinned_free_catch_all": _Key(Release(2, 12), _flag),
     "pinned_max_round_threshold_mb": _Key(Release(2, 13), _megabytes),
     "pinned_max_cached_size_mb": _Key(Release(2, 13), _megabytes),

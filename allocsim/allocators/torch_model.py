@@ -42,7 +42,7 @@ class TorchModel:
         settings.collection_threshold = self.conf.collection_threshold
         settings.memory_fraction = self.conf.memory_fraction
         settings.expandable = self.conf.expandable
-        settings.reject_over_fraction = self.conf.reject_over_fraction
+        settings.reject_early = self.conf.reject_early
 
         if self.release < (2, 12):
             settings.tie_break = _core.TieBreak.ADDRESS_ONLY

@@ -48,6 +48,13 @@ class Machine:
         """This process's row in nvidia-smi, if the card is known."""
         return self.gpu.context.plus(committed) if self.gpu else None
 
+    def is_near_limit(self, committed: int) -> bool:
+        """Whether it depends on the context, which is an estimate, that so much fits the card."""
+        gpu = self.gpu
+        if gpu is None or self.capacity != gpu.room:
+            return False
+        return committed > gpu.total - gpu.context.high
+
     def rules(self) -> _core.DriverRules:
         values = {name: figure.value for name, figure in self.driver_figures.items()}
         values["placement"] = _core.Placement[values["placement"].upper()]

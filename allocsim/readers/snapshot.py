@@ -94,6 +94,7 @@ def _read(read: Callable[[int], bytes], memory_limit: int) -> Trace:
         torch=_release(set(content["keys"])),
         conf=_conf(settings or {"expandable_segments": any(map(_expands, devices))}),
         conf_is_guess=not settings,
+        events_name_pools=b"pool_id" in content["keys"],
     )
 
 
@@ -112,7 +113,6 @@ def _device(number: int, rows: Mapping[str, Any]) -> DeviceTrace:
             failures=rows["failures"].view(layout("failure")),
             final_blocks=rows["final_blocks"].view(layout("final_block")),
             highest_reserved=rows["highest_reserved"],
-            guessed_releases=rows["guessed_releases"],
             forced_completions=rows["forced_completions"],
         ),
     )

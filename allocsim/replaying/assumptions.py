@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from allocsim import _core
 from allocsim.gpus import Machine
-from allocsim.replaying.recorded import RecordedRoom
+from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
 from allocsim.sizes import format_size
 from allocsim.text import count_of
 from allocsim.trace import DeviceTrace, Op, Trace
@@ -19,7 +19,7 @@ def about_start(part: DeviceTrace) -> Iterator[str]:
     if part.start.reserved == 0:
         return
     if len(part.requests) == 0:
-        yield "The snapshot holds segments and no events: it shows one moment, which may not be the peak."
+        yield "The snapshot has segments and no events, so it shows one moment and not the peak."
     else:
         yield (
             f"The recording began late or wrapped, with {format_size(part.start.reserved)} "
@@ -27,12 +27,14 @@ def about_start(part: DeviceTrace) -> Iterator[str]:
         )
 
 
-def about_recording(part: DeviceTrace) -> Iterator[str]:
+def about_recording(part: DeviceTrace, known: Reproduction | None) -> Iterator[str]:
     """What is in doubt however the recording is replayed."""
     yield from about_start(part)
     if part.recording is None:
         return
-    if guessed := part.recording.guessed_releases:
+    calls = part.recording.calls
+    settled = known.comparison.emptied_before if known else ()
+    if guessed := len(set(calls["request"][calls["guessed"]].tolist()).difference(settled)):
         yield (
             f"The cause of {count_of(guessed, 'release')} of memory is unknown: "
             "a retry is assumed, and not empty_cache()."
@@ -49,12 +51,22 @@ def about_unchecked_steps(comparison: _core.Comparison) -> Iterator[str]:
     if comparison.collections:
         yield (
             f"{count_of(comparison.collections, 'garbage collection')} followed the recording, "
-            "as a snapshot doesn't give the card's size."
+            "as a snapshot doesn't give the card's size. Some may really have been retries."
         )
     if comparison.reservation_changes:
         yield (
             f"For {count_of(comparison.reservation_changes, 'allocation')} the recording chose "
             "which expandable segment grew, as a snapshot doesn't give their sizes."
+        )
+
+
+def about_hidden_pools(
+    trace: Trace, part: DeviceTrace, comparison: _core.Comparison
+) -> Iterator[str]:
+    if comparison.differences and hides_pools(trace, part):
+        yield (
+            "Before torch 2.12 events don't name their pool, so a CUDA graph's pool or a MemPool "
+            "that was gone by the snapshot is taken for the default pool."
         )
 
 
@@ -84,7 +96,7 @@ def about_recorded_room(room: RecordedRoom | None, is_capacity: bool = False) ->
 def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
     """What a what-if replay has to suppose about the program."""
     if start_was_rebuilt:
-        yield "The blocks in use at the start were allocated afresh, so earlier fragmentation is lost."
+        yield "The starting blocks were allocated afresh, so earlier fragmentation is lost."
     if part.recording is None:
         return
     if part.count(Op.BEGIN_CAPTURE):
@@ -95,7 +107,7 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
     elif len(part.pools) > 1:
         yield "A private pool lives until the recording shows its memory released."
     elif part.count(Op.EMPTY_CACHE):
-        yield "Any empty_cache() that released nothing in the recording left no event, and is missed."
+        yield "An empty_cache() that released nothing leaves no event, and would be missed."
     if forced := part.recording.forced_completions:
         yield (
             f"A recorded retry cut short {count_of(forced, 'delayed free')}; "
@@ -125,7 +137,7 @@ def about_context(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
     if gpu is None or machine.capacity != gpu.room:
         return
     pressed = outcome.failure is not None or outcome.counters["num_alloc_retries"] > 0
-    if pressed or outcome.peaks.committed > gpu.total - gpu.context.high:
+    if pressed or machine.is_near_limit(outcome.peaks.committed):
         least, most = gpu.total - gpu.context.high, gpu.total - gpu.context.low
         yield (
             f"The job comes close to the card's room, which is {format_size(least)} to "

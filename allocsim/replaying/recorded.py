@@ -47,7 +47,7 @@ class Reproduction:
         try:
             unknowns = subject.first_guess()
             followed = subject.follow(unknowns, keep_timeline=False)
-            if followed.comparison.differences and leaves_unknowns(part):
+            if followed.comparison.differences:
                 unknowns = subject.infer()
                 followed = subject.follow(unknowns, keep_timeline=False)
         except InputError as error:
@@ -58,9 +58,24 @@ class Reproduction:
         return self.subject.follow(self.unknowns, keep_timeline=True).outcome
 
 
-def leaves_unknowns(part: DeviceTrace) -> bool:
-    """Whether the allocator knew things that only its recorded choices can reveal."""
-    return len(part.start.segments) > 0 or len(part.pools) > 1
+def hides_pools(trace: Trace, part: DeviceTrace) -> bool:
+    """Whether a segment that was released may have been a private pool's, unbeknown to us."""
+    if part.recording is None or trace.events_name_pools:
+        return False
+    actions = part.recording.calls["action"]
+    return _core.Action.RELEASE in actions or _core.Action.UNMAP in actions
+
+
+def leaves_unknowns(trace: Trace, part: DeviceTrace) -> bool:
+    """Whether the file leaves out things that only the recorded choices can reveal or bear out."""
+    if part.recording is None:
+        return False
+    return (
+        len(part.start.segments) > 0
+        or len(part.pools) > 1
+        or bool(part.recording.calls["guessed"].any())
+        or hides_pools(trace, part)
+    )
 
 
 class RecordedRoom(NamedTuple):

@@ -59,6 +59,8 @@ class DeviceResult:
     """False when this reproduces the recording."""
     capacity: int | None
     """The room for allocations that the replay had, or that the card would have."""
+    is_tight: bool
+    """It would overrun the card with the context at the top of its range."""
     peak: Peak
     nvidia_smi: Range | None
     """This process's row at the peak, if the card is known."""
@@ -84,10 +86,10 @@ class DeviceResult:
         skip = int((timeline.event < 0).sum())
         committed = timeline.committed
         columns = (np.diff(timeline.reserved, prepend=0), np.diff(committed, prepend=0), committed)
-        requests = part.requests[["event", "op", "block", "size"]].tolist()
+        requests = timeline.requests[["event", "op", "block", "size"]][skip:].tolist()
         totals = zip(*(column[skip:].tolist() for column in columns), strict=True)
-        for index, ((event, op, block, size), total) in enumerate(
-            zip(requests, totals, strict=False)
+        for (event, op, block, size), (reserved_delta, delta, total) in zip(
+            requests, totals, strict=True
         ):
             has_block = op <= Op.COMPLETE
             name = part.block_names[block] if has_block and part.block_names else str(block)
@@ -96,13 +98,15 @@ class DeviceResult:
                 Op(op).name.lower(),
                 name if has_block else None,
                 size if has_block else None,
-                *total,
-                part.measured_deltas[index] if part.measured_deltas else None,
+                reserved_delta,
+                delta,
+                total,
+                part.measured_deltas[event] if part.measured_deltas else None,
             )
 
     def to_dict(self, events: bool = False) -> dict[str, Any]:
         oom = self.oom
-        result = {
+        result: dict[str, Any] = {
             "device": self.device,
             "what_if": self.what_if,
             "capacity": self.capacity,

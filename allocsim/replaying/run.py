@@ -83,40 +83,42 @@ class _Job:
         # A recording that was made on this very card shows that its context was small enough.
         if gpu is not None and done.outcome.peaks.committed > gpu.total - gpu.context.low:
             return None
-        no_prelude = new_rows("request")
         room = room_at_failure(self.trace, self.part)
         doubts = (
-            *assumptions.about_recording(self.part),
+            *assumptions.about_recording(self.part, done),
             *assumptions.about_unchecked_steps(done.comparison),
             *assumptions.about_differences(done.comparison),
+            *assumptions.about_hidden_pools(self.trace, self.part, done.comparison),
             *assumptions.about_recorded_room(room),
         )
         answer = self._answer(
-            Run(done.outcome, no_prelude),
-            lambda: Run(done.with_timeline(), no_prelude),
-            room and room.size,
+            Run(done.outcome, self.part.requests),
+            lambda: Run(done.with_timeline(), self.part.requests),
+            room.size if room and not room.unused else None,
             doubts,
         )
         return replace(answer, what_if=False)
 
     def suppose(self) -> DeviceResult:
         part, recording = self.part, self.part.recording
-        doubts = list(assumptions.about_recording(part))
+        doubts: list[str] = []
         job = self
         if self.machine.capacity is None and (room := room_at_failure(self.trace, part)):
             job = replace(self, machine=replace(self.machine, capacity=room.size))
             doubts += assumptions.about_recorded_room(room, is_capacity=True)
 
         known, same_rules = None, False
-        if recording is not None and leaves_unknowns(part):
+        if recording is not None and leaves_unknowns(self.trace, part):
             own_model = recorded_model(self.trace)
             known = Reproduction.run(part, recording, own_model, self.machine)
             same_rules = own_model == self.model
             doubts += assumptions.about_poor_match(known.comparison)
+            doubts += assumptions.about_hidden_pools(self.trace, part, known.comparison)
         what_if = WhatIf(part, self.model, job.machine, known, same_rules)
         run = what_if.run()
 
-        doubts += assumptions.about_requests(part, start_was_rebuilt=len(run.prelude) > 0)
+        doubts += assumptions.about_recording(part, known)
+        doubts += assumptions.about_requests(part, start_was_rebuilt=run.prelude > 0)
         doubts += self.model.doubts(job.machine, part)
         doubts += assumptions.about_context(job.machine, run.outcome)
         if ties := run.outcome.address_ties:
@@ -134,28 +136,36 @@ class _Job:
             device=self.part.device,
             what_if=True,
             capacity=self.machine.capacity,
+            is_tight=self.machine.is_near_limit(peaks.committed),
             peak=Peak(peaks.allocated, peaks.usage.reserved, peaks.committed),
             nvidia_smi=self.machine.nvidia_smi(peaks.committed),
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
-            oom=outcome.failure and self._oom(outcome.failure, run, room),
+            oom=_oom(outcome.failure, run, room) if outcome.failure else None,
             assumptions=(*self.notes, *doubts),
             memory_stats=counters,
             trace=self.part,
-            make_timeline=lambda: self._timeline(rerun()),
+            make_timeline=lambda: _timeline(rerun(), has_start=self.part.start.reserved > 0),
         )
 
-    def _oom(self, failure: _core.Failure, run: Run, room: int | None) -> Oom:
-        index = failure.request - len(run.prelude)
-        request = run.prelude[failure.request] if index < 0 else self.part.requests[index]
-        event = -1 if index < 0 else int(request["event"])
-        return Oom(event, int(request["size"]), Ledger.from_usage(failure.usage), room)
 
-    def _timeline(self, run: Run) -> Timeline:
-        # The core's first sample is the state before any request, the prelude's included.
-        samples = run.outcome.take_timeline().view(layout("sample"))
-        samples = samples[min(len(run.prelude), len(samples) - 1) :]
-        events = np.concatenate([[-1], self.part.requests["event"][: len(samples) - 1]])
-        first = 0 if self.part.start.reserved else 1
-        rows = samples[first:].view(np.recarray)
-        return Timeline.from_usage(rows, event=events[first:], address=rows["address"])
+def _oom(failure: _core.Failure, run: Run, room: int | None) -> Oom:
+    request = run.requests[failure.request]
+    event = -1 if failure.request < run.prelude else int(request["event"])
+    return Oom(event, int(request["size"]), Ledger.from_usage(failure.usage), room)
+
+
+def _timeline(run: Run, has_start: bool) -> Timeline:
+    # The core's first sample is the state before any request, the prelude's included.
+    samples = run.outcome.take_timeline().view(layout("sample"))
+    samples = samples[min(run.prelude, len(samples) - 1) :]
+    requests = np.concatenate(
+        [new_rows("request", 1), run.requests[run.prelude :][: len(samples) - 1]]
+    )
+    events = requests["event"].astype(np.int64)
+    events[0] = -1
+    first = 0 if has_start else 1
+    rows = samples[first:].view(np.recarray)
+    return Timeline.from_usage(
+        rows, event=events[first:], address=rows["address"], requests=requests[first:]
+    )

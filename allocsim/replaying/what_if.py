@@ -14,8 +14,9 @@ from allocsim.trace import DeviceTrace, Op, Rows, Start, as_bytes, new_rows
 @dataclass(frozen=True)
 class Run:
     outcome: _core.Outcome
-    prelude: Rows
-    """Requests that were made first, to stand for the starting state."""
+    requests: Rows
+    prelude: int = 0
+    """How many of the requests only stand for the starting state."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,20 @@ class WhatIf:
         allocator = self._as_recorded()
         if allocator is None:
             allocator, prelude = self._empty(), _requests_for(self.part.start)
-        requests = self.part.requests
+        requests = self._program()
         if len(prelude):
             requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
-        return Run(_core.run_requests(allocator, as_bytes(requests), keep_timeline), prelude)
+        outcome = _core.run_requests(allocator, as_bytes(requests), keep_timeline)
+        return Run(outcome, requests, len(prelude))
+
+    def _program(self) -> Rows:
+        """The requests, with the empty_cache() calls that only the recorded choices revealed."""
+        requests = self.part.requests
+        if self.known is None or not (places := self.known.comparison.emptied_before):
+            return requests
+        calls = new_rows("request", len(places))
+        calls["op"], calls["event"] = Op.EMPTY_CACHE, requests["event"][places]
+        return np.insert(requests, places, calls)
 
     def _as_recorded(self) -> _core.Allocator | None:
         if self.known is None or not self.same_rules:

@@ -80,7 +80,7 @@ void bind_torch(nb::module_& module) {
       .def_rw("collection_threshold", &Settings::collection_threshold)
       .def_rw("memory_fraction", &Settings::memory_fraction)
       .def_rw("expandable", &Settings::expandable)
-      .def_rw("reject_over_fraction", &Settings::reject_over_fraction)
+      .def_rw("reject_early", &Settings::reject_early)
       .def_rw("tie_break", &Settings::tie_break)
       .def_rw("rounds_fraction", &Settings::rounds_fraction)
       .def_rw("retries_in_pools", &Settings::retries_in_pools);

@@ -38,7 +38,6 @@ void bind_results(nb::module_& module) {
       .def_ro("address", &Step::address)
       .def_ro("size", &Step::size);
   nb::class_<Difference>(module, "Difference")
-      .def_ro("event", &Difference::event)
       .def_ro("request", &Difference::request)
       .def_ro("model", &Difference::model)
       .def_ro("recorded", &Difference::recorded);
@@ -47,6 +46,7 @@ void bind_results(nb::module_& module) {
       .def_ro("matched", &Comparison::matched)
       .def_ro("differences", &Comparison::differences)
       .def_ro("first_difference", &Comparison::first_difference)
+      .def_ro("emptied_before", &Comparison::emptied_before)
       .def_ro("collections", &Comparison::collections)
       .def_ro("reservation_changes", &Comparison::reservation_changes);
   nb::class_<Followed>(module, "Followed")

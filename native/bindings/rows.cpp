@@ -102,7 +102,7 @@ void bind_rows(nb::module_& module) {
        field("size", &RecordedCall::size), field("request", &RecordedCall::request),
        field("event", &RecordedCall::event), field("block", &RecordedCall::block),
        field("stream", &RecordedCall::stream), field("pool", &RecordedCall::pool),
-       field("small", &RecordedCall::small)});
+       field("small", &RecordedCall::small), field("guessed", &RecordedCall::guessed)});
   layouts["final_block"] =
       layout<FinalBlock>({field("block", &FinalBlock::block), field("size", &FinalBlock::size)});
   layouts["failure"] = layout<RecordedFailure>(

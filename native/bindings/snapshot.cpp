@@ -122,7 +122,6 @@ nb::dict to_dict(snapshot::DeviceTrace trace) {
   result["final_blocks"] = to_numpy(std::move(trace.final_blocks));
   result["failures"] = to_numpy(std::move(trace.failures));
   result["highest_reserved"] = trace.highest_reserved;
-  result["guessed_releases"] = trace.guessed_releases;
   result["forced_completions"] = trace.forced_completions;
   return result;
 }

@@ -96,6 +96,7 @@ struct RecordedCall {
   PoolId pool = kDefaultPool;
   Action action = Action::NewSegment;
   bool small = false;
+  bool guessed = false;  // It is put down to a retry, and may have been an empty_cache().
 };
 
 // A block that was in use when the snapshot was taken.

@@ -24,6 +24,9 @@ class Upstream {
   virtual bool map(Address address, Bytes size) = 0;
   virtual void unmap(Address address, Bytes size) = 0;
 
+  // Whether a limit that the allocator doesn't know of forbids any growth just now.
+  virtual bool at_limit() const { return false; }
+
   // Waits for all streams.
   virtual void synchronize() {}
 

@@ -11,13 +11,20 @@ using torch::Block;
 
 Step step_of(const RecordedCall& call) { return {call.action, call.address, call.size}; }
 
+// Limits show in the recording as refusals, and the driver plays those back.
+torch::Settings without_limits(torch::Settings settings) {
+  settings.memory_fraction = 1;
+  settings.reject_early = false;
+  return settings;
+}
+
 class Follower {
  public:
-  Follower(const Subject& subject, Witness* witness)
+  Follower(const Subject& subject, Bytes total, Witness* witness)
       : subject_(subject),
         witness_(witness),
-        driver_(subject.rules, [this](BlockId id) { allocator_.complete(id); }),
-        allocator_(driver_, subject.settings),
+        driver_(subject.rules, total, [this](BlockId id) { allocator_.complete(id); }),
+        allocator_(driver_, without_limits(subject.settings)),
         editor_(allocator_) {}
 
   Followed run(const Unknowns& unknowns, bool keep_timeline) {
@@ -66,7 +73,7 @@ class Follower {
     Block* chosen = nullptr;
     Step model{Action::Fail, 0, rounded};
     try {
-      chosen = allocator_.choose(request, rounded);
+      chosen = choose(request, rounded);
       if (chosen != nullptr) model = {Action::Place, chosen->address, request.size};
     } catch (const Unrecorded& unrecorded) {
       model = unrecorded.step;
@@ -78,7 +85,7 @@ class Follower {
     if (witness_ != nullptr && !failed) witness_->see(request, address, chosen, editor_);
 
     const bool excused = !same && changes_reservation(request, model, recorded);
-    if (!same && !excused) differ(request.event, model, recorded);
+    if (!same && !excused) differ(request.pool, model, recorded);
     if (excused) ++comparison_.reservation_changes;
     while (driver_.pending() != nullptr) dictate_call();
     if (failed) {
@@ -96,6 +103,14 @@ class Follower {
     }
   }
 
+  Block* choose(const Request& request, Bytes rounded) {
+    Block* chosen = allocator_.choose(request, rounded);
+    if (chosen == nullptr || driver_.pending() == nullptr || !driver_.pending()->guessed) return chosen;
+    comparison_.emptied_before.push_back(static_cast<std::uint32_t>(index_));
+    allocator_.empty_cache();
+    return allocator_.choose(request, rounded);
+  }
+
   // Whether the releases cued for this allocation are garbage collection, and not a retry.
   bool is_collection() const {
     if (subject_.settings.collection_threshold == 0) return false;
@@ -110,17 +125,21 @@ class Follower {
            (subject_.settings.memory_fraction < 1 || released < allocator_.usage().releasable);
   }
 
-  // Whether both would map pages, but in different reservations, which depends on their size.
+  // Whether the model would grow one reservation where the recording went to another.
   bool changes_reservation(const Request& request, const Step& model, const Step& recorded) {
-    if (model.action != Action::Map || recorded.action != Action::Map) return false;
+    if (model.action != Action::Map) return false;
     const bool small = subject_.settings.rounded(request.size) <= torch::kSmallLimit;
     const auto& holes = editor_.pool_of({0, 0, 0, request.stream, request.pool, small}).unmapped;
     const auto wanted = holes.find(model.address);
     if (wanted == holes.end()) return false;
+    const Address origin = wanted->second->origin;
+    if (recorded.action == Action::Place) {
+      const Block* used = editor_.block_at(recorded.address);
+      return used != nullptr && used->expandable && used->origin != origin;
+    }
     const auto used = holes.find(recorded.address);
-    if (used != holes.end()) return used->second->origin != wanted->second->origin;
-    return editor_.block_at(recorded.address - 1) == nullptr ||
-           recorded.address > wanted->second->address;
+    return recorded.action == Action::Map &&
+           (used == holes.end() || used->second->origin != origin);
   }
 
   void perform_other(const Request& request) {
@@ -139,7 +158,7 @@ class Follower {
       model = unrecorded.step;
     }
     if (model || driver_.pending() != nullptr) {
-      differ(request.event, model.value_or(Step{}), pending_or({}));
+      differ(request.pool, model.value_or(Step{}), pending_or({}));
     }
     while (driver_.pending() != nullptr) dictate_call();
   }
@@ -148,7 +167,7 @@ class Follower {
     for (const FinalBlock& last : subject_.recording.final_blocks) {
       const Block* block = allocator_.block(last.block);
       if (block == nullptr || block->size == last.size) continue;
-      differ(0, {Action::EndWithBlock, block->address, block->size},
+      differ(block->pool->owner->id, {Action::EndWithBlock, block->address, block->size},
              {Action::EndWithBlock, block->address, last.size});
     }
   }
@@ -157,9 +176,10 @@ class Follower {
     return driver_.pending() != nullptr ? step_of(*driver_.pending()) : otherwise;
   }
 
-  void differ(std::uint32_t event, const Step& model, const Step& recorded) {
+  void differ(PoolId pool, const Step& model, const Step& recorded) {
+    ++comparison_.differences_by_pool[pool];
     if (comparison_.differences++ == 0) {
-      comparison_.first_difference = {event, index_, model, recorded};
+      comparison_.first_difference = {index_, model, recorded};
     }
   }
 
@@ -197,7 +217,7 @@ Followed follow(const Subject& subject, const Unknowns& unknowns, bool keep_time
   if (subject.recording.addresses.size() != subject.program.requests.size()) {
     reject("the recording doesn't have one address for each request");
   }
-  return Follower(subject, witness).run(unknowns, keep_timeline);
+  return Follower(subject, unknowns.total, witness).run(unknowns, keep_timeline);
 }
 
 }  // namespace allocsim

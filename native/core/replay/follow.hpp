@@ -7,7 +7,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <vector>
 
 #include "core/allocators/torch/editor.hpp"
 #include "core/replay/outcome.hpp"
@@ -17,7 +19,6 @@
 namespace allocsim {
 
 struct Difference {
-  std::uint32_t event = 0;
   std::size_t request = 0;  // One past the last, for a difference in the final state.
   Step model;
   Step recorded;
@@ -27,7 +28,11 @@ struct Comparison {
   std::size_t allocations = 0;
   std::size_t matched = 0;
   std::size_t differences = 0;
+  std::map<PoolId, std::size_t> differences_by_pool;
   std::optional<Difference> first_difference;
+
+  // Requests whose guessed retry can't have been one, as the cache would have served them.
+  std::vector<std::uint32_t> emptied_before;
 
   // Steps that depend on the card's size, which a snapshot doesn't give, and so can't be checked.
   std::size_t collections = 0;

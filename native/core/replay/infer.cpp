@@ -4,9 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <set>
+#include <tuple>
 #include <unordered_set>
 #include <utility>
 #include <vector>
+
+#include "core/errors.hpp"
 
 namespace allocsim {
 namespace {
@@ -45,11 +48,11 @@ std::vector<std::uint32_t> reordered(const std::vector<std::vector<std::uint32_t
 // Gathers evidence during one pass over the recording.
 class Evidence final : public Witness {
  public:
-  Evidence(const Subject& subject, const Unknowns& unknowns)
+  Evidence(const Subject& subject, const Unknowns& unknowns, Bytes least_total)
       : subject_(subject),
+        least_total_(least_total),
         learnt_(unknowns),
         younger_(unknowns.ranks.size() + 1),
-        misses_(unknowns.pools.size()),
         budget_(kComparisonsAllowance +
                 (kComparisonsPerRequest * subject.program.requests.size())) {}
 
@@ -60,7 +63,7 @@ class Evidence final : public Witness {
     if (!is(used, State::Free)) used = nullptr;
     if (used != nullptr && used->address == address) note_ages(*used);
     if (same) return;
-    if (request.pool < misses_.size()) ++misses_[request.pool];
+    if (chosen != nullptr && chosen->expandable) return bound_reservation(*chosen, used);
 
     const bool tie = chosen != nullptr && used != nullptr && chosen->size == used->size &&
                      subject_.settings.tie_break != torch::TieBreak::AddressOnly;
@@ -80,8 +83,6 @@ class Evidence final : public Witness {
     return unknowns;
   }
 
-  std::size_t misses(PoolId pool) const { return misses_[pool]; }
-
  private:
   // A large block keeps a remainder of up to 1 MiB, which a free event doesn't show.
   void extend(const Block* block, Address end) {
@@ -93,6 +94,24 @@ class Evidence final : public Witness {
         end + torch::kSmallLimit < limit_of(subject_.program, block->id)) {
       learnt_.block_sizes[block->id] = std::max(learnt_.block_sizes[block->id], size);
     }
+  }
+
+  // The search for a fit compares how far blocks could grow, and the topmost can grow to the end of
+  // the reservation. Where it fared better in the recording than in the model, that end is nearer.
+  void bound_reservation(const Block& chosen, const Block* used) {
+    const torch::FreeList& free = chosen.pool->free;
+    const auto is_topmost = [](const Block* block) {
+      return block != nullptr && is(block->above, State::Unmapped) &&
+             block->above->above == nullptr;
+    };
+    Bytes most = 0;
+    if (const Block* next = free.after(&chosen); is_topmost(next) && !is_topmost(&chosen)) {
+      most = next->address - next->origin + reach(&chosen) - 1;
+    } else if (is_topmost(used) && precedes(used, &chosen)) {
+      most = used->address - used->origin + reach(free.after(used));
+    }
+    const Bytes total = round_down(most, chosen.pool->page) / 9 * 8;
+    if (total >= least_total_) learnt_.total = std::min(learnt_.total, total);
   }
 
   // The block that was used is older than every other free one of its size.
@@ -113,26 +132,24 @@ class Evidence final : public Witness {
   }
 
   const Subject& subject_;
+  Bytes least_total_;
   Unknowns learnt_;
   std::vector<std::vector<std::uint32_t>> younger_;  // By rank.
   std::unordered_set<std::uint64_t, SaltedHash> noted_;
-  std::vector<std::size_t> misses_;  // By pool.
   std::size_t budget_;
 };
 
 // Tries no_split on each private pool that the model gets wrong, and keeps it where it helps.
 void infer_no_split(const Subject& subject, Unknowns& unknowns) {
   if (unknowns.pools.size() < 2) return;
-  Evidence before(subject, unknowns);
-  follow(subject, unknowns, false, &before);
+  auto before = follow(subject, unknowns, false).comparison.differences_by_pool;
   Unknowns trial = unknowns;
   for (PoolId pool = 1; pool < trial.pools.size(); ++pool) {
-    trial.pools[pool].no_split = before.misses(pool) > 0;
+    trial.pools[pool].no_split = before[pool] > 0;
   }
-  Evidence after(subject, trial);
-  follow(subject, trial, false, &after);
+  auto after = follow(subject, trial, false).comparison.differences_by_pool;
   for (PoolId pool = 1; pool < trial.pools.size(); ++pool) {
-    unknowns.pools[pool].no_split = after.misses(pool) < before.misses(pool);
+    unknowns.pools[pool].no_split = after[pool] < before[pool];
   }
 }
 
@@ -140,21 +157,30 @@ void infer_no_split(const Subject& subject, Unknowns& unknowns) {
 
 Unknowns infer_unknowns(const Subject& subject) {
   Unknowns unknowns(subject.program);
+  // The card held all that was ever reserved. The last page is spared, as totals here are rounded.
+  const Bytes highest = follow(subject, unknowns, false).outcome.peaks.usage.reserved;
+  const Bytes least_total =
+      std::max(highest - std::min(highest, subject.settings.large_segment), Bytes{1});
   infer_no_split(subject, unknowns);
-  if (subject.program.start_segments.empty()) return unknowns;
 
   Unknowns best = unknowns;
   std::size_t fewest = SIZE_MAX;
   for (int round = 0; round < kMostRounds && fewest > 0; ++round) {
-    Evidence evidence(subject, unknowns);
-    const std::size_t differences =
-        follow(subject, unknowns, false, &evidence).comparison.differences;
-    if (differences < fewest) {
-      fewest = differences;
-      best = unknowns;
+    Evidence evidence(subject, unknowns, least_total);
+    try {
+      const Comparison comparison = follow(subject, unknowns, false, &evidence).comparison;
+      if (comparison.differences < fewest) {
+        fewest = comparison.differences;
+        best = unknowns;
+      }
+    } catch (const InputError&) {
+      break;  // The recording is sound, as the first pass showed, so the last guess was not.
     }
     Unknowns next = evidence.conclude();
-    if (next.ranks == unknowns.ranks && next.block_sizes == unknowns.block_sizes) break;
+    if (std::tie(next.ranks, next.block_sizes, next.total) ==
+        std::tie(unknowns.ranks, unknowns.block_sizes, unknowns.total)) {
+      break;
+    }
     unknowns = std::move(next);
   }
   return best;

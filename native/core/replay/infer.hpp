@@ -5,7 +5,8 @@
 namespace allocsim {
 
 // Works out, from the choices that the recorded allocator made, what the snapshot doesn't say:
-// the true size of starting blocks, the ages that break ties, and which pools never split.
+// the true size of starting blocks, the ages that break ties, which pools never split, and where
+// expandable reservations end.
 // Only values that the allocator could really have had are tried, so this can't hide a wrong rule.
 Unknowns infer_unknowns(const Subject& subject);
 

@@ -6,8 +6,9 @@
 
 namespace allocsim {
 
-RecordedDriver::RecordedDriver(const DriverRules& rules, std::function<void(BlockId)> complete)
-    : accounts_(Card{rules}), complete_(std::move(complete)) {}
+RecordedDriver::RecordedDriver(const DriverRules& rules, Bytes total,
+                               std::function<void(BlockId)> complete)
+    : accounts_(Card{rules, kUnlimited, total}), complete_(std::move(complete)) {}
 
 void RecordedDriver::index_calls() {
   made_.assign(calls_.size(), false);
@@ -46,14 +47,13 @@ void RecordedDriver::charge(const Step& step) {
   }
 }
 
-bool RecordedDriver::refuses() const {
+bool RecordedDriver::at_limit() const {
   const RecordedCall* call = pending();
   if (call == nullptr) return fails_;
   return call->action != Action::NewSegment && call->action != Action::Map;
 }
 
 std::optional<Address> RecordedDriver::malloc(Bytes size) {
-  if (refuses()) return std::nullopt;
   const RecordedCall* call = pending();
   if (call == nullptr || call->action != Action::NewSegment || call->size != size) {
     throw Unrecorded{{Action::NewSegment, 0, size}};
@@ -64,14 +64,13 @@ std::optional<Address> RecordedDriver::malloc(Bytes size) {
 
 // A reservation leaves no event. Its address shows when its first pages are mapped.
 std::optional<Address> RecordedDriver::reserve(Bytes /*size*/) {
-  if (refuses()) return std::nullopt;
   const RecordedCall* call = pending();
   if (call == nullptr || call->action != Action::Map) throw Unrecorded{{Action::Map, 0, 0}};
   return call->address;
 }
 
 bool RecordedDriver::map(Address address, Bytes size) {
-  if (refuses()) return false;
+  if (at_limit()) return false;
   const RecordedCall* call = pending();
   if (call == nullptr || call->action != Action::Map || call->address != address ||
       call->size != size) {

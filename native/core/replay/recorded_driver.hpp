@@ -27,7 +27,7 @@ struct Unrecorded {
 // while the recording shows that the allocator had yet to make room for it.
 class RecordedDriver final : public Upstream {
  public:
-  RecordedDriver(const DriverRules& rules, std::function<void(BlockId)> complete);
+  RecordedDriver(const DriverRules& rules, Bytes total, std::function<void(BlockId)> complete);
 
   // Sets the calls that were recorded for the next request.
   void cue(Span<RecordedCall> calls, bool ends_in_failure) {
@@ -52,13 +52,13 @@ class RecordedDriver final : public Upstream {
   void unreserve(Address /*address*/, Bytes /*size*/) override {}
   bool map(Address address, Bytes size) override;
   void unmap(Address address, Bytes size) override;
+  bool at_limit() const override;
   void synchronize() override;
   Bytes committed() const override { return accounts_.committed(); }
-  Bytes total() const override { return kUnlimited; }
+  Bytes total() const override { return accounts_.total(); }
 
  private:
   void index_calls();
-  bool refuses() const;
   void give_back(const Step& step);
   void make(std::size_t index);
   void charge(const Step& step);

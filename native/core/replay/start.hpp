@@ -19,6 +19,7 @@ struct Unknowns {
 
   std::vector<Bytes> block_sizes;  // Of the starting blocks; 0 leaves it to the rules.
   std::vector<PoolTraits> pools;
+  Bytes total = kUnlimited;  // The card's, which sets the size of expandable reservations.
 
   // Ages, as a permutation of 1 to n: each segment's, then each block's and that of the free space
   // above it.

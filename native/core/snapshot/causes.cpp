@@ -35,6 +35,7 @@ Cause cause_by_need(const std::vector<Clue>& clues, std::size_t first, const Eve
   const Clue& last = clues.back();
   const bool failed = allocation.what == Happening::Oom;
   if (!failed && !last.event.grows()) return Cause::Program;
+  if (circumstances.in_capture && clues[first].event.pool == kDefaultPool) return Cause::Program;
   if (failed || (circumstances.cache_still_idle && clues[first].event.pool == kDefaultPool)) {
     return Cause::Allocator;
   }
@@ -57,16 +58,17 @@ Cause cause_by_need(const std::vector<Clue>& clues, std::size_t first, const Eve
   return would_have_served && !any_completed ? Cause::Program : Cause::Unknown;
 }
 
-// Garbage collection and the release of oversize blocks don't wait for streams. A full retry does.
+// A full retry waits for all streams and leaves nothing idle. Releasing oversize blocks doesn't wait.
 bool is_full_retry(const std::vector<Clue>& clues, std::size_t first, const Event& allocation,
                    const Circumstances& circumstances) {
   if (circumstances.frees_still_pending || circumstances.cache_still_idle) return false;
+  if (circumstances.in_capture) return false;
   const Hints& hints = circumstances.hints;
   return allocation.what == Happening::Oom || any_from(clues, first, [&](const Clue& clue) {
            const Event& event = clue.event;
            const bool oversize = event.stream == allocation.stream && event.size >= hints.max_split;
            return event.shrinks() &&
-                  (clue.small || event.expandable() || !(oversize || hints.collects_garbage));
+                  (clue.small || event.expandable() || !oversize);
          });
 }
 

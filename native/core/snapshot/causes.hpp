@@ -19,6 +19,7 @@ struct Clue {
   Bytes reserved_before = 0;
   StackId birth = kNoStack;  // The stack that first allocated a released segment.
   bool small = false;
+  bool guessed = false;
 
   bool is_completion() const { return event.what == Happening::FreeCompleted; }
 };
@@ -29,6 +30,7 @@ struct Circumstances {
   bool all_events_have_stacks = false;  // It was recorded with context="all".
   bool frees_still_pending = false;     // After the clues.
   bool cache_still_idle = false;
+  bool in_capture = false;  // No retry is possible then.
 };
 
 struct Attribution {

@@ -144,13 +144,14 @@ class Interpreter {
     }
     circumstances_.frees_still_pending = occupancy_.has_pending_frees();
     circumstances_.cache_still_idle = occupancy_.has_idle_segments();
+    circumstances_.in_capture = is_graphs_own(request.pool);
     const Attribution verdict = attribute(clues_, event, circumstances_, snapshot_.stacks);
-    if (verdict.guessed) ++trace_.guessed_releases;
     emit_program_clues(verdict.allocator_from);
 
     const std::size_t polled = verdict.forced_from - verdict.allocator_from;
     for (std::size_t i = 0; i < clues_.size(); ++i) {
-      const Clue& clue = clues_[i];
+      Clue& clue = clues_[i];
+      clue.guessed = verdict.guessed;
       if (i < polled) {
         emit_completion(clue);
       } else if (clue.is_completion()) {
@@ -248,9 +249,7 @@ class Interpreter {
     pool_in_use_ = request.pool;
     if (request.pool == kDefaultPool) return;
 
-    // A graph's own pool has an id of (n, 0). Shared pools and MemPools both have (0, n).
-    const bool graphs_own = snapshot_.pools[occupancy_.recorded_pools()[request.pool]][0] != 0;
-    if (request.stream == 0 || retried || (!graphs_own && !was_emptied)) {
+    if (request.stream == 0 || retried || (!is_graphs_own(request.pool) && !was_emptied)) {
       used_outside_capture_.insert(request.pool);
     }
     if (used_outside_capture_.count(request.pool) > 0) return;
@@ -259,6 +258,11 @@ class Interpreter {
     if (was_emptied && !just_emptied) emit_marker(Op::EmptyCache, event);
     emit_marker(Op::BeginCapture, event, request.pool);
     capturing_ = true;
+  }
+
+  // A graph's own pool has an id of (n, 0). Shared pools and MemPools both have (0, n).
+  bool is_graphs_own(PoolId pool) const {
+    return snapshot_.pools[occupancy_.recorded_pools()[pool]][0] != 0;
   }
 
   void end_capture(const Event& event) {
@@ -290,7 +294,7 @@ class Interpreter {
   void attach(const Clue& clue) {
     const Event& event = clue.event;
     trace_.calls.push_back({event.address, event.size, next_request(), event.index, clue.block,
-                            event.stream, event.pool, action_of(event), clue.small});
+                            event.stream, event.pool, action_of(event), clue.small, clue.guessed});
   }
 
   void emit_marker(Op op, const Event& event, PoolId pool = kDefaultPool) {

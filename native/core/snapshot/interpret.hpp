@@ -26,9 +26,6 @@ struct DeviceTrace {
   std::vector<FinalBlock> final_blocks;
   std::vector<RecordedFailure> failures;
   Bytes highest_reserved = 0;
-
-  // Where the recording left room for doubt.
-  std::size_t guessed_releases = 0;
   std::size_t forced_completions = 0;
 };
 

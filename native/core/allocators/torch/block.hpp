@@ -25,13 +25,14 @@ struct Block {
   Block* parent = nullptr;  // These three belong to FreeList.
   Block* lesser = nullptr;
   Block* greater = nullptr;
-  Bytes idle = 0;               // The part of it that could go back to the driver.
-  std::uint64_t cached_at = 0;  // The pool's count of searches, when it became free.
+  Bytes idle = 0;  // The part of it that could go back to the driver.
 
   // While it is in use.
   Bytes requested = 0;
   BlockId id = 0;
 
+  // When it became free, by the count of searches; or began to wait, by the count of such frees.
+  std::uint64_t since = 0;
   std::uint32_t slot = 0;  // Its place in a Roster: of idle blocks, or of waiting ones.
   std::uint16_t bin = 0;
   State state = State::Free;
@@ -43,6 +44,11 @@ struct Block {
 
 inline bool is(const Block* block, State state) {
   return block != nullptr && block->state == state;
+}
+
+// In the search for a fit, a block counts the unmapped addresses that it could grow into.
+inline Bytes reach(const Block* block) {
+  return block->size + (is(block->above, State::Unmapped) ? block->above->size : 0);
 }
 
 // The order in which free blocks are tried.

@@ -5,29 +5,26 @@
 #include <cmath>
 
 namespace allocsim::torch {
-namespace {
-
-// In the search for a fit, a block counts the unmapped addresses that it could grow into.
-Bytes reach(const Block* block) {
-  return block->size + (is(block->above, State::Unmapped) ? block->above->size : 0);
-}
-
-}  // namespace
 
 CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
     : upstream_(upstream), settings_(settings), heap_(usage_, settings.large_segment) {
-  if (settings.memory_fraction < 1 && upstream.total() < kUnlimited) {
+  if (upstream.total() >= kUnlimited) return;
+  if (settings.memory_fraction < 1) {
     const double allowed = settings.memory_fraction * static_cast<double>(upstream.total());
     limit_ = static_cast<Bytes>(settings.rounds_fraction ? std::round(allowed) : allowed);
+  } else if (settings.reject_early) {
+    // Whatever its docs say, a fraction's own check comes first, and that one leads to a retry.
+    rejection_limit_ = upstream.total();
   }
 }
 
 std::optional<Address> CachingAllocator::allocate(const Request& request) {
   if (request.size == 0) return 0;
   const Bytes rounded = settings_.rounded(request.size);
+  const std::uint64_t rejections = stats_.rejections;
   Block* block = choose(request, rounded);
   if (block == nullptr) {
-    count_failure();
+    if (stats_.rejections == rejections) count_failure();
     return std::nullopt;
   }
   take(block, request, rounded);
@@ -109,6 +106,7 @@ void CachingAllocator::free_later(BlockId id) {
   if (!is(block, State::Live)) return;
   end_allocation(*block);
   block->state = State::Awaiting;
+  block->since = delayed_frees_++;
   awaiting_.add(block);
   usage_.awaiting_streams += block->size;
 }

@@ -82,13 +82,15 @@ class CachingAllocator final : public Allocator {
 
   Upstream& upstream_;
   Settings settings_;
-  Bytes limit_ = kUnlimited;  // What the memory fraction allows.
+  Bytes limit_ = kUnlimited;            // What the memory fraction allows.
+  Bytes rejection_limit_ = kUnlimited;  // Past it a request fails at once, with no retry.
   Heap heap_;
   BlockTable<Block*> blocks_;
   Roster awaiting_;
   std::vector<PoolId> lenders_;  // The pools made with use_on_oom.
   Stats stats_;
   std::uint64_t next_rank_ = 1;
+  std::uint64_t delayed_frees_ = 0;
   std::uint64_t address_ties_ = 0;
   bool capturing_ = false;
 };

@@ -89,7 +89,7 @@ class Heap {
   // Puts a block into its pool's free list.
   void cache(Block* block) {
     block->state = State::Free;
-    block->cached_at = searches_;
+    block->since = searches_;
     block->pool->free.insert(block);
     if (block->expandable) {
       block->idle = whole_pages(*block).second;
@@ -151,7 +151,7 @@ class Heap {
 
   // The clock by which garbage collection tells a block's age.
   void count_search() { ++searches_; }
-  std::uint64_t age(const Block& block) const { return searches_ - block.cached_at; }
+  std::uint64_t age(const Block& block) const { return searches_ - block.since; }
 
   // The mapped block that covers an address, or null. The first call builds an index, which slows
   // every later split and merge until it is dropped.

@@ -7,7 +7,7 @@ namespace allocsim::torch {
 
 Block* CachingAllocator::serve_miss(Pool& pool, Bytes rounded) {
   if (limit_ < kUnlimited && settings_.collection_threshold > 0) collect_garbage();
-  if (settings_.reject_over_fraction && usage_.reserved + settings_.segment_for(rounded) > limit_) {
+  if (usage_.reserved + settings_.segment_for(rounded) > rejection_limit_) {
     ++stats_.rejections;
     return nullptr;
   }
@@ -24,7 +24,7 @@ Block* CachingAllocator::serve_miss(Pool& pool, Bytes rounded) {
 
 Block* CachingAllocator::grow(Pool& pool, Bytes rounded) {
   const Bytes size = settings_.segment_for(rounded);
-  if (usage_.reserved + size > limit_) return nullptr;
+  if (usage_.reserved + size > limit_ || upstream_.at_limit()) return nullptr;
   if (expands(pool)) return expand(pool, rounded);
   const auto address = upstream_.malloc(size);
   return address ? add_segment(pool, *address, size, new_segment_rank()) : nullptr;
@@ -58,8 +58,8 @@ void CachingAllocator::empty_cache() {
 void CachingAllocator::finish_delayed_frees() {
   ++stats_.syncs;
   upstream_.synchronize();
-  const auto by_id = [](const Block* a, const Block* b) { return a->id < b->id; };
-  for (const Block* block : awaiting_.sorted(by_id)) complete(block->id);
+  const auto in_turn = [](const Block* a, const Block* b) { return a->since < b->since; };
+  for (const Block* block : awaiting_.sorted(in_turn)) complete(block->id);
 }
 
 void CachingAllocator::release_all(const Roster& idle) {
@@ -106,8 +106,8 @@ void CachingAllocator::collect_garbage() {
   const auto threshold =
       static_cast<Bytes>(settings_.collection_threshold * static_cast<double>(limit_));
   if (usage_.reserved <= threshold || settings_.expandable) return;
-  std::vector<Block*> oldest_last = heap_.releasable().sorted(
-      [](const Block* a, const Block* b) { return a->cached_at > b->cached_at; });
+  std::vector<Block*> oldest_last =
+      heap_.releasable().sorted([](const Block* a, const Block* b) { return a->since > b->since; });
   const auto exempt = [](const Block* block) {
     return block->pool->small || block->expandable || block->pool->owner->id != kDefaultPool;
   };

@@ -27,7 +27,7 @@ struct Settings {
   double collection_threshold = 0;
   double memory_fraction = 1;
   bool expandable = false;
-  bool reject_over_fraction = false;
+  bool reject_early = false;
 
   TieBreak tie_break = TieBreak::OldestSegment;
   bool rounds_fraction = true;

@@ -1,0 +1,163 @@
+"""The C++ core. native/core documents each name; rows cross as bytes (see allocsim.trace)."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+UNLIMITED: int
+LARGEST_BLOCK: int
+LAYOUTS: dict[str, Any]
+
+class Op(enum.IntEnum):
+    ALLOC = 0
+    ATTEMPT = 1
+    FREE = 2
+    FREE_LATER = 3
+    COMPLETE = 4
+    EMPTY_CACHE = 5
+    SYNC = 6
+    BEGIN_CAPTURE = 7
+    END_CAPTURE = 8
+    RELEASE_POOL = 9
+    DESTROY_POOL = 10
+
+class Action(enum.IntEnum):
+    NEW_SEGMENT = 0
+    MAP = 1
+    RELEASE = 2
+    UNMAP = 3
+    FORCE_COMPLETION = 4
+    PLACE = 5
+    FAIL = 6
+    KEEP = 7
+    END_WITH_BLOCK = 8
+
+class Placement(enum.Enum):
+    FIRST_FIT = 0
+    BEST_FIT = 1
+
+class TieBreak(enum.Enum):
+    ADDRESS_ONLY = 0
+    OLDEST_BLOCK = 1
+    OLDEST_SEGMENT = 2
+
+def read_snapshot(read: Callable[[int], bytes], memory_limit: int) -> dict[str, Any]: ...
+def unpickle(read: Callable[[int], bytes], memory_limit: int) -> Any: ...
+
+class DriverRules:
+    def __init__(
+        self,
+        *,
+        alignment: int,
+        small_limit: int,
+        chunk: int,
+        page: int,
+        class_limits: Sequence[int],
+        placement: Placement,
+        release_empty_chunks: bool,
+        reuse_tails: bool,
+        falling_addresses: bool,
+    ) -> None: ...
+
+class Driver:
+    def __init__(self, rules: DriverRules, capacity: int, total: int) -> None: ...
+
+class Usage:
+    requested: int
+    allocated: int
+    awaiting_streams: int
+    held_by_pools: int
+    releasable: int
+    reserved: int
+    committed: int
+
+class Peaks:
+    allocated: int
+    committed: int
+    usage: Usage
+
+class Allocator:
+    def perform(
+        self, op: Op, block: int = 0, size: int = 0, stream: int = 0, pool: int = 0
+    ) -> int | None: ...
+    def describe_pool(
+        self, pool: int, no_split: bool, use_on_oom: bool, own_allocator: bool
+    ) -> None: ...
+    def counters(self) -> dict[str, int]: ...
+    def usage(self) -> Usage: ...
+    def peaks(self) -> Peaks: ...
+
+class DirectAllocator(Allocator):
+    def __init__(self, driver: Driver, alignment: int, /) -> None: ...
+
+class TorchSettings:
+    max_split: int
+    oversize_slack: int
+    large_segment: int
+    divisions: list[int]
+    bypass_rounding_above: int
+    collection_threshold: float
+    memory_fraction: float
+    expandable: bool
+    reject_early: bool
+    tie_break: TieBreak
+    rounds_fraction: bool
+    retries_in_pools: bool
+
+class CachingAllocator(Allocator):
+    def __init__(self, driver: Driver, settings: TorchSettings, /) -> None: ...
+
+class Failure:
+    request: int
+    usage: Usage
+
+class Outcome:
+    peaks: Peaks
+    counters: dict[str, int]
+    failure: Failure | None
+    address_ties: int
+    def take_timeline(self) -> NDArray[np.uint8]: ...
+
+class Step:
+    action: Action
+    address: int
+    size: int
+
+class Difference:
+    request: int
+    model: Step
+    recorded: Step
+
+class Comparison:
+    allocations: int
+    matched: int
+    differences: int
+    first_difference: Difference | None
+    emptied_before: list[int]
+    collections: int
+    reservation_changes: int
+
+class Followed:
+    outcome: Outcome
+    comparison: Comparison
+
+class Unknowns:
+    def no_split(self, pool: int, /) -> bool: ...
+
+class Subject:
+    def __init__(
+        self, settings: TorchSettings, rules: DriverRules, /, *rows: NDArray[np.uint8]
+    ) -> None: ...
+    def first_guess(self) -> Unknowns: ...
+    def infer(self) -> Unknowns: ...
+    def follow(self, unknowns: Unknowns, keep_timeline: bool) -> Followed: ...
+    def restore_start(
+        self, unknowns: Unknowns, allocator: CachingAllocator, driver: Driver, /
+    ) -> bool: ...
+
+def run_requests(
+    allocator: Allocator, requests: NDArray[np.uint8], keep_timeline: bool
+) -> Outcome: ...

@@ -1,0 +1,70 @@
+"""Options and output that the commands share."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from allocsim.readers import load
+from allocsim.sizes import MiB
+from allocsim.trace import Trace
+
+_SLOW_TO_READ = 4 * MiB
+
+TraceArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="TRACE", help="A PyTorch snapshot (pickle or JSON) or a plain CSV, gzipped or not."
+    ),
+]
+ConfOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT",
+        help="The text of PYTORCH_CUDA_ALLOC_CONF. Left out: the recording's own settings. "
+        "'' means PyTorch's defaults.",
+    ),
+]
+TorchOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RELEASE",
+        help="The release whose rules apply, such as 2.14. Left out: inferred from the recording.",
+    ),
+]
+DeviceOption = Annotated[int | None, typer.Option(metavar="N", help="Only this GPU of the trace.")]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object, with sizes in bytes.")
+]
+
+
+def load_with_progress(path: str) -> Trace:
+    if not (sys.stderr.isatty() and _is_large(Path(path))):
+        return load(path)
+    # Imported here, since it would add a third to the start-up of a small replay.
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Reading")
+        return load(path, lambda done, size: progress.update(task, completed=done, total=size))
+
+
+def _is_large(path: Path) -> bool:
+    try:
+        return path.stat().st_size > _SLOW_TO_READ
+    except OSError:
+        return False  # Loading it will say what is wrong.
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding
+    for line in lines:
+        print(line.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,59 @@
+"""The known cards, and one card's figures with their sources."""
+
+from collections.abc import Iterator, Sequence
+
+from allocsim.gpus import Figure, Gpu
+from allocsim.reports.layout import paragraph, table
+from allocsim.sizes import KiB, MiB
+
+_COUNTS = ("multiprocessors", "threads_per_multiprocessor")
+
+
+def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
+    rows = [("card", "CUDA total", "standing", "context", "range", "standing", "room")]
+    for gpu in gpus:
+        context = gpu.context
+        rows.append(
+            (
+                gpu.name,
+                f"{gpu.total // MiB:,}",
+                gpu.figures["card"]["cuda_total"].standing,
+                f"~{context.expected // MiB:,}",
+                f"{context.low // MiB:,} to {context.high // MiB:,}",
+                gpu.figures["context"]["expected"].standing,
+                f"~{gpu.room // MiB:,}",
+            )
+        )
+    yield from table(rows, "<><>><>")
+    yield ""
+    yield from paragraph(
+        "Sizes are in MiB. Room is the total less the context. A public figure is someone else's "
+        "reading, and an inferred one follows from such readings. 'allocsim gpus NAME' shows each "
+        "figure's source."
+    )
+
+
+def details(gpu: Gpu) -> Iterator[str]:
+    yield from paragraph(
+        gpu.name + (f", also known as {', '.join(gpu.aliases)}" if gpu.aliases else "")
+    )
+    for section, figures in gpu.figures.items():
+        yield from ("", f"[{section}]")
+        for name, figure in figures.items():
+            yield from paragraph(f"{name}: {_value(name, figure)} ({figure.standing})")
+            yield from paragraph(figure.source, "    ")
+
+
+def _value(name: str, figure: Figure) -> str:
+    if isinstance(figure.value, tuple):
+        return ", ".join(map(_whole_size, figure.value)) or "none"
+    if type(figure.value) is int and name not in _COUNTS:
+        return _whole_size(figure.value)
+    return str(figure.value).lower()
+
+
+def _whole_size(size: int) -> str:
+    unit, name = next(
+        pair for pair in ((MiB, "MiB"), (KiB, "KiB"), (1, "B")) if size % pair[0] == 0
+    )
+    return f"{size // unit:,} {name}"

@@ -1,0 +1,114 @@
+"""A replay on one screen: the verdict, the ledger, and what to do."""
+
+from collections.abc import Iterator
+
+from allocsim.allocators import TorchModel
+from allocsim.replaying import DeviceResult, Oom, Result
+from allocsim.reports.layout import bullets, paragraph
+from allocsim.reports.ledger import ledger_table
+from allocsim.sizes import GiB, format_size
+from allocsim.text import count_of
+from allocsim.trace import Op
+
+# Idle memory is worth a word when it is this share of what is reserved.
+_NOTABLE_IDLE_SHARE = 0.1
+
+
+def report(result: Result) -> Iterator[str]:
+    device = result.worst
+    yield from paragraph(_verdict(result, device))
+    yield from paragraph(_circumstances(result, device))
+    yield ""
+    columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
+    context = result.gpu.context if result.gpu else None
+    yield from ledger_table(columns, context, torch=isinstance(result.model, TorchModel))
+    if advice := " ".join(_advice(result, device)):
+        yield from ("", *paragraph(advice))
+    others = [other for other in result.devices if other is not device]
+    yield from bullets("Other GPUs (--device N shows one in full):", map(_summary, others))
+    yield from bullets("Not exact:", device.assumptions)
+
+
+def _verdict(result: Result, device: DeviceResult) -> str:
+    subject = f"GPU {device.device}" if len(result.devices) > 1 or device.device else "The job"
+    if device.oom:
+        verb = "runs" if device.what_if else "ran"
+        when = f"at event {device.oom.event:,}" if device.oom.event >= 0 else "before it starts"
+        asked, live = format_size(device.oom.requested), format_size(device.oom.ledger.requested)
+        return f"{subject} {verb} out of memory {when}, asking for {asked} with {live} live."
+
+    amounts = f"{format_size(device.peak.reserved)} reserved"
+    if not isinstance(result.model, TorchModel):
+        amounts = f"{format_size(device.peak.committed)} committed"
+    if device.nvidia_smi:
+        amounts += f", about {device.nvidia_smi.expected / GiB:,.1f} GiB in nvidia-smi"
+    if len(device.trace.requests) == 0:
+        return f"{subject} had {amounts} when the snapshot was taken."
+    if device.trace.count(Op.ATTEMPT):
+        return f"{subject} gets past its recorded OOM, with {amounts}."
+    if device.capacity is None:
+        return (
+            f"{subject} peaks at {amounts}, for {format_size(device.ledger.requested)} of tensors."
+        )
+    on_card = result.gpu is not None and device.capacity == result.gpu.room
+    place = (
+        f"the {result.gpu.name}" if result.gpu and on_card else f"in {format_size(device.capacity)}"
+    )
+    return f"{subject} {'only just ' if device.is_tight else ''}fits {place}: {amounts}."
+
+
+def _circumstances(result: Result, device: DeviceResult) -> str:
+    facts = [result.model.describe(), count_of(device.trace.count(Op.ALLOC), "allocation")]
+    if device.retries:
+        facts.append(count_of(device.retries, "retry"))
+    return f"{'What-if' if device.what_if else 'As recorded'}: {', '.join(facts)}."
+
+
+def _summary(device: DeviceResult) -> str:
+    if device.oom:
+        size = format_size(device.oom.requested)
+        return (
+            f"GPU {device.device}: out of memory at event {device.oom.event:,}, asking for {size}"
+        )
+    allocated, reserved = format_size(device.peak.allocated), format_size(device.peak.reserved)
+    return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved"
+
+
+def _advice(result: Result, device: DeviceResult) -> Iterator[str]:
+    ledger = device.ledger
+    if device.oom:
+        yield from _advice_after(device.oom, result, device)
+    else:
+        if device.peak.allocated > ledger.allocated:
+            yield f"At another moment {format_size(device.peak.allocated)} was allocated."
+        idle = ledger.stranded + ledger.releasable
+        if idle > max(_NOTABLE_IDLE_SHARE * ledger.reserved, GiB / 4):
+            yield f"{format_size(idle)} lay idle at the peak."
+            if _can_expand(result):
+                yield "To see if that can shrink, try --conf expandable_segments:True."
+    if result.gpu is None:
+        yield "Add --gpu NAME for the nvidia-smi figure."
+
+
+def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[str]:
+    model = result.model
+    if oom.room is not None:
+        capped = device.what_if and isinstance(model, TorchModel) and model.conf.memory_fraction < 1
+        limit = "the memory fraction leaves" if capped else "there is"
+        needed, room = format_size(oom.needed), format_size(oom.room)
+        yield f"The live tensors and the request come to {needed}, and {limit} room for {room}."
+        if not oom.is_too_big:
+            yield "The ledger shows what took the rest."
+        elif not capped:
+            yield "No allocator setting can help."
+    if not oom.is_too_big and _can_expand(result):
+        yield "Try --conf expandable_segments:True."
+    card = result.gpu
+    if card and not device.what_if and oom.room is not None and card.room > oom.room + GiB:
+        room = format_size(card.room).replace(" ", "")
+        yield f"An empty {card.name} has more room than that: try --capacity {room}."
+
+
+def _can_expand(result: Result) -> bool:
+    model = result.model
+    return isinstance(model, TorchModel) and model.release >= (2, 1) and not model.conf.expandable
