@@ -48,7 +48,8 @@ void bind_allocator(nb::module_& module) {
       .def(
           "perform",
           [](Allocator& self, Op op, BlockId block, Bytes size, StreamId stream, PoolId pool) {
-            return perform(self, {size, block, stream, pool, kNoStack, 0, op});
+            const Address address = perform(self, {size, block, stream, pool, kNoStack, 0, op});
+            return address == kOutOfMemory ? std::nullopt : std::optional(address);
           },
           nb::arg("op"), nb::arg("block") = 0, nb::arg("size") = 0, nb::arg("stream") = 0,
           nb::arg("pool") = 0)

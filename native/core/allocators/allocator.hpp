@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 
 #include "core/allocators/usage.hpp"
@@ -13,6 +12,9 @@ namespace allocsim {
 // Counters under the names that torch.cuda.memory_stats() gives them.
 using Counters = std::map<std::string, std::uint64_t>;
 
+// In place of an address. Returning std::optional costs a replay a tenth of its time.
+inline constexpr Address kOutOfMemory = ~Address{0};
+
 // What every allocator model answers to. A model overrides the calls that mean something to it.
 // Freeing a block that is not in use, or completing one that is not waiting, does nothing.
 class Allocator {
@@ -22,8 +24,8 @@ class Allocator {
   Allocator& operator=(const Allocator&) = delete;
   virtual ~Allocator() = default;
 
-  // Gives no address when memory has run out. A size of 0 takes nothing and gives address 0.
-  virtual std::optional<Address> allocate(const Request& request) = 0;
+  // May give kOutOfMemory. A size of 0 takes nothing and gives address 0.
+  virtual Address allocate(const Request& request) = 0;
   virtual void free(BlockId block) = 0;
   virtual void free_later(BlockId block) { free(block); }
   virtual void complete(BlockId /*block*/) {}
@@ -47,7 +49,7 @@ class Allocator {
 
 // Makes the call that a request stands for. A template, so that a final model's calls inline.
 template <class Model>
-std::optional<Address> perform(Model& allocator, const Request& request) {
+Address perform(Model& allocator, const Request& request) {
   switch (request.op) {
     case Op::Alloc: return allocator.allocate(request);
     case Op::Attempt: {

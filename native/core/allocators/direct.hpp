@@ -12,19 +12,19 @@ class DirectAllocator final : public Allocator {
   DirectAllocator(Upstream& upstream, Bytes alignment)
       : upstream_(upstream), alignment_(alignment) {}
 
-  std::optional<Address> allocate(const Request& request) override {
+  Address allocate(const Request& request) override {
     if (request.size == 0) return 0;
     const auto address = upstream_.malloc(request.size);
     if (!address) {
       ++failures_;
-      return std::nullopt;
+      return kOutOfMemory;
     }
     ++mallocs_;
     blocks_.set(request.block, {*address, request.size});
     usage_.requested += request.size;
     usage_.allocated += round_up(request.size, alignment_);
     settle();
-    return address;
+    return *address;
   }
 
   void free(BlockId id) override {

@@ -58,14 +58,6 @@ std::uint32_t Document::payload_for(std::size_t index) {
   return static_cast<std::uint32_t>(index);
 }
 
-Value Document::add_integer(std::int64_t number) {
-  if (number >= 0 && number <= Value::kMostPayload) {
-    return {Value::Tag::SmallInt, static_cast<std::uint32_t>(number)};
-  }
-  integers_.push_back(number);
-  return {Value::Tag::Int, payload_for(integers_.size() - 1)};
-}
-
 Value Document::add_blob(Kind kind, std::string_view content) {
   std::uint32_t& recent = recent_blobs_[std::hash<std::string_view>{}(content) % kRecent];
   if (recent >= blobs_.size() || blobs_[recent].kind != kind ||
@@ -85,7 +77,12 @@ Value Document::add_container(Kind kind) {
 void Document::append(Value container, Span<Value> items) {
   if (items.empty()) return;
   Container& target = containers_[container.payload()];
-  target.items = target.count == 0 ? shared_run(items) : extended_run(target, target.items, items);
+  if (target.count > 0) {
+    target.items = extended_run(target, target.items, items);
+  } else {
+    // A dict's values hardly ever repeat, so the search for a twin would be wasted.
+    target.items = target.kind == Kind::Dict ? stored_run(items) : shared_run(items);
+  }
   target.has_own_room = target.count > 0;
   target.count += static_cast<std::uint32_t>(items.size());
   values_added_ += items.size();
@@ -94,7 +91,7 @@ void Document::append(Value container, Span<Value> items) {
 void Document::append_pairs(Value dict, Span<Value> keys_and_values) {
   const std::size_t count = keys_and_values.size() / 2;
   if (count == 0) return;
-  scratch_.resize(2 * count);
+  if (scratch_.size() < 2 * count) scratch_.resize(2 * count);
   for (std::size_t i = 0; i < count; ++i) {
     scratch_[i] = keys_and_values[2 * i];
     scratch_[count + i] = keys_and_values[(2 * i) + 1];
@@ -106,35 +103,35 @@ void Document::append_pairs(Value dict, Span<Value> keys_and_values) {
   append(dict, {scratch_.data() + count, count});
 }
 
-std::uint32_t Document::new_cells(std::size_t count) {
-  const std::size_t offset = cells_.size();
-  if (offset + count > std::numeric_limits<std::uint32_t>::max()) {
+std::uint32_t Document::next_cell(std::size_t count) const {
+  if (cells_.size() + count > std::numeric_limits<std::uint32_t>::max()) {
     reject("it holds more than four billion values, which is the limit");
   }
-  cells_.resize(offset + count);
-  return static_cast<std::uint32_t>(offset);
+  return static_cast<std::uint32_t>(cells_.size());
 }
 
-// The run is stored exactly, and never written again, so that other containers may share it.
+// The run is stored exactly, and never written again.
+std::uint32_t Document::stored_run(Span<Value> run) {
+  const std::uint32_t offset = next_cell(run.size());
+  cells_.insert(cells_.end(), run.begin(), run.end());
+  return offset;
+}
+
 std::uint32_t Document::shared_run(Span<Value> run) {
   const std::string_view content = as_bytes(run);
-  std::uint32_t& recent = recent_runs_[std::hash<std::string_view>{}(content) % kRecent];
-  // The cell before a run holds its length, so that a match can't reach into cells that may change.
-  if (recent > 0 && cells_[recent - 1].bits_ == run.size() &&
-      as_bytes({cells_.data() + recent, run.size()}) == content) {
-    return recent;
+  Run& recent = recent_runs_[std::hash<std::string_view>{}(content) % kRecent];
+  if (as_bytes({cells_.data() + recent.offset, recent.count}) != content) {
+    recent = {stored_run(run), static_cast<std::uint32_t>(run.size())};
   }
-  recent = new_cells(run.size() + 1) + 1;
-  cells_[recent - 1].bits_ = static_cast<std::uint32_t>(run.size());
-  std::copy(run.begin(), run.end(), cells_.begin() + recent);
-  return recent;
+  return recent.offset;
 }
 
 std::uint32_t Document::extended_run(const Container& container, std::uint32_t offset,
                                      Span<Value> more) {
   const std::size_t count = container.count + more.size();
   if (!container.has_own_room || room_for(count) > room_for(container.count)) {
-    const std::uint32_t moved = new_cells(room_for(count));
+    const std::uint32_t moved = next_cell(room_for(count));
+    cells_.resize(moved + room_for(count));
     std::copy_n(cells_.begin() + offset, container.count, cells_.begin() + moved);
     offset = moved;
   }

@@ -98,7 +98,13 @@ class Document {
   std::size_t values_added() const { return values_added_; }
   std::size_t memory_used() const;
 
-  Value add_integer(std::int64_t number);
+  Value add_integer(std::int64_t number) {
+    if (number >= 0 && number <= Value::kMostPayload) {
+      return {Value::Tag::SmallInt, static_cast<std::uint32_t>(number)};
+    }
+    integers_.push_back(number);
+    return {Value::Tag::Int, payload_for(integers_.size() - 1)};
+  }
   Value add_blob(Kind kind, std::string_view bytes);
   Value add_container(Kind kind);
   void append(Value container, Span<Value> items);
@@ -119,8 +125,14 @@ class Document {
     bool has_own_room = false;  // For as many cells as the next power of two.
   };
 
+  struct Run {
+    std::uint32_t offset = 0;
+    std::uint32_t count = 0;
+  };
+
   static std::uint32_t payload_for(std::size_t index);
-  std::uint32_t new_cells(std::size_t count);
+  std::uint32_t next_cell(std::size_t count) const;
+  std::uint32_t stored_run(Span<Value> run);
   std::uint32_t shared_run(Span<Value> run);
   std::uint32_t extended_run(const Container& container, std::uint32_t offset, Span<Value> more);
 
@@ -135,7 +147,7 @@ class Document {
   // file can make these slow.
   static constexpr std::size_t kRecent = std::size_t{1} << 17;
   std::vector<std::uint32_t> recent_blobs_ = std::vector<std::uint32_t>(kRecent);
-  std::vector<std::uint32_t> recent_runs_ = std::vector<std::uint32_t>(kRecent);
+  std::vector<Run> recent_runs_ = std::vector<Run>(kRecent);
   std::vector<Value> scratch_;
 };
 

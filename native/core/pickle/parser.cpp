@@ -69,8 +69,16 @@ class Parser {
     for (;;) {
       for (std::size_t i = 0; i < kStepsBetweenChecks; ++i) {
         const auto opcode = static_cast<Opcode>(in_.byte());
-        if (opcode == Opcode::Stop) return finish();
-        step(opcode);
+        // Over half of a snapshot's instructions are these, and a test is cheaper than a jump.
+        if (opcode == Opcode::BinGet) {
+          recall(in_.byte());
+        } else if (opcode == Opcode::LongBinGet) {
+          recall(in_.little_endian(4));
+        } else if (opcode == Opcode::Stop) {
+          return finish();
+        } else {
+          step(opcode);
+        }
       }
       check_memory(0);
     }
@@ -79,8 +87,6 @@ class Parser {
  private:
   void step(Opcode opcode) {
     switch (opcode) {
-      case Opcode::BinGet: return recall(in_.byte());
-      case Opcode::LongBinGet: return recall(in_.little_endian(4));
       case Opcode::Memoize: return memo_.push_back(top());
       case Opcode::BinPut: return remember(in_.byte());
       case Opcode::LongBinPut: return remember(in_.little_endian(4));

@@ -40,11 +40,10 @@ class Follower {
     for (index_ = 0; index_ < requests.size(); ++index_) {
       const Request& request = requests[index_];
       const Address address = request.op == Op::Alloc ? subject_.recording.addresses[index_] : 0;
-      cue_calls(request.op == Op::Attempt);
-      if (request.op == Op::Alloc || request.op == Op::Attempt) {
-        allocate(request, address);
-      } else {
-        perform_other(request);
+      if (request.op == Op::Free && index_ < next_call_at_) {
+        allocator_.free(request.block);
+      } else if (request.op != Op::Alloc || !allocate_from_cache(request, address)) {
+        perform_with_care(request, address);
       }
       if (keep_timeline) outcome_.timeline.push_back({allocator_.usage(), address});
     }
@@ -54,10 +53,29 @@ class Follower {
   }
 
  private:
+  // The common case: the recording went to the cache, and the model picks the same block there.
+  bool allocate_from_cache(const Request& request, Address address) {
+    if (index_ >= next_call_at_ || witness_ != nullptr) return false;
+    if (!allocator_.allocate_if_cached_at(request, address)) return false;
+    ++comparison_.allocations;
+    ++comparison_.matched;
+    return true;
+  }
+
+  [[gnu::noinline]] void perform_with_care(const Request& request, Address address) {
+    cue_calls(request.op == Op::Attempt);
+    if (request.op == Op::Alloc || request.op == Op::Attempt) {
+      allocate(request, address);
+    } else {
+      perform_other(request);
+    }
+  }
+
   void cue_calls(bool ends_in_failure) {
     const Span<RecordedCall> all = subject_.recording.calls;
     const std::size_t first = next_call_;
     while (next_call_ < all.size() && all[next_call_].request == index_) ++next_call_;
+    next_call_at_ = next_call_ < all.size() ? all[next_call_].request : SIZE_MAX;
     calls_ = {all.begin() + first, next_call_ - first};
     driver_.cue(calls_, ends_in_failure);
   }
@@ -105,7 +123,8 @@ class Follower {
 
   Block* choose(const Request& request, Bytes rounded) {
     Block* chosen = allocator_.choose(request, rounded);
-    if (chosen == nullptr || driver_.pending() == nullptr || !driver_.pending()->guessed) return chosen;
+    if (chosen == nullptr || driver_.pending() == nullptr || !driver_.pending()->guessed)
+      return chosen;
     comparison_.emptied_before.push_back(static_cast<std::uint32_t>(index_));
     allocator_.empty_cache();
     return allocator_.choose(request, rounded);
@@ -205,6 +224,7 @@ class Follower {
 
   std::size_t index_ = 0;
   std::size_t next_call_ = 0;
+  std::size_t next_call_at_ = 0;  // The request that it belongs to.
   Span<RecordedCall> calls_;
   Outcome outcome_;
   Comparison comparison_;

@@ -6,9 +6,10 @@ Outcome run_requests(Allocator& allocator, Span<Request> requests, bool keep_tim
   Outcome outcome;
   if (keep_timeline) outcome.open_timeline(allocator, requests.size());
   for (std::size_t i = 0; i < requests.size() && !outcome.failure; ++i) {
-    const auto address = perform(allocator, requests[i]);
-    if (keep_timeline) outcome.timeline.push_back({allocator.usage(), address.value_or(0)});
-    if (!address) outcome.failure = {i, allocator.usage()};
+    const Address address = perform(allocator, requests[i]);
+    const bool failed = address == kOutOfMemory;
+    if (keep_timeline) outcome.timeline.push_back({allocator.usage(), failed ? 0 : address});
+    if (failed) outcome.failure = {i, allocator.usage()};
   }
   outcome.close(allocator);
   return outcome;

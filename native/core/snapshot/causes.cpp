@@ -58,7 +58,8 @@ Cause cause_by_need(const std::vector<Clue>& clues, std::size_t first, const Eve
   return would_have_served && !any_completed ? Cause::Program : Cause::Unknown;
 }
 
-// A full retry waits for all streams and leaves nothing idle. Releasing oversize blocks doesn't wait.
+// A full retry waits for all streams and leaves nothing idle. Releasing oversize blocks doesn't
+// wait.
 bool is_full_retry(const std::vector<Clue>& clues, std::size_t first, const Event& allocation,
                    const Circumstances& circumstances) {
   if (circumstances.frees_still_pending || circumstances.cache_still_idle) return false;
@@ -67,8 +68,7 @@ bool is_full_retry(const std::vector<Clue>& clues, std::size_t first, const Even
   return allocation.what == Happening::Oom || any_from(clues, first, [&](const Clue& clue) {
            const Event& event = clue.event;
            const bool oversize = event.stream == allocation.stream && event.size >= hints.max_split;
-           return event.shrinks() &&
-                  (clue.small || event.expandable() || !oversize);
+           return event.shrinks() && (clue.small || event.expandable() || !oversize);
          });
 }
 

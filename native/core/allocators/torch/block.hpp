@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <tuple>
 
 #include "core/trace.hpp"
 
@@ -12,30 +11,28 @@ struct Pool;
 enum class State : std::uint8_t { Free, Live, Awaiting, Unmapped };
 
 // A stretch of a segment. Its address never changes: a split or a merge keeps the lower block.
-struct Block {
+// What a search or a merge reads shares the first cache line.
+struct alignas(64) Block {
   Bytes size = 0;
   std::uint64_t rank = 0;  // Breaks ties in size: see TieBreak.
   Address address = 0;
-  Address origin = 0;  // The segment's first address.
-  Block* below = nullptr;
+  Block* earlier = nullptr;  // Its neighbours in a Bin,
+  Block* later = nullptr;
+  Block* below = nullptr;  // and in its segment.
   Block* above = nullptr;
-  Pool* pool = nullptr;
-
-  // While it is free.
-  Block* parent = nullptr;  // These three belong to FreeList.
-  Block* lesser = nullptr;
-  Block* greater = nullptr;
-  Bytes idle = 0;  // The part of it that could go back to the driver.
-
-  // While it is in use.
-  Bytes requested = 0;
   BlockId id = 0;
-
-  // When it became free, by the count of searches; or began to wait, by the count of such frees.
-  std::uint64_t since = 0;
-  std::uint32_t slot = 0;  // Its place in a Roster: of idle blocks, or of waiting ones.
   std::uint16_t bin = 0;
   State state = State::Free;
+  bool is_signpost = false;
+
+  Pool* pool = nullptr;
+  Address origin = 0;   // The segment's first address.
+  Bytes idle = 0;       // When free: the part that could go back to the driver.
+  Bytes requested = 0;  // When in use.
+  // When it became free, by the count of searches; or began to wait, by the count of such frees.
+  std::uint64_t since = 0;
+  Block* next_in_roster = nullptr;
+  Block** link_in_roster = nullptr;  // What points to it there.
   bool expandable = false;
 
   Address end() const { return address + size; }
@@ -53,7 +50,10 @@ inline Bytes reach(const Block* block) {
 
 // The order in which free blocks are tried.
 inline bool precedes(const Block* a, const Block* b) {
-  return std::tie(a->size, a->rank, a->address) < std::tie(b->size, b->rank, b->address);
+  // Borrowing as in a subtraction needs no branches, and these would be hard to predict.
+  const std::uint64_t by_address = a->address < b->address ? 1 : 0;
+  const std::uint64_t by_rank = a->rank < b->rank + by_address ? 1 : 0;
+  return a->size < b->size + by_rank;
 }
 
 }  // namespace allocsim::torch

@@ -18,22 +18,34 @@ CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
   }
 }
 
-std::optional<Address> CachingAllocator::allocate(const Request& request) {
+[[gnu::flatten]] Address CachingAllocator::allocate(const Request& request) {
   if (request.size == 0) return 0;
   const Bytes rounded = settings_.rounded(request.size);
   const std::uint64_t rejections = stats_.rejections;
   Block* block = choose(request, rounded);
   if (block == nullptr) {
     if (stats_.rejections == rejections) count_failure();
-    return std::nullopt;
+    return kOutOfMemory;
   }
   take(block, request, rounded);
   return block->address;
 }
 
+[[gnu::flatten]] bool CachingAllocator::allocate_if_cached_at(const Request& request,
+                                                              Address address) {
+  const Bytes rounded = settings_.rounded(request.size);
+  Pool& pool = heap_.pool(request.pool, request.stream, rounded <= kSmallLimit);
+  Block* block = best_fit(pool, rounded, expands(pool));
+  if (block == nullptr || block->address != address) return false;
+  take(block, request, rounded);
+  return true;
+}
+
 Block* CachingAllocator::choose(const Request& request, Bytes rounded) {
   Pool& pool = heap_.pool(request.pool, request.stream, rounded <= kSmallLimit);
-  if (!pool.small && request.pool == kDefaultPool) heap_.count_search();
+  if (settings_.collection_threshold > 0 && !pool.small && request.pool == kDefaultPool) {
+    heap_.count_search();
+  }
   Block* block = best_fit(pool, rounded, expands(pool));
   return block != nullptr ? block : serve_miss(pool, rounded);
 }
@@ -84,17 +96,19 @@ void CachingAllocator::occupy(Block* block, const Request& request, Bytes size) 
   const bool small = block->pool->small;
   stats_.allocation.add(small, 1);
   stats_.allocated_bytes.add(small, size);
-  stats_.active.add(small, 1);
-  stats_.active_bytes.add(small, size);
+  if (stats_.active_differs) {
+    stats_.active.add(small, 1);
+    stats_.active_bytes.add(small, size);
+  }
   stats_.requested_bytes.add(small, request.size);
-  if (size >= settings_.max_split) stats_.oversize_allocations.add(1);
+  if (size >= settings_.max_split) stats_.oversize_allocations.add(false, 1);
   settle_splits(*block->pool);
   usage_.requested += request.size;
   usage_.allocated += size;
   peaks_.observe(usage_);
 }
 
-void CachingAllocator::free(BlockId id) {
+[[gnu::flatten]] void CachingAllocator::free(BlockId id) {
   Block* block = blocks_.get(id);
   if (!is(block, State::Live)) return;
   end_allocation(*block);
@@ -104,6 +118,7 @@ void CachingAllocator::free(BlockId id) {
 void CachingAllocator::free_later(BlockId id) {
   Block* block = blocks_.get(id);
   if (!is(block, State::Live)) return;
+  stats_.separate_active();
   end_allocation(*block);
   block->state = State::Awaiting;
   block->since = delayed_frees_++;
@@ -114,7 +129,7 @@ void CachingAllocator::free_later(BlockId id) {
 void CachingAllocator::complete(BlockId id) {
   Block* block = blocks_.get(id);
   if (!is(block, State::Awaiting)) return;
-  awaiting_.remove(block);
+  Roster::remove(block);
   usage_.awaiting_streams -= block->size;
   recycle(block);
 }
@@ -122,15 +137,17 @@ void CachingAllocator::complete(BlockId id) {
 void CachingAllocator::end_allocation(const Block& block) {
   stats_.allocation.subtract(block.pool->small, 1);
   stats_.allocated_bytes.subtract(block.pool->small, block.size);
-  if (block.size >= settings_.max_split) stats_.oversize_allocations.subtract(1);
+  if (block.size >= settings_.max_split) stats_.oversize_allocations.subtract(false, 1);
   usage_.requested -= block.requested;
   usage_.allocated -= block.size;
 }
 
 void CachingAllocator::recycle(Block* block) {
   const Pool& pool = *block->pool;
-  stats_.active.subtract(pool.small, 1);
-  stats_.active_bytes.subtract(pool.small, block->size);
+  if (stats_.active_differs) {
+    stats_.active.subtract(pool.small, 1);
+    stats_.active_bytes.subtract(pool.small, block->size);
+  }
   stats_.requested_bytes.subtract(pool.small, block->requested);
   blocks_.set(block->id, nullptr);
   heap_.merge_and_cache(block);
@@ -139,9 +156,9 @@ void CachingAllocator::recycle(Block* block) {
 
 // PyTorch counts the net change of a whole call, not each merge along the way.
 void CachingAllocator::settle_splits(const Pool& pool) {
-  const SplitTotals& totals = heap_.split_totals(pool);
-  stats_.inactive_split.move_to(pool.small, totals.blocks);
-  stats_.inactive_split_bytes.move_to(pool.small, totals.bytes);
+  const SplitChange change = heap_.take_split_change();
+  stats_.inactive_split.shift(pool.small, change.blocks);
+  stats_.inactive_split_bytes.shift(pool.small, change.bytes);
 }
 
 std::uint64_t CachingAllocator::new_segment_rank() {
@@ -164,7 +181,7 @@ void CachingAllocator::release_pool(PoolId pool, bool empty_it) {
   }
   if (empty_it) {
     ++stats_.syncs;
-    release_all(owner.idle);
+    release_all(owner.held);
   }
   heap_.stop_holding(owner);
 }

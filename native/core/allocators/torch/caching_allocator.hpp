@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "core/allocators/allocator.hpp"
@@ -19,7 +18,7 @@ class CachingAllocator final : public Allocator {
  public:
   CachingAllocator(Upstream& upstream, const Settings& settings);
 
-  std::optional<Address> allocate(const Request& request) override;
+  Address allocate(const Request& request) override;
   void free(BlockId id) override;
   void free_later(BlockId id) override;
   void complete(BlockId id) override;
@@ -34,6 +33,7 @@ class CachingAllocator final : public Allocator {
   // `choose` may go to the driver, and returns a free block, or null when memory has run out.
   Block* choose(const Request& request, Bytes rounded);
   void take(Block* block, const Request& request, Bytes rounded);
+  bool allocate_if_cached_at(const Request& request, Address address);
   void count_failure() { ++stats_.ooms; }
 
   const Settings& settings() const { return settings_; }

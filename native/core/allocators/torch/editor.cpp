@@ -73,16 +73,18 @@ void Editor::shrink(Block* block, Bytes size) {
   const Bytes excess = block->size - size;
   const bool small = block->pool->small;
   Stats& stats = allocator_.stats_;
+  stats.separate_active();
   stats.active_bytes.subtract(small, excess);
   if (block->state == State::Live) {
     stats.allocated_bytes.subtract(small, excess);
     allocator_.usage_.allocated -= excess;
     const Bytes oversize = allocator_.settings_.max_split;
-    if (block->size >= oversize && size < oversize) stats.oversize_allocations.subtract(1);
+    if (block->size >= oversize && size < oversize) stats.oversize_allocations.subtract(false, 1);
   } else {
     allocator_.usage_.awaiting_streams -= excess;
   }
   heap_.merge_and_cache(heap_.split(block, size));
+  allocator_.settle_splits(*block->pool);
 }
 
 void Editor::set_rank(Block* block, std::uint64_t rank) {

@@ -6,11 +6,14 @@ namespace allocsim::torch {
 
 Owner& Heap::owner(PoolId id) {
   const auto [entry, is_new] = owners_.try_emplace(id);
+  Owner& found = entry->second;
   if (is_new) {
-    entry->second.id = id;
-    entry->second.holds_cache = id != kDefaultPool;
+    found.id = id;
+    found.shelf = &found.held;
+    found.shelf_bytes = &usage_.held_by_pools;
+    if (id == kDefaultPool) stop_holding(found);
   }
-  return entry->second;
+  return found;
 }
 
 void Heap::select_pools(PoolId owner_id, StreamId stream) {
@@ -26,6 +29,15 @@ void Heap::select_pools(PoolId owner_id, StreamId stream) {
   small.small = true;
 }
 
+void Heap::add_spares() {
+  constexpr std::size_t kSlab = 256;
+  for (Block& block : slabs_.emplace_back(kSlab)) block.above = std::exchange(spare_, &block);
+}
+
+void Heap::add_to_index(Block* block) { by_address_->emplace(block->address, block); }
+
+void Heap::remove_from_index(Block* block) { by_address_->erase({block->address, block}); }
+
 Block* Heap::add_segment(Pool& pool, Address address, Bytes size, std::uint64_t rank,
                          bool expandable) {
   Block* block = create(pool, address, size);
@@ -38,17 +50,20 @@ Block* Heap::add_segment(Pool& pool, Address address, Bytes size, std::uint64_t 
 }
 
 void Heap::stop_holding(Owner& owner) {
-  const std::vector<Block*> idle = owner.idle.sorted(precedes);
+  const std::vector<Block*> idle = owner.held.sorted(precedes);
   for (const Block* block : idle) forget_idle(block);
-  owner.holds_cache = false;
+  owner.shelf = &releasable_;
+  owner.shelf_bytes = &usage_.releasable;
   for (Block* block : idle) note_idle(block);
 }
 
 Block* Heap::block_at(Address address) {
   if (!by_address_) {
     by_address_.emplace();
-    for (Block& block : blocks_) {
-      if (block.pool != nullptr) by_address_->emplace(block.address, &block);
+    for (auto& slab : slabs_) {
+      for (Block& block : slab) {
+        if (block.pool != nullptr) add_to_index(&block);
+      }
     }
   }
   // Unmapped blocks may overlap others, since a recording doesn't say where they end.

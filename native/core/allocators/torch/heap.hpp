@@ -4,7 +4,6 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <optional>
 #include <set>
@@ -22,8 +21,11 @@ namespace allocsim::torch {
 struct Owner {
   PoolId id = kDefaultPool;
   PoolTraits traits;
-  bool holds_cache = false;  // A private pool that is alive keeps its idle blocks to itself.
-  Roster idle;
+  Roster held;  // A private pool keeps its idle blocks to itself while it lives.
+
+  // Where its idle blocks are listed and counted: as held, or as releasable.
+  Roster* shelf = nullptr;
+  Bytes* shelf_bytes = nullptr;
 };
 
 // The blocks that can serve one another's requests: one owner's, on one stream, small or large.
@@ -36,9 +38,10 @@ struct Pool {
   bool small = false;
 };
 
-struct SplitTotals {
-  std::uint64_t blocks = 0;
-  Bytes bytes = 0;
+// A change in the free blocks that share an ordinary segment with others.
+struct SplitChange {
+  std::int64_t blocks = 0;
+  std::int64_t bytes = 0;
 };
 
 class Heap {
@@ -81,9 +84,9 @@ class Heap {
   }
 
   void destroy(Block* block) {
-    if (by_address_) by_address_->erase({block->address, block});
+    if (by_address_) remove_from_index(block);
     block->pool = nullptr;
-    spare_.push_back(block);
+    block->above = std::exchange(spare_, block);
   }
 
   // Puts a block into its pool's free list.
@@ -97,9 +100,8 @@ class Heap {
       block->idle = block->size;
     } else {
       block->idle = 0;
-      SplitTotals& totals = split_totals(*block->pool);
-      ++totals.blocks;
-      totals.bytes += block->size;
+      ++split_change_.blocks;
+      split_change_.bytes += static_cast<std::int64_t>(block->size);
     }
     if (block->idle > 0) note_idle(block);
   }
@@ -109,9 +111,8 @@ class Heap {
     if (block->idle > 0) {
       forget_idle(block);
     } else if (!block->expandable) {
-      SplitTotals& totals = split_totals(*block->pool);
-      --totals.blocks;
-      totals.bytes -= block->size;
+      --split_change_.blocks;
+      split_change_.bytes -= static_cast<std::int64_t>(block->size);
     }
   }
 
@@ -146,8 +147,8 @@ class Heap {
   // From now on, a private pool's idle blocks are releasable.
   void stop_holding(Owner& owner);
 
-  // Free blocks that share an ordinary segment with others.
-  SplitTotals& split_totals(const Pool& pool) { return split_totals_[pool.small ? 1 : 0]; }
+  // Since it was last taken.
+  SplitChange take_split_change() { return std::exchange(split_change_, {}); }
 
   // The clock by which garbage collection tells a block's age.
   void count_search() { ++searches_; }
@@ -160,32 +161,29 @@ class Heap {
 
  private:
   Block* create(Pool& pool, Address address, Bytes size) {
-    Block* block = nullptr;
-    if (spare_.empty()) {
-      block = &blocks_.emplace_back();
-    } else {
-      block = spare_.back();
-      spare_.pop_back();
-    }
+    if (spare_ == nullptr) add_spares();
+    Block* block = std::exchange(spare_, spare_->above);
     block->pool = &pool;
     block->address = address;
     block->size = size;
-    if (by_address_) by_address_->emplace(address, block);
+    if (by_address_) add_to_index(block);
     return block;
   }
 
-  void note_idle(Block* block) {
-    Owner& owner = *block->pool->owner;
-    (owner.holds_cache ? owner.idle : releasable_).add(block);
-    (owner.holds_cache ? usage_.held_by_pools : usage_.releasable) += block->idle;
+  static void note_idle(Block* block) {
+    const Owner& owner = *block->pool->owner;
+    owner.shelf->add(block);
+    *owner.shelf_bytes += block->idle;
   }
 
-  void forget_idle(const Block* block) {
-    Owner& owner = *block->pool->owner;
-    (owner.holds_cache ? owner.idle : releasable_).remove(block);
-    (owner.holds_cache ? usage_.held_by_pools : usage_.releasable) -= block->idle;
+  static void forget_idle(const Block* block) {
+    Roster::remove(block);
+    *block->pool->owner->shelf_bytes -= block->idle;
   }
 
+  void add_spares();
+  void add_to_index(Block* block);
+  void remove_from_index(Block* block);
   void select_pools(PoolId owner_id, StreamId stream);
 
   Usage& usage_;
@@ -195,10 +193,10 @@ class Heap {
   std::array<Pool, 2>* recent_ = nullptr;
   std::uint64_t recent_key_ = 0;
 
-  std::deque<Block> blocks_;
-  std::vector<Block*> spare_;
+  std::vector<std::vector<Block>> slabs_;
+  Block* spare_ = nullptr;  // Unused blocks, linked through `above`.
   Roster releasable_;
-  std::array<SplitTotals, 2> split_totals_;
+  SplitChange split_change_;
   std::uint64_t searches_ = 0;
   std::optional<std::set<std::pair<Address, Block*>>> by_address_;
 };

@@ -10,27 +10,36 @@ namespace allocsim::torch {
 // An unordered set of blocks with constant-time changes. A block is in at most one.
 class Roster {
  public:
+  Roster() = default;
+  Roster(const Roster&) = delete;
+  Roster& operator=(const Roster&) = delete;
+
   void add(Block* block) {
-    block->slot = static_cast<std::uint32_t>(blocks_.size());
-    blocks_.push_back(block);
+    block->next_in_roster = first_;
+    block->link_in_roster = &first_;
+    if (first_ != nullptr) first_->link_in_roster = &block->next_in_roster;
+    first_ = block;
   }
 
-  void remove(const Block* block) {
-    blocks_.back()->slot = block->slot;
-    blocks_[block->slot] = blocks_.back();
-    blocks_.pop_back();
+  static void remove(const Block* block) {
+    Block* next = block->next_in_roster;
+    *block->link_in_roster = next;
+    if (next != nullptr) next->link_in_roster = block->link_in_roster;
   }
 
   // A copy, so that the caller may change the roster as it goes.
   template <class Order>
   std::vector<Block*> sorted(Order order) const {
-    std::vector<Block*> copy = blocks_;
-    std::sort(copy.begin(), copy.end(), order);
-    return copy;
+    std::vector<Block*> blocks;
+    for (Block* block = first_; block != nullptr; block = block->next_in_roster) {
+      blocks.push_back(block);
+    }
+    std::sort(blocks.begin(), blocks.end(), order);
+    return blocks;
   }
 
  private:
-  std::vector<Block*> blocks_;
+  Block* first_ = nullptr;
 };
 
 }  // namespace allocsim::torch

@@ -44,7 +44,7 @@ Block* CachingAllocator::add_segment(Pool& pool, Address address, Bytes size, st
   Block* block = heap_.add_segment(pool, address, size, rank, false);
   heap_.cache(block);
   stats_.segment.add(pool.small, 1);
-  if (size >= settings_.max_split) stats_.oversize_segments.add(1);
+  if (size >= settings_.max_split) stats_.oversize_segments.add(false, 1);
   count_growth(pool, size);
   return block;
 }
@@ -79,7 +79,7 @@ void CachingAllocator::release(Block* block) {
 
 void CachingAllocator::drop_segment(Block* block) {
   stats_.segment.subtract(block->pool->small, 1);
-  if (block->size >= settings_.max_split) stats_.oversize_segments.subtract(1);
+  if (block->size >= settings_.max_split) stats_.oversize_segments.subtract(false, 1);
   heap_.uncache(block);
   count_release(*block->pool, block->size);
   heap_.destroy(block);

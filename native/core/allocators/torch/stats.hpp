@@ -4,49 +4,74 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "core/allocators/allocator.hpp"
 
 namespace allocsim::torch {
 
-struct Gauge {
-  std::uint64_t current = 0;
-  std::uint64_t peak = 0;
-  std::uint64_t gained = 0;
+// A value and its peak. It stores the distance between them, so that a change is one instruction
+// and a branch that is hardly ever taken.
+class Level {
+ public:
+  std::int64_t current() const { return peak_ - headroom_; }
+  std::int64_t peak() const { return peak_; }
 
-  void add(std::uint64_t amount) {
-    current += amount;
-    gained += amount;
-    peak = std::max(peak, current);
+  void raise(std::int64_t amount) {
+    headroom_ -= amount;
+    if (__builtin_expect(static_cast<long>(headroom_ < 0), 0) != 0) forget_peak();
   }
-  void subtract(std::uint64_t amount) { current -= amount; }
+  void lower(std::int64_t amount) { headroom_ += amount; }
+
+  void forget_peak() {
+    peak_ -= headroom_;
+    headroom_ = 0;
+  }
+
+ private:
+  std::int64_t headroom_ = 0;
+  std::int64_t peak_ = 0;
 };
 
-// A gauge for the small pools, one for the large, and the peak of their sum.
-struct PoolGauges {
-  std::array<Gauge, 2> by_size;  // Large, then small.
-  std::uint64_t peak = 0;
+// One quantity, over all pools and for each size of pool.
+struct Gauge {
+  struct Part {
+    Level level;
+    std::uint64_t gained = 0;
+  };
+
+  Level all;
+  std::array<Part, 2> parts;  // Large, then small.
 
   void add(bool small, std::uint64_t amount) {
-    of(small).add(amount);
-    peak = std::max(peak, by_size[0].current + by_size[1].current);
-  }
-  void subtract(bool small, std::uint64_t amount) { of(small).subtract(amount); }
-
-  void move_to(bool small, std::uint64_t value) {
-    const std::uint64_t before = of(small).current;
-    of(small).current = std::min(before, value);
-    add(small, value - of(small).current);
+    change(small, static_cast<std::int64_t>(amount), amount);
   }
 
-  Gauge& of(bool small) { return by_size[small ? 1 : 0]; }
+  void subtract(bool small, std::uint64_t amount) {
+    all.lower(static_cast<std::int64_t>(amount));
+    parts[small ? 1 : 0].level.lower(static_cast<std::int64_t>(amount));
+  }
+
+  void shift(bool small, std::int64_t amount) {
+    change(small, amount, static_cast<std::uint64_t>(std::max<std::int64_t>(amount, 0)));
+  }
+
+ private:
+  void change(bool small, std::int64_t amount, std::uint64_t gain) {
+    Part& part = parts[small ? 1 : 0];
+    all.raise(amount);
+    part.level.raise(amount);
+    part.gained += gain;
+  }
 };
 
 struct Stats {
-  PoolGauges allocation, allocated_bytes;
-  PoolGauges active, active_bytes, requested_bytes;
-  PoolGauges segment, reserved_bytes;
-  PoolGauges inactive_split, inactive_split_bytes;
+  Gauge allocation, allocated_bytes;
+  Gauge requested_bytes;
+  Gauge active, active_bytes;  // Kept only once `active_differs`: until then they are the above.
+  bool active_differs = false;
+  Gauge segment, reserved_bytes;
+  Gauge inactive_split, inactive_split_bytes;
   Gauge oversize_allocations, oversize_segments;
   std::uint64_t retries = 0;
   std::uint64_t ooms = 0;
@@ -54,6 +79,12 @@ struct Stats {
   std::uint64_t device_allocs = 0;
   std::uint64_t device_frees = 0;
   std::uint64_t syncs = 0;
+
+  void separate_active() {
+    if (std::exchange(active_differs, true)) return;
+    active = allocation;
+    active_bytes = allocated_bytes;
+  }
 
   // Keeps the present values and forgets how they were reached.
   void forget_history();

@@ -1,0 +1,44 @@
+"""allocsim.replay against PyTorch's own allocator, on the same allocations and frees."""
+
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import allocsim
+
+REPLAYS = {
+    "as recorded": lambda trace: allocsim.replay(trace),
+    "what-if": lambda trace: allocsim.replay(trace, conf=""),
+}
+
+
+@pytest.fixture(scope="module")
+def trace(big_snapshot):
+    return allocsim.load(big_snapshot)
+
+
+@pytest.fixture(scope="module")
+def peer(trace, torch_python, tmp_path_factory):
+    """Its seconds for the whole trace, and its peak of reserved memory."""
+    requests = trace.devices[0].requests
+    requests = requests[np.isin(requests["op"], [allocsim.Op.ALLOC, allocsim.Op.FREE])]
+    sizes = np.where(requests["op"] == allocsim.Op.ALLOC, requests["size"], 0)
+    calls = tmp_path_factory.mktemp("peer") / "calls"
+    np.column_stack([requests["block"], sizes]).astype(np.int64).tofile(calls)
+    command = [*shlex.split(torch_python), Path(__file__).with_name("torch_peer.py"), calls]
+    seconds, reserved = subprocess.check_output(command, text=True).split()
+    return float(seconds), int(reserved)
+
+
+@pytest.mark.parametrize("kind", REPLAYS)
+def test_replay(benchmark, report, trace, peer, kind):
+    peer_seconds, peer_reserved = peer
+    result = benchmark.pedantic(REPLAYS[kind], (trace,), rounds=5)
+    assert result.devices[0].peak.reserved == peer_reserved
+
+    seconds, millions = benchmark.stats["min"], len(trace.devices[0].requests) / 1e6
+    rates = f"{millions / seconds:.1f} against {millions / peer_seconds:.2f} million calls a second"
+    report(f"speed-up over PyTorch, {kind}", peer_seconds / seconds, "at least 10", rates)

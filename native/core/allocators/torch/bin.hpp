@@ -1,0 +1,54 @@
+// Free blocks of about one size, as a sorted list.
+//
+// A program frees its tensors in much the order in which it made them, or the reverse, so a block
+// nearly always belongs at the front or close to the last one added. When a walk proves long, it
+// leaves signposts in a search tree, which keeps thousands of equal blocks cheap too.
+#pragma once
+
+#include <memory>
+#include <set>
+
+#include "core/allocators/torch/block.hpp"
+
+namespace allocsim::torch {
+
+class Bin {
+ public:
+  Block* first() const { return first_; }
+
+  void insert(Block* block) {
+    Block* earlier = first_ == nullptr || precedes(block, first_) ? nullptr : last_before(*block);
+    Block*& link = earlier != nullptr ? earlier->later : first_;
+    block->earlier = earlier;
+    block->later = link;
+    if (link != nullptr) link->earlier = block;
+    link = finger_ = block;
+  }
+
+  void erase(Block* block) {
+    if (block->is_signpost) remove_signpost(block);
+    (block->earlier != nullptr ? block->earlier->later : first_) = block->later;
+    if (block->later != nullptr) block->later->earlier = block->earlier;
+    if (finger_ == block) finger_ = first_;
+  }
+
+  // The last block of less than `size`, or null. The bin must not be empty.
+  Block* last_below(Bytes size) const;
+
+ private:
+  struct Order {
+    using is_transparent = void;
+    bool operator()(const Block* a, const Block* b) const { return precedes(a, b); }
+  };
+
+  // Needs `first_` to precede `key`.
+  Block* last_before(const Block& key) const;
+  Block* walk_from_signpost(const Block& key) const;
+  void remove_signpost(Block* block);
+
+  Block* first_ = nullptr;
+  Block* finger_ = nullptr;
+  mutable std::unique_ptr<std::set<Block*, Order>> signposts_;
+};
+
+}  // namespace allocsim::torch
