@@ -1,5 +1,10 @@
 """Replay GPU allocation traces through exact models of the allocator and the driver."""
 
+import pkgutil
+
+# Python started in a clone finds these sources first, and the compiled core is in the install.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from allocsim.errors import InputError, OutOfMemoryError
 from allocsim.gpus import Gpu, find_gpu, known_gpus
 from allocsim.ledger import Ledger, Peak, Range, Timeline

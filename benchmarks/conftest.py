@@ -1,4 +1,4 @@
-"""Benchmarks measure allocsim and a peer in the same run, and report the ratio. None asserts a time.
+"""Each benchmark measures allocsim and a peer in the same run, and reports the ratio.
 
 docs/figures.md says how to run them.
 """

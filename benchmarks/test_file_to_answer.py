@@ -12,7 +12,9 @@ def measure(*arguments):
     """The seconds and the peak MiB of one run."""
     start = time.perf_counter()
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-    child = os.posix_spawn(sys.executable, [sys.executable, *arguments], os.environ, file_actions=quiet)
+    child = os.posix_spawn(
+        sys.executable, [sys.executable, *arguments], os.environ, file_actions=quiet
+    )
     _, status, usage = os.wait4(child, 0)
     assert status == 0
     return time.perf_counter() - start, usage.ru_maxrss / 1024
@@ -26,6 +28,9 @@ def test_file_to_answer(benchmark, report, big_snapshot):
         rounds=3,
     )
     (seconds, memory), (peer_seconds, peer_memory) = min(ours), min(peers)
-    times, sizes = f"{seconds:.2f} s against {peer_seconds:.2f} s", f"{memory:.0f} against {peer_memory:.0f} MiB"
+    times, sizes = (
+        f"{seconds:.2f} s against {peer_seconds:.2f} s",
+        f"{memory:.0f} against {peer_memory:.0f} MiB",
+    )
     report("time, over pickle.load's", seconds / peer_seconds, "at most 0.33", times)
     report("memory, over pickle.load's", memory / peer_memory, "at most 0.5", sizes)

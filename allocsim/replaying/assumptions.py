@@ -106,7 +106,7 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
         )
     elif len(part.pools) > 1:
         yield "A private pool lives until the recording shows its memory released."
-    elif part.count(Op.EMPTY_CACHE):
+    if part.count(Op.EMPTY_CACHE) > part.count(Op.BEGIN_CAPTURE):
         yield "An empty_cache() that released nothing leaves no event, and would be missed."
     if forced := part.recording.forced_completions:
         yield (

@@ -6,7 +6,7 @@ from allocsim.allocators import TorchModel
 from allocsim.replaying import DeviceResult, Oom, Result
 from allocsim.reports.layout import bullets, paragraph
 from allocsim.reports.ledger import ledger_table
-from allocsim.sizes import GiB, format_size
+from allocsim.sizes import GiB, MiB, format_size
 from allocsim.text import count_of
 from allocsim.trace import Op
 
@@ -41,7 +41,9 @@ def _verdict(result: Result, device: DeviceResult) -> str:
     if not isinstance(result.model, TorchModel):
         amounts = f"{format_size(device.peak.committed)} committed"
     if device.nvidia_smi:
-        amounts += f", about {device.nvidia_smi.expected / GiB:,.1f} GiB in nvidia-smi"
+        size = device.nvidia_smi.expected
+        roughly = f"{size / GiB:,.1f} GiB" if size >= GiB else f"{size / MiB:,.0f} MiB"
+        amounts += f", about {roughly} in nvidia-smi"
     if len(device.trace.requests) == 0:
         return f"{subject} had {amounts} when the snapshot was taken."
     if device.trace.count(Op.ATTEMPT):
@@ -80,10 +82,10 @@ def _advice(result: Result, device: DeviceResult) -> Iterator[str]:
         yield from _advice_after(device.oom, result, device)
     else:
         if device.peak.allocated > ledger.allocated:
-            yield f"At another moment {format_size(device.peak.allocated)} was allocated."
+            yield f"Allocated memory had its own peak, of {format_size(device.peak.allocated)}."
         idle = ledger.stranded + ledger.releasable
         if idle > max(_NOTABLE_IDLE_SHARE * ledger.reserved, GiB / 4):
-            yield f"{format_size(idle)} lay idle at the peak."
+            yield f"{format_size(idle)} lay idle when reserved memory peaked."
             if _can_expand(result):
                 yield "To see if that can shrink, try --conf expandable_segments:True."
     if result.gpu is None:

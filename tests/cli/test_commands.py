@@ -1,0 +1,150 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import snapshots as make
+from tests.support.checker import LINES
+from tests.support.recordings import case
+
+SAMPLE = "traces/training.pickle.gz"
+
+
+@pytest.fixture
+def allocsim(pytestconfig):
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "allocsim", *map(str, arguments)]
+        done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, **options)
+        assert done.returncode == status, done.stderr
+        assert (done.stdout if status == 2 else done.stderr) == b""
+        return (done.stderr if status == 2 else done.stdout).decode()
+
+    return run
+
+
+def assert_one_screen(text):
+    assert max(map(len, text.splitlines())) <= 80
+    assert len(text.splitlines()) <= 30
+
+
+def test_the_json_has_the_fixed_names(allocsim):
+    (device,) = json.loads(allocsim("replay", SAMPLE, "--gpu", "t4", "--json"))["devices"]
+    assert list(device["peak"]) == ["allocated", "reserved", "committed"]
+    assert list(device["nvidia_smi"]) == ["low", "expected", "high"]
+    assert tuple(device["ledger"]) == LINES
+    assert sum(device["ledger"].values()) == device["peak"]["committed"]
+    assert (device["device"], device["retries"], device["oom"], device["assumptions"]) == (
+        0,
+        0,
+        None,
+        [],
+    )
+    assert device["memory_stats"]["reserved_bytes.all.peak"] == device["peak"]["reserved"]
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "verdict", "advice"),
+    [
+        ([], 0, "The job peaks at 11.48 GiB reserved", "Add --gpu"),
+        (["--gpu", "t4"], 0, "The job fits the T4", "try --conf expandable_segments:True"),
+        (["--capacity", "10GiB"], 0, "The job fits in 10.00 GiB", "retr"),
+        (["--capacity", "7.6GiB"], 1, "The job runs out of memory", "Try --conf expandable"),
+        (["--gpu", "k10"], 1, "The job runs out of memory", "No allocator setting can help"),
+    ],
+)
+def test_verdicts(allocsim, options, status, verdict, advice):
+    text = allocsim("replay", SAMPLE, *options, status=status)
+    assert text.startswith(verdict)
+    assert advice in " ".join(text.split())
+    assert_one_screen(text)
+
+
+def test_what_is_already_on_is_never_advised(allocsim):
+    text = allocsim(
+        "replay", SAMPLE, "--conf", "expandable_segments:True", "--capacity", "7.55GiB", status=1
+    )
+    assert "--conf" not in text
+
+
+def test_a_recorded_oom_and_its_assumptions_are_shown(allocsim, save):
+    text = allocsim("replay", save(case("oom").snapshot), "--gpu", "a100-80gb", status=1)
+    assert text.startswith("The job ran out of memory at event")
+    assert "Not exact:\n- The recording ran out of memory" in text
+    assert "try --capacity 78.64GiB" in " ".join(text.split())
+    assert_one_screen(text)
+
+
+def test_events(allocsim):
+    command = ("replay", "traces/k10.csv", "--gpu", "k10", "--allocator", "none", "--events")
+    assert allocsim(*command).count("  same\n") == 10
+    events = json.loads(allocsim(*command, "--json"))["devices"][0]["events"]
+    assert [event["delta"] for event in events][:4] == [1703936, 1048576, 1048576, 0]
+
+
+def test_verify(allocsim):
+    assert allocsim("verify", SAMPLE).startswith("Exact: the model matches 3,595 of 3,595")
+    wrong = ("verify", SAMPLE, "--conf", "max_split_size_mb:64")
+    text = allocsim(*wrong, status=1)
+    assert "First difference, at event" in text
+    assert "\n  in " in text
+    assert_one_screen(text)
+    (device,) = json.loads(allocsim(*wrong, "--json", status=1))["devices"]
+    assert device["matched"] < device["allocations"] == 3595
+
+
+def test_gpus(allocsim):
+    assert_one_screen(allocsim("gpus"))
+    assert "cuda_total: 81,079 MiB (public)" in allocsim("gpus", "h100")
+    assert len(json.loads(allocsim("gpus", "--json"))["gpus"]) == 18
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["replay", "absent"], "absent: can't be read"),
+        (["replay", "pyproject.toml", "--json"], "neither a PyTorch memory snapshot"),
+        (["replay", SAMPLE, "--conf", "max_split_size_mb:1"], "bad setting max_split_size_mb"),
+        (["replay", SAMPLE, "--conf", "backend:cudaMallocAsync"], "no model of backend"),
+        (["replay", SAMPLE, "--capacity", "lots"], "capacity: 'lots' is not a size"),
+        (["replay", SAMPLE, "--capacity", "0"], "capacity: it must be above 0"),
+        (["replay", SAMPLE, "--gpu", "a100"], "ambiguous"),
+        (["replay", SAMPLE, "--torch", "9.9"], "not for 9.9"),
+        (["replay", SAMPLE, "--allocator", "mine"], "there are torch, none"),
+        (["replay", SAMPLE, "--allocator", "none", "--torch", "2.14"], "mean nothing"),
+        (["verify", "traces/k10.csv"], "no recorded addresses"),
+    ],
+)
+def test_bad_input_gets_one_message(allocsim, arguments, cause):
+    (message,) = allocsim(*arguments, status=2).splitlines()
+    assert cause in message
+
+
+def test_a_files_text_cannot_drive_the_terminal(allocsim, save):
+    trap = "\x1b[2J\u202e"
+    data = make.one_tensor()
+    data["device_traces"][0][1]["frames"] = make.frames(trap)
+    outputs = [
+        allocsim("replay", save(f"op,id,size\nalloc,a{trap},1".encode("utf-8-sig")), "--events"),
+        allocsim("verify", save(data), "--conf", "expandable_segments:True", status=1),
+        allocsim("replay", save(make.snapshot([], [{"action": trap}])), status=2),
+    ]
+    for text in outputs:
+        assert "\\x1b[2J\\u202e" in text
+
+
+def test_a_terminal_that_knows_only_ascii(allocsim, save):
+    path = save("op,id,size\nalloc,größe,1".encode("utf-8-sig"))
+    text = allocsim("replay", path, "--events", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "gr\\xf6\\xdfe" in text
+
+
+def test_a_trace_from_a_pipe(allocsim, pytestconfig):
+    content = (pytestconfig.rootpath / SAMPLE).read_bytes()
+    assert allocsim("replay", "/dev/stdin", input=content) == allocsim("replay", SAMPLE)
+
+
+@pytest.mark.parametrize("command", [[], ["replay"], ["verify"], ["gpus"]])
+def test_help_has_an_example(allocsim, command):
+    assert "Example" in allocsim(*command, "--help")

@@ -1,0 +1,79 @@
+"""Random programs through PyTorch's real allocator, live.
+
+Opt-in: ALLOCSIM_TORCH_PYTHON is a command that starts a Python with a CUDA build of torch over a
+stand-in runtime (see docs/development.md). ALLOCSIM_SEEDS sets how many programs are run.
+"""
+
+import os
+import random
+
+import pytest
+
+import allocsim
+from allocsim.allocators.torch_conf import parse_conf
+from tests.oracle.client import RealAllocator
+from tests.support.agreement import assert_model_agrees
+from tests.support.programs import MiB, random_conf, random_program
+
+pytestmark = pytest.mark.skipif(
+    "ALLOCSIM_TORCH_PYTHON" not in os.environ, reason="ALLOCSIM_TORCH_PYTHON is not set"
+)
+SEEDS = range(int(os.environ.get("ALLOCSIM_SEEDS", "50")))
+
+
+@pytest.fixture(scope="module")
+def real():
+    allocator = RealAllocator(os.environ["ALLOCSIM_TORCH_PYTHON"])
+    yield allocator
+    allocator.close()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_address_and_counter(real, seed, tmp_path):
+    rng = random.Random(seed)
+    options = {
+        "conf": random_conf(rng, real.release),
+        "capacity": rng.choice([80 << 10, rng.randrange(400, 2500), rng.randrange(800, 2000)])
+        * MiB,
+        "lag": rng.choice([0, 5, 30]),
+    }
+    # Older releases allocate for themselves as a capture begins, which a program here can't mirror.
+    private = real.release >= (2, 14) and seed % 3 == 0
+    pools = [{}, {"no_split": True}, {"use_on_oom": True}] if private else ()
+    steps = random_program(rng, mem_pools=pools, graphs=private)
+    answer = real.run(steps, tmp_path / "snapshot", **options)
+    assert_model_agrees(
+        steps, answer["addresses"], answer["stats"], torch=str(real.release), **options
+    )
+
+
+KEYS = [
+    *("max_split_size_mb", "max_non_split_rounding_mb", "large_segment_size_mb"),
+    *("roundup_power2_divisions", "garbage_collection_threshold", "per_process_memory_fraction"),
+    *("expandable_segments", "throw_on_cudamalloc_oom", "pinned_num_register_threads", "nonsense"),
+]
+VALUES = [
+    *("True", "true", "0", "1", "4", "20", "21", "64MB", "-5", "99999999999", "0.5", "1e-1", ""),
+    *("[32:8,256:2,>:1]", "[>:4]", "[4:0,>:2,1:8]", "[3:2]", "[]"),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_settings_are_parsed_alike(real, seed):
+    rng = random.Random(seed)
+    pairs = (
+        rng.choice(KEYS) + rng.choice([":"] * 6 + [" : ", ",", "="]) + rng.choice(VALUES)
+        for _ in "ab"
+    )
+    text = ",".join(list(pairs)[: rng.choice([1, 1, 1, 2])])
+    answer = real.ask(text=text)
+    try:
+        conf = parse_conf(text, real.release)
+    except allocsim.InputError:
+        assert not answer["valid"], text
+        return
+    assert answer["valid"], text
+    assert conf.divisions == tuple(n % 2**64 for n in answer["roundup_power2_divisions"].values())
+    assert conf.collection_threshold == answer["garbage_collection_threshold"]
+    assert conf.expandable == answer["expandable_segments"]
+    assert conf.max_split == min(answer["max_split_size"] % 2**64, allocsim._core.UNLIMITED)

@@ -1,0 +1,107 @@
+"""Files that are empty, cut off, foreign, or small and yet huge."""
+
+import gzip
+import io
+import pickle
+import random
+import subprocess
+import sys
+import zipfile
+from collections import OrderedDict
+
+import pytest
+
+import allocsim
+from tests.support import snapshots as make
+
+WHOLE = pickle.dumps(make.one_tensor())
+PACKED = gzip.compress(WHOLE)
+
+
+def zipped(name):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr(name, b"x")
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "the file is empty"),
+        (b" \r\n", "the file is empty"),
+        (gzip.compress(b""), "the file is empty"),
+        (WHOLE[:200], "cut off: its pickle stops short at byte 200"),
+        (PACKED[:-9], "cut off"),
+        (PACKED[:-8] + bytes(8), "gzip stream is damaged"),
+        (zipped("model/data.pkl"), "PyTorch checkpoint"),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 2) + b"more", "checkpoint"),
+        (pickle.dumps(OrderedDict(weight=1)), "checkpoint"),
+        (b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\n", "checkpoint"),
+        (pickle.dumps({"epoch": 3, "state_dict": {}}), "checkpoint"),
+        ((128).to_bytes(8, "little") + b'{"weight": {}}', "checkpoint (safetensors)"),
+        (zipped("xl/workbook.xml"), "save it as CSV"),
+        (b'{"traceEvents": []}', "profiler trace"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (pickle.dumps([1, 2]), "it holds a list"),
+        (pickle.dumps({"segments": []}, 0), "protocol 0 or 1"),
+        (b"\x89PNG\r\n\x1a\n" + random.Random(1).randbytes(3000), "binary data"),
+        (b"hello\n", "neither a PyTorch memory snapshot nor a CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refused_by_name(refusal, tmp_path, content, message):
+    assert refusal(content).startswith(f"{tmp_path / 'trace'}: ")
+    assert message in refusal(content)
+
+
+def test_no_such_file(tmp_path):
+    for path, message in ((tmp_path / "absent", "No such file"), (tmp_path, "directory")):
+        with pytest.raises(allocsim.InputError, match=message):
+            allocsim.load(path)
+
+
+def test_progress_reaches_the_end(save):
+    seen = []
+    allocsim.load(save(PACKED), lambda done, size: seen.append((done, size)))
+    assert seen[-1] == (len(PACKED), len(PACKED))
+
+
+def padded_bomb(start, unit):
+    """Noise keeps it under the limit on expansion."""
+    noise = random.Random(1).randbytes(150_000).hex().encode()
+    return gzip.compress(start(noise) + unit * (30_000_000 // len(unit)), 6)
+
+
+def as_pickled_text(noise):
+    return b"\x80\x04X" + len(noise).to_bytes(4, "little") + noise
+
+
+BOMBS = {
+    "marks": lambda: gzip.compress(b"\x80\x04" + b"(" * 100_000_000, 6),
+    "blanks": lambda: gzip.compress(b"{}" + b" " * 100_000_000, 6),
+    "lists": lambda: padded_bomb(as_pickled_text, b"]"),
+    "json lists": lambda: padded_bomb(lambda noise: b'["' + noise + b'",', b"[],"),
+    "rows": lambda: padded_bomb(lambda noise: b"op,id,size\n#" + noise + b"\n", b"sync\n"),
+    "shared events": lambda: pickle.dumps(make.snapshot([], *[make.free(0, 1) * 20_000] * 1000)),
+    "shared blocks": lambda: pickle.dumps([make.segment(0, *[make.used(1)] * 20_000)] * 20_000),
+}
+MEASURE = """
+import allocsim, sys
+try:
+    allocsim.load(sys.argv[1])
+except allocsim.InputError as error:
+    print(error)
+print(*(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", BOMBS)
+def test_a_small_file_cannot_take_much_memory(save, kind):
+    path = save(BOMBS[kind]())
+    assert path.stat().st_size < 300_000
+    output = subprocess.check_output([sys.executable, "-c", MEASURE, path], text=True)
+    message, peak_kib = output.splitlines()
+    assert any(words in message for words in ("unpacks to", "proportion", "far more"))
+    assert int(peak_kib) < 250_000

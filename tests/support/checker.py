@@ -1,0 +1,48 @@
+"""Checks a replay's output against its input. It imports nothing of allocsim, and knows no rule of
+any allocator: only what must hold for every one."""
+
+from bisect import bisect_left
+
+LINES = (
+    "requested",
+    "rounding",
+    "awaiting_streams",
+    "stranded",
+    "held_by_pools",
+    "releasable",
+    "driver_granularity",
+)
+
+
+class Checker:
+    def __init__(self, capacity=None):
+        self.capacity = capacity
+        self.extents = []  # Sorted pairs of start and end.
+        self.live = {}
+        self.live_bytes = 0
+
+    def allocated(self, name, address, size):
+        assert address % 256 == 0, f"{name} is misaligned"
+        extent = (address, address + size)
+        index = bisect_left(self.extents, extent)
+        for start, end in self.extents[max(index - 1, 0) : index + 1]:
+            assert end <= address or start >= address + size, f"{name} overlaps another block"
+        self.extents.insert(index, extent)
+        self.live[name] = extent
+        self.live_bytes += size
+
+    def freed(self, name):
+        start, end = self.live.pop(name)
+        self.extents.remove((start, end))
+        self.live_bytes -= end - start
+
+    def ledger(self, lines, committed):
+        assert set(lines) == set(LINES)
+        assert min(lines.values()) >= 0, f"a negative line in {lines}"
+        assert sum(lines.values()) == committed, "the ledger doesn't add up"
+        assert lines["requested"] == self.live_bytes, "requested isn't what is live"
+        assert self.capacity is None or committed <= self.capacity, "more than the capacity"
+
+    def finished(self, committed):
+        assert not self.live, "blocks are still live"
+        assert committed == 0, "memory is left over"

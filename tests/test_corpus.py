@@ -1,0 +1,54 @@
+"""Checks against snapshots that are not part of the project.
+
+Opt-in: ALLOCSIM_CORPUS names a folder. Its real/ holds snapshots from real GPUs. Its paired/ holds
+recordings, and JSON files with the real allocator's answers under other settings.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import allocsim
+
+CORPUS = Path(os.environ.get("ALLOCSIM_CORPUS", os.devnull))
+SNAPSHOTS = sorted([*CORPUS.glob("real/*"), *CORPUS.glob("paired/*.pickle*")])
+PAIRS = [
+    pytest.param(path.with_name(name), pairing, id=name)
+    for path in sorted(CORPUS.glob("paired/*.json"))
+    for pairing in [json.loads(path.read_text())]
+    for name in pairing["recordings"]
+]
+
+
+@pytest.mark.parametrize("path", SNAPSHOTS, ids=lambda path: path.name)
+def test_every_allocation_is_matched(path):
+    trace = allocsim.load(path)
+    for device in allocsim.verify(trace).devices:
+        assert (device.matched, device.first_difference) == (device.allocations, None)
+    for device in allocsim.replay(trace).devices:
+        assert device.peak.reserved == device.trace.recording.highest_reserved
+        assert sum(device.ledger.to_dict().values()) == device.peak.committed
+
+
+@pytest.mark.parametrize(("path", "pairing"), PAIRS)
+def test_every_what_if_is_exact(path, pairing):
+    trace = allocsim.load(path)
+    for real in pairing["answers"]:
+        (device,) = allocsim.replay(trace, conf=real["conf"], capacity=real["capacity"]).devices
+        ours = device.peak.allocated, device.peak.reserved, device.retries, device.oom is not None
+        assert ours == tuple(real[key] for key in ("allocated", "reserved", "retries", "oom")), real
+
+
+@pytest.mark.parametrize(("path", "pairing"), PAIRS)
+def test_the_wrong_settings_fail(path, pairing):
+    trace = allocsim.load(path)
+    for conf in (
+        "",
+        "expandable_segments:True",
+        "max_split_size_mb:64",
+        "roundup_power2_divisions:4",
+    ):
+        is_right = conf == pairing["recordings"][path.name]["conf"]
+        assert allocsim.verify(trace, conf=conf).exact == is_right, conf
