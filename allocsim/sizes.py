@@ -23,7 +23,7 @@ _GROUPED = re.compile(
     r"(?:(?!(?P=mark))[.,](?P<part>[0-9]+))?"
 )
 _PLAIN = re.compile(r"(?=.*[0-9])[0-9]*(?:[.,][0-9]*)?(?:e[0-9]+)?")
-_SPREADSHEET_ROUNDED = re.compile(r"[0-9.,]+[Ee]\+[0-9]+")
+_SPREADSHEET = re.compile(r"([0-9])[.,]?([0-9]{0,30})[Ee]\+([0-9]{1,2})")
 _LONGEST = 64
 
 
@@ -40,8 +40,11 @@ def parse_size(size: int | str, *, marks_uncertain: bool = False) -> int:
         raise InputError(f"a size can't be negative, and this is {quote(text)}")
     if text.isascii() and text.isdigit():
         return _in_range(int(text.lstrip("0")[:_LONGEST] or 0), text)
-    if _SPREADSHEET_ROUNDED.fullmatch(text):
-        raise InputError(f"the size {quote(text)} looks rounded by a spreadsheet; write it in full")
+    if scientific := _SPREADSHEET.fullmatch(text):
+        lead, digits, exponent = scientific.groups()
+        if len(digits) < int(exponent):
+            raise InputError(f"the size {quote(text)} may have been rounded; write it in full")
+        return parse_size(f"{lead}.{digits}e{exponent}")
     match = _SIZE.fullmatch(text) if len(text) <= _LONGEST else None
     unit = _UNITS.get(match["unit"].lower()) if match else None
     readings = _readings(match["number"]) if match else []

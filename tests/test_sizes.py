@@ -32,6 +32,7 @@ from allocsim.sizes import GiB, MiB, format_size, parse_size
         ("1.689.600,00", 1689600),
         ("1.800", 1800),
         ("2e9", 2 * 10**9),
+        ("1.689600E+06", 1689600),
     ],
 )
 def test_sizes(text, size):
@@ -48,7 +49,7 @@ def test_sizes(text, size):
         ("1e30", "absurd"),
         ("1.5", "unit missing"),
         ("600.000", "ambiguous"),
-        ("1.69E+06", "spreadsheet"),
+        ("1.69E+06", "rounded"),
         ("12 parsecs", "not a size"),
         ("nan", "not a size"),
         ("", "not a size"),

@@ -14,7 +14,8 @@ from allocsim.sizes import parse_size
 from allocsim.text import decode, quote
 from allocsim.trace import DeviceTrace, Op, Trace, layout
 
-_COLUMNS = ("op", "id", "size", "stream", "delta")
+_REQUIRED = ("op", "id", "size")
+_COLUMNS = (*_REQUIRED, "stream", "delta")
 _OPS = {"alloc": Op.ALLOC, "free": Op.FREE, "empty_cache": Op.EMPTY_CACHE, "sync": Op.SYNC}
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
@@ -42,19 +43,21 @@ def read(source: Source) -> Trace:
 
 
 def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    problem = "this is neither a PyTorch memory snapshot nor a CSV with the header op,id,size"
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), start=1):
         text = line[:_LONGEST_HEADER].strip("\ufeff \n").lower()
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells]
-            if not {"op", "id", "size"} <= set(names):
+            missing = [name for name in _REQUIRED if name not in names]
+            if len(missing) == 1 and delimiter != " ":
+                problem = f"line {number}: the header has no column named '{missing[0]}'"
+            if missing:
                 continue
             if twice := [name for name in _COLUMNS if names.count(name) > 1]:
                 raise InputError(f"line {number}: the header has two columns named '{twice[0]}'")
             return number, delimiter, names
-    raise InputError(
-        "this is neither a PyTorch memory snapshot nor a CSV with the header op,id,size,stream"
-    )
+    raise InputError(problem)
 
 
 class _Builder:

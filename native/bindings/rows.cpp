@@ -22,11 +22,10 @@ struct Field {
 template <class Row, class Type>
 Field field(const char* name, Type Row::* member) {
   const Row row{};
-  const auto offset =
-      reinterpret_cast<const char*>(&(row.*member)) - reinterpret_cast<const char*>(&row);
+  const std::size_t offset =
+      reinterpret_cast<std::uintptr_t>(&(row.*member)) - reinterpret_cast<std::uintptr_t>(&row);
   const std::string kind = sizeof(Type) == 8 ? "i" : "u";
-  return {name, std::is_same_v<Type, bool> ? "?" : kind + std::to_string(sizeof(Type)),
-          static_cast<std::size_t>(offset)};
+  return {name, std::is_same_v<Type, bool> ? "?" : kind + std::to_string(sizeof(Type)), offset};
 }
 
 template <class Row>

@@ -11,7 +11,6 @@ class Span {
  public:
   Span() = default;
   Span(const T* first, std::size_t count) : first_(first), count_(count) {}
-  // NOLINTNEXTLINE(google-explicit-constructor,misc-explicit-constructor)
   Span(const std::vector<T>& items) : Span(items.data(), items.size()) {}
 
   const T* begin() const { return first_; }

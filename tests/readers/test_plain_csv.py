@@ -80,3 +80,7 @@ def test_bad_rows(refusal, rows, message):
 
 def test_with_semicolons_a_comma_may_be_a_decimal_mark(refusal):
     assert "line 2: the size '1,500 MiB' is ambiguous" in refusal("op;id;size\nalloc;a;1,500 MiB")
+
+
+def test_a_missing_column_is_named(refusal):
+    assert "line 1: the header has no column named 'size'" in refusal("op,id,bytes\nalloc,a,1")

@@ -105,7 +105,7 @@ class Document {
     integers_.push_back(number);
     return {Value::Tag::Int, payload_for(integers_.size() - 1)};
   }
-  Value add_blob(Kind kind, std::string_view bytes);
+  Value add_blob(Kind kind, std::string_view content);
   Value add_container(Kind kind);
   void append(Value container, Span<Value> items);
   void append_pairs(Value dict, Span<Value> keys_and_values);

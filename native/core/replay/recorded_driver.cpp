@@ -56,7 +56,7 @@ bool RecordedDriver::at_limit() const {
 std::optional<Address> RecordedDriver::malloc(Bytes size) {
   const RecordedCall* call = pending();
   if (call == nullptr || call->action != Action::NewSegment || call->size != size) {
-    throw Unrecorded{{Action::NewSegment, 0, size}};
+    throw Unrecorded({Action::NewSegment, 0, size});
   }
   skip();
   return call->address;
@@ -65,7 +65,7 @@ std::optional<Address> RecordedDriver::malloc(Bytes size) {
 // A reservation leaves no event. Its address shows when its first pages are mapped.
 std::optional<Address> RecordedDriver::reserve(Bytes /*size*/) {
   const RecordedCall* call = pending();
-  if (call == nullptr || call->action != Action::Map) throw Unrecorded{{Action::Map, 0, 0}};
+  if (call == nullptr || call->action != Action::Map) throw Unrecorded({Action::Map, 0, 0});
   return call->address;
 }
 
@@ -74,7 +74,7 @@ bool RecordedDriver::map(Address address, Bytes size) {
   const RecordedCall* call = pending();
   if (call == nullptr || call->action != Action::Map || call->address != address ||
       call->size != size) {
-    throw Unrecorded{{Action::Map, address, size}};
+    throw Unrecorded({Action::Map, address, size});
   }
   skip();
   return true;
@@ -87,7 +87,7 @@ void RecordedDriver::unmap(Address address, Bytes size) {
 }
 
 void RecordedDriver::give_back(const Step& step) {
-  if (pending() == nullptr) throw Unrecorded{step};
+  if (pending() == nullptr) throw Unrecorded(step);
   for (auto [entry, end] = releases_.equal_range(step.address); entry != end; ++entry) {
     const std::size_t index = entry->second;
     const RecordedCall& call = calls_[index];
@@ -97,7 +97,7 @@ void RecordedDriver::give_back(const Step& step) {
       return;
     }
   }
-  throw Unrecorded{step};
+  throw Unrecorded(step);
 }
 
 void RecordedDriver::synchronize() {

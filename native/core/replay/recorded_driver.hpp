@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <map>
 #include <vector>
@@ -19,7 +20,8 @@ struct Step {
 };
 
 // Thrown when the model makes a call that the recording lacks.
-struct Unrecorded {
+struct Unrecorded : std::exception {
+  explicit Unrecorded(const Step& attempted) : step(attempted) {}
   Step step;
 };
 

@@ -36,8 +36,8 @@ class StackInterner {
   StackId intern(pickle::Value frames);
 
  private:
-  std::uint32_t intern_frame(pickle::Value frame);
-  std::uint32_t intern_text(pickle::Value text);
+  std::uint32_t intern_frame(pickle::Value value);
+  std::uint32_t intern_text(pickle::Value value);
   bool empties_cache(const std::vector<std::uint32_t>& members) const;
 
   const pickle::Document& document_;

@@ -59,7 +59,7 @@ void Heap::stop_holding(Owner& owner) {
 
 Block* Heap::block_at(Address address) {
   if (!by_address_) {
-    by_address_.emplace();
+    by_address_ = std::make_unique<Index>();
     for (auto& slab : slabs_) {
       for (Block& block : slab) {
         if (block.pool != nullptr) add_to_index(&block);

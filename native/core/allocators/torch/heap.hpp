@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <optional>
+#include <memory>
 #include <set>
 #include <utility>
 #include <vector>
@@ -160,6 +160,8 @@ class Heap {
   void drop_index() { by_address_.reset(); }
 
  private:
+  using Index = std::set<std::pair<Address, Block*>>;
+
   Block* create(Pool& pool, Address address, Bytes size) {
     if (spare_ == nullptr) add_spares();
     Block* block = std::exchange(spare_, spare_->above);
@@ -198,7 +200,7 @@ class Heap {
   Roster releasable_;
   SplitChange split_change_;
   std::uint64_t searches_ = 0;
-  std::optional<std::set<std::pair<Address, Block*>>> by_address_;
+  std::unique_ptr<Index> by_address_;
 };
 
 }  // namespace allocsim::torch
