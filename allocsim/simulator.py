@@ -9,7 +9,7 @@ from allocsim.allocators import choose_model
 from allocsim.errors import InputError, OutOfMemoryError
 from allocsim.gpus import GpuOrName, Machine
 from allocsim.ledger import Ledger, Peak, Range
-from allocsim.sizes import parse_size
+from allocsim.sizes import Size, parse_size
 from allocsim.trace import Op
 
 
@@ -47,7 +47,7 @@ class Simulator:
         gpu: GpuOrName | None = None,
         allocator: str = "torch",
         *,
-        capacity: int | str | None = None,
+        capacity: Size | None = None,
         conf: str | None = None,
         torch: str | None = None,
     ) -> None:
@@ -62,7 +62,7 @@ class Simulator:
         self._pool_numbers = count(1)
         self._pools: set[Pool] = set()
 
-    def alloc(self, size: int | str, stream: Hashable = 0, pool: Pool | None = None) -> Block:
+    def alloc(self, size: Size, stream: Hashable = 0, pool: Pool | None = None) -> Block:
         """Allocate, or raise OutOfMemoryError. The simulator can be used again after that."""
         size = parse_size(size)
         pool_number = 0 if pool is None else self._own(pool).number

@@ -9,6 +9,8 @@ from allocsim.errors import InputError
 from allocsim.text import quote
 
 KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+Size = float | str
+"""A whole number of bytes, or text with a unit."""
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -27,12 +29,16 @@ _SPREADSHEET = re.compile(r"([0-9])[.,]?([0-9]{0,30})[Ee]\+([0-9]{1,2})")
 _LONGEST = 64
 
 
-def parse_size(size: int | str, *, marks_uncertain: bool = False) -> int:
+def parse_size(size: Size, *, marks_uncertain: bool = False) -> int:
     """Turn ``24GiB``, ``9,719 MiB`` or a count of bytes into bytes.
 
     KiB, MiB, GiB and the bare letters are powers of 1024; kB, MB and GB are powers of 1000.
     ``marks_uncertain`` says that the text may come from a place where a comma is the decimal mark.
     """
+    if isinstance(size, float):
+        if not size.is_integer():
+            raise InputError(f"{size} is not a whole number of bytes")
+        size = int(size)
     if not isinstance(size, str):
         return _in_range(operator.index(size), str(size))
     text = size.strip()

@@ -3,6 +3,7 @@ allocator made of that in the recording."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -110,6 +111,16 @@ class DeviceTrace:
 
     def count(self, op: Op) -> int:
         return int(self.op_counts[op])
+
+    @cached_property
+    def peak_requested(self) -> int:
+        """The most that the live tensors ever come to, a failed request included. No allocator
+        can do with less."""
+        ops, sizes, blocks = self.requests["op"], self.requests["size"], self.start.blocks
+        at_start = int(blocks["requested"][~blocks["awaiting"]].sum())
+        signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
+        live = np.cumsum(signs * sizes) + (ops == Op.ATTEMPT) * sizes
+        return at_start + int(live.max(initial=0))
 
 
 @dataclass(frozen=True, eq=False)

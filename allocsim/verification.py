@@ -20,7 +20,7 @@ class Choice:
 
     action: str
     """``place``, ``new_segment``, ``map``, ``release``, ``unmap``, ``force_completion``, ``fail``,
-    ``keep`` or ``end_with_block``."""
+    ``keep``, ``start_expandable``, ``start_ordinary`` or ``end_with_block``."""
     address: int | None
     size: int | None
 
@@ -30,7 +30,7 @@ class Difference:
     """A step on which the model and the recording disagree."""
 
     event: int | None
-    """The request's position among the file's events. None for the snapshot's final state."""
+    """The request's position among the file's events; -1 for the start, None for the end."""
     op: str | None
     requested: int | None
     stream: str | None
@@ -107,19 +107,36 @@ def _verify_device(
             f"The recording began with {format_size(part.start.reserved)} already reserved. That "
             "state was worked out from the final segments and the recorded choices.",
         )
-    first = comparison.first_difference
+    first = _wrong_kind_of_segment(part, model)
+    differences = comparison.differences + (first is not None)
+    if comparison.first_difference:
+        first = _difference(trace, part, comparison.first_difference)
     return DeviceVerification(
         device=part.device,
         allocations=comparison.allocations,
         matched=comparison.matched,
-        differences=comparison.differences,
-        first_difference=_difference(trace, part, first) if first else None,
+        differences=differences,
+        first_difference=first,
         assumptions=(
             *notes,
             *assumptions.about_unchecked_steps(comparison),
             *assumptions.about_hidden_pools(trace, part, comparison),
         ),
     )
+
+
+def _wrong_kind_of_segment(part: DeviceTrace, model: TorchModel) -> Difference | None:
+    """A recording that never grows shows whether it expands only in its starting segments."""
+    segments = part.start.segments
+    kinds = segments["expandable"][segments["pool"] == 0]
+    if len(kinds) == 0 or model.conf.expandable in kinds:
+        return None
+    growth = _core.Action.MAP if model.conf.expandable else _core.Action.NEW_SEGMENT
+    if part.recording and growth in part.recording.calls["action"]:
+        return None  # The setting was switched before recording began.
+    ours, theirs = ("expandable", "ordinary")[:: 1 if model.conf.expandable else -1]
+    choices = (Choice(f"start_{kind}", None, None) for kind in (ours, theirs))
+    return Difference(-1, None, None, None, next(choices), next(choices), ())
 
 
 def _difference(trace: Trace, part: DeviceTrace, found: _core.Difference) -> Difference:

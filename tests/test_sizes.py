@@ -10,6 +10,7 @@ from allocsim.sizes import GiB, MiB, format_size, parse_size
     ("text", "size"),
     [
         ("600", 600),
+        (24e9, 24 * 10**9),
         ("600.0", 600),
         ("600 B", 600),
         ("24GiB", 24 * GiB),
@@ -43,6 +44,7 @@ def test_sizes(text, size):
     ("size", "message"),
     [
         (-1, "negative"),
+        (1.5, "whole number"),
         ("-600", "negative"),
         (2**60, "absurd"),
         ("9" * 5000, "absurd"),

@@ -85,3 +85,10 @@ def test_the_ages_of_starting_segments_are_inferred_and_must_be_consistent(load,
 def test_a_plain_trace_has_nothing_to_verify_against(load):
     with pytest.raises(allocsim.InputError, match="no recorded addresses"):
         allocsim.verify(load("op,id,size\nalloc,a,1"))
+
+
+def test_starting_segments_of_the_wrong_kind_fail(load):
+    trace = load(snapshot([segment(0, used(30 * MiB))], [event("alloc", 0, 30 * MiB)]))
+    assert allocsim.verify(trace).exact
+    first = allocsim.verify(trace, conf="expandable_segments:True").devices[0].first_difference
+    assert (first.event, first.recorded.action) == (-1, "start_ordinary")

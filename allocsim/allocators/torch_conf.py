@@ -38,6 +38,7 @@ class Conf:
 
 class _Tokens:
     def __init__(self, text: str, release: Release) -> None:
+        self.release = release
         self.rewritten = release >= _REWRITE
         text = re.sub(r"[ \t\n\r\f\v]" if self.rewritten else " ", "", text)
         self._unread: list[str] = re.findall(r"[,:\[\]]|[^,:\[\]]+", text)[::-1]
@@ -134,14 +135,15 @@ def _thread_count(tokens: _Tokens) -> int:
 
 def _divisions(tokens: _Tokens) -> tuple[int, ...]:
     """One number for all sizes, or a list such as ``[32:8,256:2,>:1]``, by MiB."""
-    if (token := tokens.take()) != "[":
+    if (token := tokens.take()) != "[" or tokens.release < (2, 0):
         return (_power_of_two(tokens.integer(token)),) * _INTERVALS
     table = [0] * _INTERVALS
     last: int | None = None
     while (boundary := tokens.take()) != "]":
         tokens.skip(":")
         parts = tokens.integer()
-        parts = parts and _power_of_two(parts)
+        if parts or tokens.release < (2, 4):
+            _power_of_two(parts)
         if boundary == ">":
             # Before the rewrite, ">" also overwrote the entry just before it.
             first = (last or 0) + tokens.rewritten
@@ -167,7 +169,7 @@ _KEYS = {
     "max_split_size_mb": _Key(OLDEST, _split_size, "max_split"),
     "roundup_power2_divisions": _Key(OLDEST, _divisions, "divisions"),
     "garbage_collection_threshold": _Key(OLDEST, _threshold, "collection_threshold"),
-    "roundup_bypass_threshold_mb": _Key(OLDEST, _megabytes, "bypass_rounding_above", OLDEST),
+    "roundup_bypass_threshold_mb": _Key(OLDEST, _megabytes, "bypass_rounding_above", Release(2, 0)),
     "backend": _Key(Release(2, 0), _backend, "backend"),
     "expandable_segments": _Key(Release(2, 1), _flag, "expandable"),
     "release_lock_on_cudamalloc": _Key(Release(2, 2), _flag),

@@ -28,7 +28,5 @@ def parse_release(text: str) -> Release:
         raise InputError(f"{quote(text)} is not a release of PyTorch; write it as {NEWEST}")
     release = Release(int(match[1]), int(match[2]))
     if release != OLDEST and not Release(2, 0) <= release <= NEWEST:
-        raise InputError(
-            f"allocsim has rules for torch {OLDEST} to {NEWEST}, and not for {release}"
-        )
+        raise InputError(f"there are rules for torch {OLDEST} to {NEWEST}, and not for {release}")
     return release

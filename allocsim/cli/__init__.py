@@ -1,5 +1,7 @@
 """The command line. Each command is one Python call and one report."""
 
+import io
+import signal
 import sys
 
 import typer
@@ -30,6 +32,11 @@ for command in (replay.replay, verify.verify, gpus.gpus):
 
 
 def main() -> None:
+    # Otherwise `| head` would end the command with status 1, which means "does not fit".
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="allocsim")
     except InputError as error:

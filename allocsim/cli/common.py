@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from allocsim.errors import InputError
 from allocsim.readers import load
 from allocsim.sizes import MiB
 from allocsim.trace import Trace
@@ -61,10 +62,14 @@ def _is_large(path: Path) -> bool:
 
 
 def print_json(content: dict[str, Any]) -> None:
-    print(json.dumps(content, indent=2))
+    print_lines([json.dumps(content, indent=2)])
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    encoding = sys.stdout.encoding
-    for line in lines:
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
+    try:
+        for line in lines:
+            print(line)
+        print(end="", flush=True)
+    except OSError as error:
+        sys.stdout = None  # Or Python would fail on it once more as it exits.
+        raise InputError(f"the output can't be written: {error.strerror}") from None

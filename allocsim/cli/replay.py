@@ -66,6 +66,5 @@ def replay(
     else:
         common.print_lines(report(result))
         if events:
-            print(f"\nWhat each call cost on GPU {result.worst.device}, in bytes committed:")
             common.print_lines(events_report.report(result.worst))
     raise typer.Exit(0 if result.fits else 1)

@@ -7,7 +7,7 @@ from allocsim.errors import InputError
 from allocsim.gpus.catalog import GpuOrName, find_gpu
 from allocsim.gpus.profile import Figures, Gpu, driver_family
 from allocsim.ledger import Range
-from allocsim.sizes import parse_size
+from allocsim.sizes import Size, parse_size
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Machine:
     addresses_reversed: bool = False
 
     @classmethod
-    def choose(cls, gpu: GpuOrName | None, capacity: int | str | None) -> "Machine":
+    def choose(cls, gpu: GpuOrName | None, capacity: Size | None) -> "Machine":
         profile = None if gpu is None else find_gpu(gpu)
         if capacity is None:
             return cls(profile, profile.room if profile else None)

@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
 _LONGEST_HEADER = 4096
 _THREE_DIGITS = re.compile(r"[0-9]{3}")
+_REST_OF_A_SIZE = re.compile(r"[0-9]* ?([kmgt]i?b|bytes)|[0-9]+ ?[kmgt]", re.IGNORECASE)
 
 
 def recognises(head: bytes) -> bool:
@@ -78,7 +79,7 @@ class _Builder:
         self._split_size: tuple[int, str] | None = None
 
     def add(self, row: list[str], line: int) -> None:
-        if not any(row) or row[0].startswith("#"):
+        if not any(row) or self._is_comment(row):
             return
         if any(row[len(self._header) :]):
             raise InputError(
@@ -104,6 +105,11 @@ class _Builder:
             stream = stream if stream_name else own_stream
         self._requests.append((op.value, block, size, stream, 0, 0, len(self._requests)))
         self._deltas.append(self._signed_size(delta) if delta else None)
+
+    def _is_comment(self, row: list[str]) -> bool:
+        """A row that begins with an id such as ``#1`` is none."""
+        position = self._positions[0]
+        return row[0].startswith("#") and "".join(row[position : position + 1]).lower() not in _OPS
 
     def _allocate(self, name: str, size_text: str, stream: int, line: int) -> tuple[int, int]:
         if not name or not size_text:
@@ -140,6 +146,9 @@ class _Builder:
 
     def _watch_for_split_size(self, size: str, stream: str, line: int) -> None:
         """Unquoted, ``1,024`` would read as one byte on stream 024."""
+        if _REST_OF_A_SIZE.fullmatch(stream):
+            whole = size + self._delimiter + stream
+            raise InputError(f"{quote(whole)} looks like one size in two cells; put it in quotes")
         self._omits_streams |= not stream
         if self._delimiter == "," and len(size) <= 3 and _THREE_DIGITS.fullmatch(stream):
             self._omits_streams |= stream.startswith("0")

@@ -1,13 +1,20 @@
 """Whatever makes an answer less than exact, in sentences."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from allocsim import _core
 from allocsim.gpus import Machine
 from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
+from allocsim.replaying.what_if import WhatIf
 from allocsim.sizes import format_size
 from allocsim.text import count_of
 from allocsim.trace import DeviceTrace, Op, Trace
+
+# A recording that filled less than this share of a card, and still retried, was short of room.
+_SAME_CARD_SHARE = 0.9
 
 
 def about_settings(trace: Trace) -> Iterator[str]:
@@ -89,7 +96,7 @@ def about_recorded_room(room: RecordedRoom | None, is_capacity: bool = False) ->
     if room and room.unused:
         yield (
             f"The device had {format_size(room.unused)} free at the recorded OOM, so a memory "
-            "fraction or another process set the limit. The peak of reserved memory stands for it."
+            "fraction or another process set the limit. It is estimated from what was reserved."
         )
 
 
@@ -131,15 +138,48 @@ def about_ties(ties: int, outcome: _core.Outcome, reversed_outcome: _core.Outcom
     )
 
 
-def about_context(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
+def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
     """The room on a known card is an estimate, which matters when the job comes close to it."""
-    gpu = machine.gpu
-    if gpu is None or machine.capacity != gpu.room:
+    machine, gpu = what_if.machine, what_if.machine.gpu
+    if gpu is None or not what_if.model.limit(machine) == machine.capacity == gpu.room:
         return
-    pressed = outcome.failure is not None or outcome.counters["num_alloc_retries"] > 0
-    if pressed or machine.is_near_limit(outcome.peaks.committed):
-        least, most = gpu.total - gpu.context.high, gpu.total - gpu.context.low
+    least, most = gpu.total - gpu.context.high, gpu.total - gpu.context.low
+    bounds = (
+        f"The card's room is {format_size(least)} to {format_size(most)}, depending on the context"
+    )
+    failed = outcome.failure is not None
+    if not (failed or outcome.counters["num_alloc_retries"] or outcome.peaks.committed > least):
+        return
+    other = replace(what_if, machine=replace(machine, capacity=most if failed else least)).run()
+    if (other.outcome.failure is not None) != failed:
+        effect = "the most, the job fits" if failed else "the least, the job runs out of memory"
+        yield f"{bounds}. With {effect}."
+    elif not failed:
+        yield f"{bounds}. The job fits at both ends, and its peak may differ."
+
+
+def about_roomier_card(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
+    """Retries keep the cache small, and there would be fewer on a card with more room."""
+    gpu = machine.gpu
+    if gpu is None or outcome.failure or not outcome.counters["num_alloc_retries"]:
+        return
+    if outcome.peaks.committed < _SAME_CARD_SHARE * gpu.room:
         yield (
-            f"The job comes close to the card's room, which is {format_size(least)} to "
-            f"{format_size(most)} depending on the context; {format_size(gpu.room)} is assumed."
+            f"The recording had to retry, so it may have had less room than an empty {gpu.name}. "
+            f"There it could reserve more: try --capacity {format_size(gpu.room).replace(' ', '')}."
         )
+
+
+def about_no_limit(trace: Trace, part: DeviceTrace) -> Iterator[str]:
+    """For a what-if that has no capacity, although the recording clearly had one."""
+    if part.recording is None:
+        return
+    calls = part.recording.calls
+    releases = calls[np.isin(calls["action"], (_core.Action.RELEASE, _core.Action.UNMAP))]
+    if Op.ALLOC in part.requests["op"][releases["request"]]:
+        yield (
+            "The recorded allocator had to make room, and this what-if has no limit, so their "
+            "peaks can't be compared. Give --gpu or --capacity."
+        )
+    elif any(other.count(Op.ATTEMPT) for other in trace.devices):
+        yield "This GPU has no limit here: a recorded OOM gives the capacity of its own GPU only."

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from allocsim import _core
 from allocsim.allocators import TorchModel
+from allocsim.allocators.torch_release import parse_release
 from allocsim.errors import InputError
 from allocsim.gpus import Machine
 from allocsim.sizes import MiB
@@ -17,7 +18,7 @@ _KEYS_THAT_EXPLAIN_IT = ("per_process_memory_fraction", "large_segment_size_mb")
 
 def recorded_model(trace: Trace, conf: str | None = None, torch: str | None = None) -> TorchModel:
     """PyTorch's allocator as the trace describes it, except where told otherwise."""
-    release = trace.torch if torch is None else torch
+    release = trace.torch if torch is None else str(parse_release(torch))
     if conf is not None:
         return TorchModel.configure(conf, release)
     try:
@@ -90,7 +91,8 @@ def room_at_failure(trace: Trace, part: DeviceTrace) -> RecordedRoom | None:
     if part.recording is None or len(part.recording.failures) == 0:
         return None
     request, reserved, free = part.recording.failures[0].tolist()
-    was_enough = free >= int(part.requests["size"][request]) + _MOST_SEGMENT_ROUNDING
+    size = int(part.requests["size"][request])
+    was_enough = free >= size + _MOST_SEGMENT_ROUNDING
     if was_enough and not any(key in trace.conf for key in _KEYS_THAT_EXPLAIN_IT):
-        return RecordedRoom(max(part.recording.highest_reserved, 1), free)
+        return RecordedRoom(part.recording.highest_reserved or max(size - 1, 1), free)
     return RecordedRoom(max(reserved + free, 1), 0)

@@ -24,15 +24,13 @@ class Oom:
     """The state once the allocator had given back all that it could."""
     room: int | None
     """The most that the allocator could have reserved."""
-
-    @property
-    def needed(self) -> int:
-        """The live tensors and the request: what even a perfect allocator must hold."""
-        return self.ledger.requested + self.requested
+    needed: int
+    """What even a perfect allocator must hold: in a what-if, the tensors at their highest in the
+    whole trace; in a recording, the live tensors and this request."""
 
     @property
     def is_too_big(self) -> bool:
-        """Whether no allocator could have served it."""
+        """Whether no allocator could have done with that room."""
         return self.room is not None and self.needed > self.room
 
 
@@ -48,6 +46,7 @@ class Cost(NamedTuple):
     """By how much ``cudaMemGetInfo``'s free figure fell."""
     committed: int
     measured_delta: int | None
+    failed: bool
 
 
 @dataclass(frozen=True)
@@ -85,10 +84,11 @@ class DeviceResult:
         timeline, part = self.timeline, self.trace
         skip = int((timeline.event < 0).sum())
         committed = timeline.committed
-        columns = (np.diff(timeline.reserved, prepend=0), np.diff(committed, prepend=0), committed)
+        changes = (np.diff(timeline.reserved, prepend=0), np.diff(committed, prepend=0))
+        columns = (*changes, committed, timeline.address)
         requests = timeline.requests[["event", "op", "block", "size"]][skip:].tolist()
         totals = zip(*(column[skip:].tolist() for column in columns), strict=True)
-        for (event, op, block, size), (reserved_delta, delta, total) in zip(
+        for (event, op, block, size), (reserved_delta, delta, total, address) in zip(
             requests, totals, strict=True
         ):
             has_block = op <= Op.COMPLETE
@@ -102,6 +102,7 @@ class DeviceResult:
                 delta,
                 total,
                 part.measured_deltas[event] if part.measured_deltas else None,
+                failed=op in (Op.ALLOC, Op.ATTEMPT) and size > 0 and address == 0,
             )
 
     def to_dict(self, events: bool = False) -> dict[str, Any]:
@@ -116,6 +117,7 @@ class DeviceResult:
             "retries": self.retries,
             "oom": oom and {"event": oom.event, "requested": oom.requested},
             "ledger_at_oom": oom and oom.ledger.to_dict(),
+            "room_at_oom": oom and oom.room,
             "assumptions": list(self.assumptions),
             "memory_stats": dict(self.memory_stats),
         }

@@ -7,6 +7,7 @@ import numpy as np
 
 from allocsim import _core
 from allocsim.allocators import Model, TorchModel, choose_model
+from allocsim.errors import InputError
 from allocsim.gpus import GpuOrName, Machine
 from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.readers import TraceOrPath, as_trace
@@ -19,6 +20,7 @@ from allocsim.replaying.recorded import (
 )
 from allocsim.replaying.result import DeviceResult, Oom, Result
 from allocsim.replaying.what_if import Run, WhatIf
+from allocsim.sizes import Size
 from allocsim.trace import DeviceTrace, Trace, layout, new_rows
 
 
@@ -26,7 +28,7 @@ def replay(
     trace: TraceOrPath,
     *,
     gpu: GpuOrName | None = None,
-    capacity: int | str | None = None,
+    capacity: Size | None = None,
     conf: str | None = None,
     torch: str | None = None,
     allocator: str = "torch",
@@ -90,14 +92,15 @@ class _Job:
             *assumptions.about_differences(done.comparison),
             *assumptions.about_hidden_pools(self.trace, self.part, done.comparison),
             *assumptions.about_recorded_room(room),
+            *assumptions.about_roomier_card(self.machine, done.outcome),
         )
-        answer = self._answer(
+        return self._answer(
             Run(done.outcome, self.part.requests),
             lambda: Run(done.with_timeline(), self.part.requests),
             room.size if room and not room.unused else None,
             doubts,
+            what_if=False,
         )
-        return replace(answer, what_if=False)
 
     def suppose(self) -> DeviceResult:
         part, recording = self.part, self.part.recording
@@ -106,10 +109,12 @@ class _Job:
         if self.machine.capacity is None and (room := room_at_failure(self.trace, part)):
             job = replace(self, machine=replace(self.machine, capacity=room.size))
             doubts += assumptions.about_recorded_room(room, is_capacity=True)
+        elif self.machine.capacity is None:
+            doubts += assumptions.about_no_limit(self.trace, part)
 
         known, same_rules = None, False
         if recording is not None and leaves_unknowns(self.trace, part):
-            own_model = recorded_model(self.trace)
+            own_model = self._own_model()
             known = Reproduction.run(part, recording, own_model, self.machine)
             same_rules = own_model == self.model
             doubts += assumptions.about_poor_match(known.comparison)
@@ -120,28 +125,47 @@ class _Job:
         doubts += assumptions.about_recording(part, known)
         doubts += assumptions.about_requests(part, start_was_rebuilt=run.prelude > 0)
         doubts += self.model.doubts(job.machine, part)
-        doubts += assumptions.about_context(job.machine, run.outcome)
+        doubts += assumptions.about_context(what_if, run.outcome)
         if ties := run.outcome.address_ties:
             other = replace(what_if, machine=job.machine.with_addresses_reversed()).run()
             doubts.append(assumptions.about_ties(ties, run.outcome, other.outcome))
         limit = self.model.limit(job.machine)
-        return job._answer(run, lambda: what_if.run(keep_timeline=True), limit, doubts)
+        return job._answer(
+            run, lambda: what_if.run(keep_timeline=True), limit, doubts, what_if=True
+        )
+
+    def _own_model(self) -> TorchModel:
+        """Settings that can't be read, such as a newer release's, needn't stop a what-if."""
+        try:
+            return recorded_model(self.trace)
+        except InputError:
+            return (
+                self.model if isinstance(self.model, TorchModel) else recorded_model(self.trace, "")
+            )
 
     def _answer(
-        self, run: Run, rerun: Callable[[], Run], room: int | None, doubts: Iterable[str]
+        self,
+        run: Run,
+        rerun: Callable[[], Run],
+        room: int | None,
+        doubts: Iterable[str],
+        *,
+        what_if: bool,
     ) -> DeviceResult:
         outcome, peaks = run.outcome, run.outcome.peaks
         counters = outcome.counters
         return DeviceResult(
             device=self.part.device,
-            what_if=True,
+            what_if=what_if,
             capacity=self.machine.capacity,
             is_tight=self.machine.is_near_limit(peaks.committed),
             peak=Peak(peaks.allocated, peaks.usage.reserved, peaks.committed),
             nvidia_smi=self.machine.nvidia_smi(peaks.committed),
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
-            oom=_oom(outcome.failure, run, room) if outcome.failure else None,
+            oom=_oom(outcome.failure, run, room, self.part if what_if else None)
+            if outcome.failure
+            else None,
             assumptions=(*self.notes, *doubts),
             memory_stats=counters,
             trace=self.part,
@@ -149,10 +173,12 @@ class _Job:
         )
 
 
-def _oom(failure: _core.Failure, run: Run, room: int | None) -> Oom:
+def _oom(failure: _core.Failure, run: Run, room: int | None, whole: DeviceTrace | None) -> Oom:
     request = run.requests[failure.request]
     event = -1 if failure.request < run.prelude else int(request["event"])
-    return Oom(event, int(request["size"]), Ledger.from_usage(failure.usage), room)
+    size = int(request["size"])
+    needed = whole.peak_requested if whole else failure.usage.requested + size
+    return Oom(event, size, Ledger.from_usage(failure.usage), room, needed)
 
 
 def _timeline(run: Run, has_start: bool) -> Timeline:

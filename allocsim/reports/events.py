@@ -9,9 +9,9 @@ from allocsim.text import printable
 def report(device: DeviceResult) -> Iterator[str]:
     """One line a request. The widths are fixed, so that a million lines can stream."""
     measured = any(delta is not None for delta in device.trace.measured_deltas)
+    yield from ("", f"What each call cost on GPU {device.device}, in bytes committed:")
     yield _line("event", "op", "id", "size", "cost", "committed", "measured" if measured else "")
     for cost in device.costs():
-        failed = device.oom is not None and cost.event == device.oom.event
         yield _line(
             str(cost.event),
             cost.op,
@@ -19,7 +19,7 @@ def report(device: DeviceResult) -> Iterator[str]:
             "" if cost.size is None else f"{cost.size:,}",
             _change(cost.delta),
             f"{cost.committed:,}",
-            "out of memory" if failed and cost.op in ("alloc", "attempt") else _measured(cost),
+            "out of memory" if cost.failed else _measured(cost),
         )
 
 
@@ -34,5 +34,5 @@ def _change(size: int) -> str:
 
 
 def _line(event: str, op: str, name: str, size: str, cost: str, total: str, note: str) -> str:
-    what = f"{op:<6} {name}"
+    what = f"{op:<7} {name}"
     return f"{event:>7}  {what:<17} {size:>13} {cost:>14} {total:>14}  {note}".rstrip()

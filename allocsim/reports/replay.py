@@ -44,14 +44,13 @@ def _verdict(result: Result, device: DeviceResult) -> str:
         size = device.nvidia_smi.expected
         roughly = f"{size / GiB:,.1f} GiB" if size >= GiB else f"{size / MiB:,.0f} MiB"
         amounts += f", about {roughly} in nvidia-smi"
-    if len(device.trace.requests) == 0:
+    if len(device.trace.requests) == 0 and not device.what_if:
         return f"{subject} had {amounts} when the snapshot was taken."
     if device.trace.count(Op.ATTEMPT):
         return f"{subject} gets past its recorded OOM, with {amounts}."
     if device.capacity is None:
-        return (
-            f"{subject} peaks at {amounts}, for {format_size(device.ledger.requested)} of tensors."
-        )
+        tensors = format_size(device.trace.peak_requested)
+        return f"{subject} peaks at {amounts}; its tensors need {tensors}."
     on_card = result.gpu is not None and device.capacity == result.gpu.room
     place = (
         f"the {result.gpu.name}" if result.gpu and on_card else f"in {format_size(device.capacity)}"
@@ -73,7 +72,8 @@ def _summary(device: DeviceResult) -> str:
             f"GPU {device.device}: out of memory at event {device.oom.event:,}, asking for {size}"
         )
     allocated, reserved = format_size(device.peak.allocated), format_size(device.peak.reserved)
-    return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved"
+    caveat = ", with no limit" if device.what_if and device.capacity is None else ""
+    return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved{caveat}"
 
 
 def _advice(result: Result, device: DeviceResult) -> Iterator[str]:
@@ -98,15 +98,21 @@ def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[st
         capped = device.what_if and isinstance(model, TorchModel) and model.conf.memory_fraction < 1
         limit = "the memory fraction leaves" if capped else "there is"
         needed, room = format_size(oom.needed), format_size(oom.room)
-        yield f"The live tensors and the request come to {needed}, and {limit} room for {room}."
+        what = "At their highest the tensors" if device.what_if else "The tensors and the request"
+        yield f"{what} come to {needed}, and {limit} room for {room}."
         if not oom.is_too_big:
-            yield "The ledger shows what took the rest."
+            yield "The rest is lost to the ledger's other lines, or to rounding the request up."
         elif not capped:
             yield "No allocator setting can help."
     if not oom.is_too_big and _can_expand(result):
         yield "Try --conf expandable_segments:True."
     card = result.gpu
-    if card and not device.what_if and oom.room is not None and card.room > oom.room + GiB:
+    if (
+        card
+        and not device.what_if
+        and oom.room is not None
+        and card.room > max(oom.room + GiB, oom.needed)
+    ):
         room = format_size(card.room).replace(" ", "")
         yield f"An empty {card.name} has more room than that: try --capacity {room}."
 

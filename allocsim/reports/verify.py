@@ -17,6 +17,8 @@ _WORDS = {
     "force_completion": "waits for the delayed free at {address}",
     "fail": "runs out of memory",
     "keep": "releases nothing more",
+    "start_expandable": "has expandable segments",
+    "start_ordinary": "has ordinary segments",
     "end_with_block": "has a block of {bytes} bytes at {address}",
 }
 
@@ -70,8 +72,9 @@ def _summary(device: DeviceVerification) -> str:
 
 
 def _describe(difference: Difference) -> Iterator[str]:
-    if difference.event is None:
-        yield "First difference, in the final state:"
+    if difference.op is None:
+        state = "final" if difference.event is None else "starting"
+        yield f"First difference, in the {state} state:"
     else:
         what = difference.op
         if difference.requested:

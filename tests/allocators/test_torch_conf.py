@@ -66,6 +66,8 @@ def test_divisions(release, value, table):
         ("roundup_power2_divisions:[4:2", "2.14", "cut short"),
         ("large_segment_size_mb:64", "2.10", "torch 2.10 has no setting .* came with 2.11"),
         ("expandable_segments:True", "2.0", "came with 2.1"),
+        ("roundup_power2_divisions:[4:2]", "1.13", "not a whole number"),
+        ("roundup_power2_divisions:[4:0]", "2.3", "power of two"),
         ("roundup_bypass_threshold_mb:64", "2.14", "went after"),
     ],
 )

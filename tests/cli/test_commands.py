@@ -47,7 +47,7 @@ def test_the_json_has_the_fixed_names(allocsim):
 @pytest.mark.parametrize(
     ("options", "status", "verdict", "advice"),
     [
-        ([], 0, "The job peaks at 11.48 GiB reserved", "Add --gpu"),
+        ([], 0, "The job peaks at 11.48 GiB reserved; its tensors need 7.5", "Add --gpu"),
         (["--gpu", "t4"], 0, "The job fits the T4", "try --conf expandable_segments:True"),
         (["--capacity", "10GiB"], 0, "The job fits in 10.00 GiB", "retr"),
         (["--capacity", "7.6GiB"], 1, "The job runs out of memory", "Try --conf expandable"),
@@ -110,7 +110,7 @@ def test_gpus(allocsim):
         (["replay", SAMPLE, "--capacity", "lots"], "capacity: 'lots' is not a size"),
         (["replay", SAMPLE, "--capacity", "0"], "capacity: it must be above 0"),
         (["replay", SAMPLE, "--gpu", "a100"], "ambiguous"),
-        (["replay", SAMPLE, "--torch", "9.9"], "not for 9.9"),
+        (["replay", SAMPLE, "--torch", "9.9"], "allocsim: there are rules for torch 1.13 to 2.14"),
         (["replay", SAMPLE, "--allocator", "mine"], "there are torch, none"),
         (["replay", SAMPLE, "--allocator", "none", "--torch", "2.14"], "mean nothing"),
         (["verify", "traces/k10.csv"], "no recorded addresses"),
@@ -148,3 +148,19 @@ def test_a_trace_from_a_pipe(allocsim, pytestconfig):
 @pytest.mark.parametrize("command", [[], ["replay"], ["verify"], ["gpus"]])
 def test_help_has_an_example(allocsim, command):
     assert "Example" in allocsim(*command, "--help")
+
+
+def test_a_what_if_on_segments_alone_is_not_told_as_history(allocsim, save):
+    path = save(make.snapshot([make.segment(0, make.used(30 << 20), make.idle(30 << 20))]))
+    assert allocsim("replay", path).startswith("The job had 60 MiB reserved when")
+    assert allocsim("replay", path, "--capacity", "40MiB").startswith("The job fits in 40 MiB")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/full")
+@pytest.mark.parametrize(("ending", "status"), [("| true", 141), ("> /dev/full", 2), (">&-", 0)])
+def test_failed_output_never_looks_like_a_verdict(pytestconfig, ending, status):
+    command = f'set -o pipefail; "$0" -m allocsim replay {SAMPLE} --events {ending}'
+    done = subprocess.run(
+        ["bash", "-c", command, sys.executable], cwd=pytestconfig.rootpath, capture_output=True
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, status == 2)

@@ -15,7 +15,7 @@ from tests.oracle.client import RealAllocator
 from tests.support.programs import MiB, random_conf, random_program
 from tests.support.recordings import DATA
 
-ROOMY, TIGHT = 80 << 30, 1400 * MiB
+ROOMY, TIGHT = 80 << 30, 1100 * MiB
 POOLS = [{}, {"no_split": True}]
 
 # By name: the first release, the program's options and the run's.

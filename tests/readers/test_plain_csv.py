@@ -84,3 +84,12 @@ def test_with_semicolons_a_comma_may_be_a_decimal_mark(refusal):
 
 def test_a_missing_column_is_named(refusal):
     assert "line 1: the header has no column named 'size'" in refusal("op,id,bytes\nalloc,a,1")
+
+
+def test_a_unit_is_never_taken_for_a_stream(refusal):
+    assert "line 2: '512 MiB' looks like one size" in refusal("op id size stream\nalloc a 512 MiB")
+    assert "line 2: '1,5GiB' looks like one size" in refusal("op,id,size,stream\nalloc,a,1,5GiB")
+
+
+def test_an_id_may_begin_like_a_comment(load):
+    assert load("id,op,size\n# a note\n#1,alloc,600").devices[0].block_names == ["#1"]

@@ -95,3 +95,8 @@ def test_where_the_model_is_wrong_the_recording_is_followed(load):
     assert wrong.peak.reserved == right.peak.reserved
     assert "doesn't record its settings" in wrong.assumptions[0]
     assert any("differs from the recording" in note for note in wrong.assumptions)
+
+
+def test_every_failed_request_is_marked(load):
+    (device,) = allocsim.replay(load(case("oom").snapshot)).devices
+    assert sum(cost.failed for cost in device.costs()) == case("oom").stats["num_ooms"] > 1

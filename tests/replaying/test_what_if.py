@@ -133,7 +133,7 @@ def test_ties_that_depend_on_addresses(load, torch, doubted):
     [
         ({"conf": "per_process_memory_fraction:0.5"}, "no card or capacity"),
         ({"conf": "garbage_collection_threshold:0.5"}, "needs a memory fraction"),
-        ({"gpu": "t4"}, "depending on the context"),
+        ({"gpu": "t4"}, "With the least, the job runs out of memory"),
         ({"allocator": "none"}, "partly a guess"),
     ],
 )
@@ -148,3 +148,47 @@ def test_a_key_that_the_recordings_release_lacks(load):
     with pytest.raises(allocsim.InputError, match="has no setting large_segment_size_mb"):
         allocsim.replay(trace, conf="large_segment_size_mb:64")
     assert allocsim.replay(trace, conf="large_segment_size_mb:64", torch="2.11").fits
+
+
+def test_an_oom_is_judged_by_the_whole_trace(load):
+    trace = load("op,id,size\nalloc,a,11MiB\nalloc,b,11MiB\nalloc,c,15GiB\nfree,c\nalloc,d,1")
+    oom = allocsim.replay(trace, capacity="23MiB").worst.oom
+    assert (oom.event, oom.needed, oom.is_too_big) == (1, (15 * 1024 + 22) * MiB, True)
+    assert allocsim.replay(trace, gpu="k10").worst.assumptions == ()
+
+
+@pytest.mark.parametrize("name", ["plain", "late", "wrapped", "oom"])
+def test_the_floor_is_the_peak_of_requested(load, name):
+    (device,) = allocsim.replay(load(case(name).snapshot), capacity="80GiB").devices
+    assert device.trace.peak_requested == device.timeline.requested.max()
+    assert device.peak.allocated == device.timeline.allocated.max()
+
+
+def test_recorded_retries_are_not_carried_to_more_room_in_silence(load):
+    trace = load(case("tight").snapshot)
+    assert says(allocsim.replay(trace, gpu="h100").worst, "less room than an empty H100")
+    assert says(allocsim.replay(trace, conf="").worst, "has no limit")
+
+
+def test_only_the_gpu_that_failed_has_a_known_capacity(load):
+    segments = [segment(0, used(900 * MiB)), segment(1024 * MiB, used(30 * MiB), device=1)]
+    failed, other = allocsim.replay(
+        load(snapshot(segments, [], [make.oom(50 * MiB, 0)])), conf=""
+    ).devices
+    assert (failed.capacity, other.capacity) == (30 * MiB, None)
+    assert says(other, "no limit here")
+
+
+def test_recorded_settings_that_cannot_be_read_can_be_replaced(load):
+    label = {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": "from_the_future:1"}}
+    trace = load(case("late").snapshot | label)
+    with pytest.raises(allocsim.InputError, match="the recording's own settings"):
+        allocsim.replay(trace)
+    assert allocsim.replay(trace, conf="").fits
+    assert allocsim.replay(trace, allocator="none").fits
+
+
+def test_too_many_streams(load):
+    trace = load("op,id,size,stream\n" + "".join(f"alloc,{n},1,s{n}\n" for n in range(20_001)))
+    with pytest.raises(allocsim.InputError, match="20000 streams"):
+        allocsim.replay(trace)

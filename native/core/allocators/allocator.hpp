@@ -51,12 +51,8 @@ class Allocator {
 template <class Model>
 Address perform(Model& allocator, const Request& request) {
   switch (request.op) {
-    case Op::Alloc: return allocator.allocate(request);
-    case Op::Attempt: {
-      const auto address = allocator.allocate(request);
-      allocator.free(request.block);
-      return address;
-    }
+    case Op::Alloc:
+    case Op::Attempt: return allocator.allocate(request);
     case Op::Free: allocator.free(request.block); break;
     case Op::FreeLater: allocator.free_later(request.block); break;
     case Op::Complete: allocator.complete(request.block); break;

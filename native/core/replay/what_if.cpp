@@ -10,6 +10,7 @@ Outcome run_requests(Allocator& allocator, Span<Request> requests, bool keep_tim
     const bool failed = address == kOutOfMemory;
     if (keep_timeline) outcome.timeline.push_back({allocator.usage(), failed ? 0 : address});
     if (failed) outcome.failure = {i, allocator.usage()};
+    if (requests[i].op == Op::Attempt) allocator.free(requests[i].block);
   }
   outcome.close(allocator);
   return outcome;

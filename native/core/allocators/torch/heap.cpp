@@ -1,6 +1,7 @@
 #include "core/allocators/torch/heap.hpp"
 
 #include "core/allocators/torch/settings.hpp"
+#include "core/errors.hpp"
 
 namespace allocsim::torch {
 
@@ -21,6 +22,14 @@ void Heap::select_pools(PoolId owner_id, StreamId stream) {
   const auto [entry, is_new] = pools_.try_emplace(recent_key_);
   recent_ = &entry->second;
   if (!is_new) return;
+  // Each pair takes a few KiB, however little of a file it took to name it.
+  constexpr std::size_t kMostPairs = 20'000;
+  if (pools_.size() > kMostPairs) {
+    pools_.erase(entry);
+    recent_ = nullptr;
+    reject("more than ", kMostPairs,
+           " streams, or pairs of a stream and a pool, is past the limit");
+  }
   auto& [large, small] = entry->second;
   large.owner = small.owner = &owner(owner_id);
   large.stream = small.stream = stream;
