@@ -44,7 +44,9 @@ class TieBreak(enum.Enum):
     OLDEST_BLOCK = 1
     OLDEST_SEGMENT = 2
 
-def read_snapshot(read: Callable[[int], bytes], memory_limit: int) -> dict[str, Any]: ...
+def read_snapshot(
+    read: Callable[[int], bytes], memory_limit: int, size_hint: int
+) -> dict[str, Any]: ...
 def unpickle(read: Callable[[int], bytes], memory_limit: int) -> Any: ...
 
 class DriverRules:

@@ -45,7 +45,7 @@ def is_json(head: bytes) -> bool:
 
 
 def read_pickle(source: Source) -> Trace:
-    return _read(source.read, source.memory_limit)
+    return _read(source.read, source)
 
 
 def read_json(source: Source) -> Trace:
@@ -69,12 +69,12 @@ def read_json(source: Source) -> Trace:
     except ValueError as error:
         raise InputError(f"bad JSON ({error})") from None
     del content
-    return _read(io.BytesIO(data).read, source.memory_limit)
+    return _read(io.BytesIO(data).read, source)
 
 
-def _read(read: Callable[[int], bytes], memory_limit: int) -> Trace:
+def _read(read: Callable[[int], bytes], source: Source) -> Trace:
     try:
-        content = _core.read_snapshot(read, memory_limit)
+        content = _core.read_snapshot(read, source.memory_limit, source.size)
     except PickleNeedsCodeError as error:
         foreign.refuse_code(str(error))
     if "foreign" in content:

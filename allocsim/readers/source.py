@@ -52,7 +52,8 @@ class Source:
         self._progress = progress
         self._unpacked = 0
         self._unread = b""
-        self._stated_size = os.fstat(file.fileno()).st_size
+        self.size = os.fstat(file.fileno()).st_size
+        """On disk. A pipe has 0."""
         self.head = self.read(_HEAD)
         """The first bytes of the content."""
         self._unread = self.head
@@ -62,9 +63,9 @@ class Source:
     @property
     def memory_limit(self) -> int:
         """How much memory the content may take. A pipe has no size to judge that by."""
-        if self._stated_size == 0:
+        if self.size == 0:
             return sys.maxsize
-        return _MEMORY_ALLOWANCE + _MEMORY_PER_BYTE * self._stated_size
+        return _MEMORY_ALLOWANCE + _MEMORY_PER_BYTE * self.size
 
     def read(self, size: int) -> bytes:
         """The next bytes, at most ``size`` of them, and none only at the end."""
@@ -78,7 +79,7 @@ class Source:
                 f"it unpacks to over {_MOST_EXPANSION} times its size, the limit; {_GUNZIP}"
             )
         if self._progress:
-            self._progress(self._file.consumed, self._stated_size)
+            self._progress(self._file.consumed, self.size)
         return data
 
     def read_all(self, separators: bytes = b"") -> bytes:

@@ -22,7 +22,7 @@ using pickle::Value;
 nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 // `read` is a binary file's method. The GIL is held only while it runs.
-Document parse(const nb::callable& read, std::size_t memory_limit) {
+Document parse(const nb::callable& read, std::size_t memory_limit, std::size_t size_hint) {
   const nb::gil_scoped_release released;
   return pickle::parse(
       [&](char* buffer, std::size_t size) {
@@ -32,7 +32,7 @@ Document parse(const nb::callable& read, std::size_t memory_limit) {
         std::copy_n(piece.c_str(), count, buffer);
         return count;
       },
-      memory_limit);
+      memory_limit, size_hint);
 }
 
 // Builds Python's objects for a value. What the pickle shares stays shared, so that it can't
@@ -137,11 +137,11 @@ nb::dict to_dict(snapshot::Stacks stacks) {
   return result;
 }
 
-nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit) {
+nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit, std::size_t size_hint) {
   nb::dict result;
   snapshot::RawSnapshot raw;
   {
-    const Document document = parse(read, memory_limit);
+    const Document document = parse(read, memory_limit, size_hint);
     if (!is_snapshot(document)) {
       result["foreign"] = describe(document.kind(document.root));
       result["entries"] = scalars_of(document, document.root);
@@ -175,11 +175,12 @@ nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit) {
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
-  module.def("read_snapshot", &read_snapshot, nb::arg("read"), nb::arg("memory_limit"));
+  module.def("read_snapshot", &read_snapshot, nb::arg("read"), nb::arg("memory_limit"),
+             nb::arg("size_hint"));
   module.def(
       "unpickle",
       [](const nb::callable& read, std::size_t memory_limit) {
-        const Document document = parse(read, memory_limit);
+        const Document document = parse(read, memory_limit, 0);
         return Converter(document).convert(document.root);
       },
       nb::arg("read"), nb::arg("memory_limit"));

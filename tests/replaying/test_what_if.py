@@ -192,3 +192,10 @@ def test_too_many_streams(load):
     trace = load("op,id,size,stream\n" + "".join(f"alloc,{n},1,s{n}\n" for n in range(20_001)))
     with pytest.raises(allocsim.InputError, match="20000 streams"):
         allocsim.replay(trace)
+
+
+def test_too_many_holes(load):
+    rows = [f"alloc,{n},20MiB" for n in range(20_010)] + [f"free,{n}" for n in range(0, 20_010, 2)]
+    trace = load("\n".join(["op,id,size", *rows, "empty_cache", "alloc,a,40MiB"]))
+    with pytest.raises(allocsim.InputError, match="10000 holes"):
+        allocsim.replay(trace, conf="expandable_segments:True")

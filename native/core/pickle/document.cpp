@@ -51,6 +51,12 @@ std::size_t Document::memory_used() const {
          (cells_.size() * sizeof(Value));
 }
 
+void Document::reserve_for(std::size_t file_size) {
+  integers_.reserve(file_size / 32);
+  containers_.reserve(file_size / 32);
+  cells_.reserve(file_size / 8);
+}
+
 std::uint32_t Document::payload_for(std::size_t index) {
   if (index > Value::kMostPayload) {
     reject("it holds more than ", Value::kMostPayload, " objects of one kind, which is the limit");

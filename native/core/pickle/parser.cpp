@@ -1,5 +1,6 @@
 #include "core/pickle/parser.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -62,8 +63,13 @@ constexpr std::size_t kStepsBetweenChecks = 1 << 16;
 
 class Parser {
  public:
-  Parser(Source source, std::size_t memory_limit)
-      : in_(std::move(source)), memory_limit_(memory_limit) {}
+  Parser(Source source, std::size_t memory_limit, std::size_t size_hint)
+      : in_(std::move(source)), memory_limit_(memory_limit) {
+    // A huge file may be anything, and asking for room to match it could fail.
+    size_hint = std::min(size_hint, std::size_t{1} << 30);
+    document_.reserve_for(size_hint);
+    memo_.reserve(size_hint / 24);
+  }
 
   Document run() {
     for (;;) {
@@ -268,8 +274,8 @@ class Parser {
 
 }  // namespace
 
-Document parse(Source source, std::size_t memory_limit) {
-  return Parser(std::move(source), memory_limit).run();
+Document parse(Source source, std::size_t memory_limit, std::size_t size_hint) {
+  return Parser(std::move(source), memory_limit, size_hint).run();
 }
 
 }  // namespace allocsim::pickle

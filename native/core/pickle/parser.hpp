@@ -16,7 +16,8 @@ class NeedsCode : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Refuses a pickle whose data would take more than `memory_limit` bytes.
-Document parse(Source source, std::size_t memory_limit);
+// Refuses a pickle whose data would take more than `memory_limit` bytes. `size_hint` is the
+// file's own size, never a figure from inside it, and only saves time.
+Document parse(Source source, std::size_t memory_limit, std::size_t size_hint = 0);
 
 }  // namespace allocsim::pickle

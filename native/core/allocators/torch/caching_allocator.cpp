@@ -43,9 +43,7 @@ CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
 
 Block* CachingAllocator::choose(const Request& request, Bytes rounded) {
   Pool& pool = heap_.pool(request.pool, request.stream, rounded <= kSmallLimit);
-  if (settings_.collection_threshold > 0 && !pool.small && request.pool == kDefaultPool) {
-    heap_.count_search();
-  }
+  if (settings_.collection_threshold > 0 && pool.is_collectable()) heap_.count_search();
   Block* block = best_fit(pool, rounded, expands(pool));
   return block != nullptr ? block : serve_miss(pool, rounded);
 }

@@ -2,13 +2,21 @@
 #include <algorithm>
 
 #include "core/allocators/torch/caching_allocator.hpp"
+#include "core/errors.hpp"
 
 namespace allocsim::torch {
 namespace {
 
+// Each miss searches the holes in turn. It takes over 200 GiB of pages to have this many.
+constexpr std::size_t kMostHoles = 10'000;
+
 // The lowest run of free and unmapped blocks that includes a hole and can hold `size`.
 Block* lowest_run(const Pool& pool, Bytes size) {
+  std::size_t passed = 0;
   for (const auto& [address, hole] : pool.unmapped) {
+    if (passed++ > kMostHoles) {
+      reject("an expandable segment has more than ", kMostHoles, " holes, which is the limit");
+    }
     Block* first = is(hole->below, State::Free) ? hole->below : hole;
     for (const Block* last = first; is(last, State::Free) || is(last, State::Unmapped);
          last = last->above) {

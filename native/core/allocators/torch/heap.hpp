@@ -36,6 +36,9 @@ struct Pool {
   StreamId stream = 0;
   Bytes page = 0;  // Of its expandable segments.
   bool small = false;
+
+  // Whether garbage collection looks here.
+  bool is_collectable() const { return !small && owner->id == kDefaultPool; }
 };
 
 // A change in the free blocks that share an ordinary segment with others.
@@ -142,7 +145,8 @@ class Heap {
   }
 
   // Free blocks that empty_cache would hand back, wholly or in part.
-  const Roster& releasable() const { return releasable_; }
+  const Roster& collectable() const { return collectable_; }
+  const Roster& other_releasable() const { return releasable_; }
 
   // From now on, a private pool's idle blocks are releasable.
   void stop_holding(Owner& owner);
@@ -172,9 +176,9 @@ class Heap {
     return block;
   }
 
-  static void note_idle(Block* block) {
+  void note_idle(Block* block) {
     const Owner& owner = *block->pool->owner;
-    owner.shelf->add(block);
+    (block->pool->is_collectable() ? collectable_ : *owner.shelf).add(block);
     *owner.shelf_bytes += block->idle;
   }
 
@@ -197,6 +201,7 @@ class Heap {
 
   std::vector<std::vector<Block>> slabs_;
   Block* spare_ = nullptr;  // Unused blocks, linked through `above`.
+  Roster collectable_;
   Roster releasable_;
   SplitChange split_change_;
   std::uint64_t searches_ = 0;

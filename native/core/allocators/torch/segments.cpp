@@ -52,7 +52,8 @@ Block* CachingAllocator::add_segment(Pool& pool, Address address, Bytes size, st
 void CachingAllocator::empty_cache() {
   if (capturing_) return;
   finish_delayed_frees();
-  release_all(heap_.releasable());
+  release_all(heap_.collectable());
+  release_all(heap_.other_releasable());
 }
 
 void CachingAllocator::finish_delayed_frees() {
@@ -106,13 +107,8 @@ void CachingAllocator::collect_garbage() {
   const auto threshold =
       static_cast<Bytes>(settings_.collection_threshold * static_cast<double>(limit_));
   if (usage_.reserved <= threshold || settings_.expandable) return;
-  std::vector<Block*> oldest_last =
-      heap_.releasable().sorted([](const Block* a, const Block* b) { return a->since > b->since; });
-  const auto exempt = [](const Block* block) {
-    return block->pool->small || block->expandable || block->pool->owner->id != kDefaultPool;
-  };
-  oldest_last.erase(std::remove_if(oldest_last.begin(), oldest_last.end(), exempt),
-                    oldest_last.end());
+  std::vector<Block*> oldest_last = heap_.collectable().sorted(
+      [](const Block* a, const Block* b) { return a->since > b->since; });
   std::uint64_t total_age = 0;
   for (const Block* block : oldest_last) total_age += heap_.age(*block);
 
