@@ -1,44 +1,62 @@
-"""The command line. Each command is one Python call and one report."""
+"""Replay GPU allocation traces through exact models of PyTorch's allocator and
+the CUDA driver, with no GPU.
 
+Example:
+  allocsim replay snapshot.pickle --gpu a100-80gb
+
+The exit status is 0 for an answer, 1 when the job does not fit or verify finds
+a difference, and 2 for input that can't be used.
+"""
+
+import argparse
 import io
 import signal
 import sys
-
-import typer
+from typing import NoReturn
 
 from allocsim.cli import gpus, replay, verify
 from allocsim.errors import InputError
 from allocsim.text import printable
 
-app = typer.Typer(
-    help="""Replay GPU allocation traces through exact models of PyTorch's allocator and the CUDA
-    driver, with no GPU.
+# A command is a module with add_arguments() and run(). Its docstring is its help.
+_COMMANDS = (replay, verify, gpus)
 
-    \b
-    Example:
-      allocsim replay snapshot.pickle --gpu a100-80gb
 
-    The exit status is 0 for an answer, 1 when the job does not fit or verify finds a difference,
-    and 2 for input that can't be used.
-    """,
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (replay.replay, verify.verify, gpus.gpus):
-    app.command()(command)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see '{self.prog} --help'")
+
+
+def _parser() -> _Parser:
+    verbatim = argparse.RawDescriptionHelpFormatter
+    parser = _Parser("allocsim", description=__doc__, formatter_class=verbatim, allow_abbrev=False)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=text.partition("\n")[0],
+            description=text,
+            formatter_class=verbatim,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object, in bytes")
+        command.set_defaults(run=module.run)
+    return parser
 
 
 def main() -> None:
-    # Otherwise `| head` would end the command with status 1, which means "does not fit".
+    # Otherwise `| head` would end the command with a traceback, and the status of "does not fit".
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="allocsim")
+        arguments = _parser().parse_args(sys.argv[1:] or ["--help"])
+        sys.exit(arguments.run(arguments))
     except InputError as error:
         print(f"allocsim: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -2,11 +2,10 @@
 
 import json
 import sys
+from argparse import ArgumentParser
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from allocsim.errors import InputError
 from allocsim.readers import load
@@ -15,31 +14,22 @@ from allocsim.trace import Trace
 
 _SLOW_TO_READ = 4 * MiB
 
-TraceArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="TRACE", help="A PyTorch snapshot (pickle or JSON) or a plain CSV, gzipped or not."
-    ),
-]
-ConfOption = Annotated[
-    str | None,
-    typer.Option(
+
+def add_trace_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="a PyTorch snapshot or a plain CSV, gzipped or not")
+    add(
+        "--conf",
         metavar="TEXT",
-        help="The text of PYTORCH_CUDA_ALLOC_CONF. Left out: the recording's own settings. "
-        "'' means PyTorch's defaults.",
-    ),
-]
-TorchOption = Annotated[
-    str | None,
-    typer.Option(
+        help="the text of PYTORCH_CUDA_ALLOC_CONF; left out, the recording's own settings; "
+        "'' means PyTorch's defaults",
+    )
+    add(
+        "--torch",
         metavar="RELEASE",
-        help="The release whose rules apply, such as 2.14. Left out: inferred from the recording.",
-    ),
-]
-DeviceOption = Annotated[int | None, typer.Option(metavar="N", help="Only this GPU of the trace.")]
-JsonOption = Annotated[
-    bool, typer.Option("--json", help="Print one JSON object, with sizes in bytes.")
-]
+        help="the release whose rules apply, such as 2.14; left out, inferred from the recording",
+    )
+    add("--device", metavar="N", type=int, help="only this GPU of the trace")
 
 
 def load_with_progress(path: str) -> Trace:

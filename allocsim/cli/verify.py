@@ -1,31 +1,29 @@
-import typer
+"""Prove the model on your own snapshot.
 
-from allocsim import verification
+The model chooses every block and segment size, given only the driver's recorded
+addresses. Each choice is compared with the recording's, and the first
+difference is shown.
+
+Example:
+  allocsim verify snapshot.pickle
+"""
+
+from argparse import ArgumentParser, Namespace
+
 from allocsim.cli import common
 from allocsim.reports.verify import report
+from allocsim.verification import verify
 
 
-def verify(
-    trace: common.TraceArgument,
-    conf: common.ConfOption = None,
-    torch: common.TorchOption = None,
-    device: common.DeviceOption = None,
-    as_json: common.JsonOption = False,
-) -> None:
-    """Prove the model on your own snapshot.
+def add_arguments(parser: ArgumentParser) -> None:
+    common.add_trace_arguments(parser)
 
-    The model chooses every block and segment size, given only the driver's recorded addresses.
-    Each choice is compared with the recording's, and the first difference is shown.
 
-    \b
-    Example:
-      allocsim verify snapshot.pickle
-    """
-    result = verification.verify(
-        common.load_with_progress(trace), conf=conf, torch=torch, device=device
-    )
-    if as_json:
+def run(arguments: Namespace) -> int:
+    trace = common.load_with_progress(arguments.trace)
+    result = verify(trace, conf=arguments.conf, torch=arguments.torch, device=arguments.device)
+    if arguments.json:
         common.print_json(result.to_dict())
     else:
         common.print_lines(report(result))
-    raise typer.Exit(0 if result.exact else 1)
+    return 0 if result.exact else 1

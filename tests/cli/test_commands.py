@@ -113,6 +113,8 @@ def test_gpus(allocsim):
         (["replay", SAMPLE, "--torch", "9.9"], "allocsim: there are rules for torch 1.13 to 2.14"),
         (["replay", SAMPLE, "--allocator", "mine"], "there are torch, none"),
         (["replay", SAMPLE, "--allocator", "none", "--torch", "2.14"], "mean nothing"),
+        (["replay", SAMPLE, "--device", "x"], "--device: invalid int value"),
+        (["replay"], "required: TRACE; see 'allocsim replay --help'"),
         (["verify", "traces/k10.csv"], "no recorded addresses"),
     ],
 )
