@@ -35,7 +35,7 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
 def load_with_progress(path: str) -> Trace:
     if not (sys.stderr.isatty() and _is_large(Path(path))):
         return load(path)
-    # Imported here, since it would add a third to the start-up of a small replay.
+    # Imported here, since a small replay should not wait for it.
     from rich.console import Console
     from rich.progress import Progress
 

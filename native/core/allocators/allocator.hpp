@@ -12,7 +12,7 @@ namespace allocsim {
 // Counters under the names that torch.cuda.memory_stats() gives them.
 using Counters = std::map<std::string, std::uint64_t>;
 
-// In place of an address. Returning std::optional costs a replay a tenth of its time.
+// In place of an address. A plain integer comes back in a register, which an optional may not.
 inline constexpr Address kOutOfMemory = ~Address{0};
 
 // What every allocator model answers to. A model overrides the calls that mean something to it.

@@ -99,7 +99,7 @@ class Document {
   std::size_t memory_used() const;
 
   // Makes room for a typical snapshot of this many bytes. Room that stays unused costs nothing,
-  // while growing by copies would take a fifth of the time.
+  // while growing by copies touches every page twice.
   void reserve_for(std::size_t file_size);
 
   Value add_integer(std::int64_t number) {
