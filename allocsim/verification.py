@@ -107,6 +107,11 @@ def _verify_device(
             f"The recording began with {format_size(part.start.reserved)} already reserved. That "
             "state was worked out from the final segments and the recorded choices.",
         )
+        if comparison.differences and part.start.segments["expandable"].any():
+            notes += (
+                "The snapshot doesn't say which starting ranges share an expandable segment, and a "
+                "wrong guess at that would show as differences.",
+            )
     first = _wrong_kind_of_segment(part, model)
     differences = comparison.differences + (first is not None)
     if comparison.first_difference:

@@ -154,3 +154,18 @@ def test_bad_snapshots(refusal, data, message):
 def test_blocks_that_overlap_are_refused(load):
     with pytest.raises(allocsim.InputError, match=r"event 2: .* overlap a block in use"):
         allocsim.replay(load(with_events(event("alloc", 512, 600))))
+
+
+def test_starting_pages_take_their_size_class_from_a_block_that_spans_them(load):
+    page = 12 * MiB
+    events = [event("segment_map", 0, page), event("segment_map", 2 * page, page)]
+    events += [event("alloc", 0, 3 * page), *free(0, 3 * page), event("segment_unmap", 0, 3 * page)]
+    trace = load(snapshot([], events))
+    assert trace.devices[0].start.segments[["size", "small"]].tolist() == [(page, False)]
+    assert allocsim.verify(trace, conf="expandable_segments:True,large_segment_size_mb:12").exact
+
+
+def test_starting_ranges_whose_pages_do_not_line_up_are_two_reservations(load):
+    ranges = [segment(n * MiB, used(20 * MiB), is_expandable=True) for n in (0, 60, 902)]
+    origins = load(snapshot(ranges)).devices[0].start.segments["origin"] - make.BASE
+    assert origins.tolist() == [0, 0, 902 * MiB]

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <numeric>
 #include <tuple>
 #include <unordered_set>
 
@@ -59,15 +60,21 @@ Ranges<Range> undo_segment_events(RawDevice& device, const Hints& hints) {
   return ranges;
 }
 
-// The first block seen in a range tells its size class.
+// The first block that covers any of a range tells its size class.
 void learn_size_classes(Ranges<Range>& ranges, const std::vector<Event>& events) {
-  const auto known = [](const auto& entry) { return entry.second.size_class_known; };
-  if (std::all_of(ranges.begin(), ranges.end(), known)) return;
+  std::map<Address, Range*> unknown;  // By where each ends.
+  for (auto& [address, range] : ranges) {
+    if (!range.size_class_known) unknown[address + range.size] = &range;
+  }
   for (const Event& event : events) {
-    Range* range = event.concerns_block() ? ranges.at(event.address) : nullptr;
-    if (range == nullptr || range->size_class_known || range->stream != event.stream) continue;
-    range->small = event.size <= torch::kSmallLimit;
-    range->size_class_known = true;
+    if (!event.concerns_block()) continue;
+    for (auto entry = unknown.upper_bound(event.address);
+         entry != unknown.end() && entry->second->address < event.address + event.size;
+         entry = unknown.erase(entry)) {
+      Range& range = *entry->second;
+      range.size_class_known = range.stream == event.stream;
+      if (range.size_class_known) range.small = event.size <= torch::kSmallLimit;
+    }
   }
 }
 
@@ -88,24 +95,22 @@ std::vector<Segment> joined(Ranges<Range>& ranges) {
   return {whole.begin(), whole.end()};
 }
 
-// A pool's expandable ranges share one reservation. It begins at the lowest address that the pool
-// is seen to use before it gives back all its pages, and the reservation with them.
-void find_origins(std::vector<Segment>& segments, const std::vector<Event>& events) {
-  struct Reservation {
-    Address origin = 0;
-    Bytes mapped = 0;
-  };
-  std::map<std::tuple<StreamId, PoolId, bool>, Reservation> reservations;
-  Ranges<Segment> mapped;
+// Divides the size of large pages. It starts from the default, since a few ranges alone could
+// suggest a multiple of the true size, which would tear one reservation apart.
+Bytes large_page_of(const std::vector<Segment>& segments) {
+  Bytes page = torch::Settings{}.large_segment;
   for (const Segment& segment : segments) {
-    if (!segment.expandable) continue;
-    const auto key = std::tuple(segment.stream, segment.pool, segment.small);
-    reservations.try_emplace(key, Reservation{segment.address}).first->second.mapped +=
-        segment.size;
-    mapped.add(segment);
+    if (segment.expandable && !segment.small) page = std::gcd(page, segment.size);
   }
-  if (reservations.empty()) return;
+  return page;
+}
 
+// A pool's expandable ranges share one reservation, if their pages line up. It begins at the lowest
+// address that is seen in use before the pool gives back all its pages, and the reservation too.
+void find_origins(std::vector<Segment>& segments, const std::vector<Event>& events) {
+  if (std::none_of(segments.begin(), segments.end(), [](const Segment& s) { return s.expandable; }))
+    return;
+  Bytes page = large_page_of(segments);
   bool small = false;
   std::vector<bool> serves_small(events.size());
   for (std::size_t i = events.size(); i-- > 0;) {
@@ -113,13 +118,31 @@ void find_origins(std::vector<Segment>& segments, const std::vector<Event>& even
       small = events[i].size <= torch::kSmallLimit;
     }
     serves_small[i] = small;
+    if (events[i].what == Happening::SegmentMap && !small) page = std::gcd(page, events[i].size);
+  }
+
+  struct Reservation {
+    Address origin = 0;
+    Bytes mapped = 0;
+  };
+  const auto key_of = [&](const Segment& range) {
+    const Bytes phase = range.small ? 0 : range.address % page;
+    return std::tuple(range.stream, range.pool, range.small, phase);
+  };
+  std::map<std::tuple<StreamId, PoolId, bool, Bytes>, Reservation> reservations;
+  Ranges<Segment> mapped;
+  for (const Segment& segment : segments) {
+    if (!segment.expandable) continue;
+    const auto entry = reservations.try_emplace(key_of(segment), Reservation{segment.address});
+    entry.first->second.mapped += segment.size;
+    mapped.add(segment);
   }
   for (std::size_t i = 0; i < events.size(); ++i) {
     const Event& event = events[i];
     if (!event.expandable()) continue;
     Segment range{event.address, 0, event.size, event.stream, event.pool, serves_small[i], true};
     if (const Segment* known = mapped.at(event.address)) range = *known;
-    const auto entry = reservations.find({range.stream, range.pool, range.small});
+    const auto entry = reservations.find(key_of(range));
     if (entry == reservations.end() || entry->second.mapped == 0) continue;
     Reservation& reservation = entry->second;
     if (event.shrinks()) {
@@ -131,7 +154,7 @@ void find_origins(std::vector<Segment>& segments, const std::vector<Event>& even
   }
   for (Segment& segment : segments) {
     if (!segment.expandable) continue;
-    segment.origin = reservations.at({segment.stream, segment.pool, segment.small}).origin;
+    segment.origin = reservations.at(key_of(segment)).origin;
   }
 }
 

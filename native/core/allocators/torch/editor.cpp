@@ -22,7 +22,9 @@ Block* Editor::hole_for(const Segment& range, std::uint64_t rank) {
   Pool& pool = pool_of(range);
   if (const auto above = pool.unmapped.upper_bound(range.address); above != pool.unmapped.begin()) {
     Block* hole = std::prev(above)->second;
-    if (hole->address == range.address || hole->origin == range.origin) return hole;
+    // Where the topmost hole ends is unknown, so an address inside it may be another reservation's.
+    const bool encloses = hole->above != nullptr && range.address < hole->end();
+    if (encloses || hole->address == range.address || hole->origin == range.origin) return hole;
   }
   return allocator_.add_reservation(pool, range.origin, rank);
 }
