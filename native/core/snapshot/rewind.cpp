@@ -95,12 +95,30 @@ std::vector<Segment> joined(Ranges<Range>& ranges) {
   return {whole.begin(), whole.end()};
 }
 
+// For each event, whether the next request for memory is a small one.
+std::vector<bool> leads_to_small(const std::vector<Event>& events) {
+  std::vector<bool> answers(events.size());
+  bool small = false;
+  for (std::size_t i = events.size(); i-- > 0;) {
+    if (events[i].what == Happening::Alloc || events[i].what == Happening::Oom) {
+      small = events[i].size <= torch::kSmallLimit;
+    }
+    answers[i] = small;
+  }
+  return answers;
+}
+
 // Divides the size of large pages. It starts from the default, since a few ranges alone could
 // suggest a multiple of the true size, which would tear one reservation apart.
-Bytes large_page_of(const std::vector<Segment>& segments) {
+Bytes large_page_of(const std::vector<Segment>& segments, const std::vector<Event>& events,
+                    const std::vector<bool>& serves_small) {
   Bytes page = torch::Settings{}.large_segment;
   for (const Segment& segment : segments) {
     if (segment.expandable && !segment.small) page = std::gcd(page, segment.size);
+  }
+  for (std::size_t i = 0; i < events.size(); ++i) {
+    if (events[i].what == Happening::SegmentMap && !serves_small[i])
+      page = std::gcd(page, events[i].size);
   }
   return page;
 }
@@ -108,18 +126,10 @@ Bytes large_page_of(const std::vector<Segment>& segments) {
 // A pool's expandable ranges share one reservation, if their pages line up. It begins at the lowest
 // address that is seen in use before the pool gives back all its pages, and the reservation too.
 void find_origins(std::vector<Segment>& segments, const std::vector<Event>& events) {
-  if (std::none_of(segments.begin(), segments.end(), [](const Segment& s) { return s.expandable; }))
-    return;
-  Bytes page = large_page_of(segments);
-  bool small = false;
-  std::vector<bool> serves_small(events.size());
-  for (std::size_t i = events.size(); i-- > 0;) {
-    if (events[i].what == Happening::Alloc || events[i].what == Happening::Oom) {
-      small = events[i].size <= torch::kSmallLimit;
-    }
-    serves_small[i] = small;
-    if (events[i].what == Happening::SegmentMap && !small) page = std::gcd(page, events[i].size);
-  }
+  const auto expands = [](const Segment& segment) { return segment.expandable; };
+  if (std::none_of(segments.begin(), segments.end(), expands)) return;
+  const std::vector<bool> serves_small = leads_to_small(events);
+  const Bytes page = large_page_of(segments, events, serves_small);
 
   struct Reservation {
     Address origin = 0;
