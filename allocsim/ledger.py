@@ -94,6 +94,11 @@ class Peak:
     reserved: int
     committed: int
 
+    @classmethod
+    def from_peaks(cls, peaks: Any) -> Self:
+        """Take the figures from the core's record of them."""
+        return cls(peaks.allocated, peaks.usage.reserved, peaks.committed)
+
 
 @dataclass(frozen=True)
 class Range:

@@ -163,8 +163,7 @@ class Simulator:
 
     @property
     def peak(self) -> Peak:
-        peaks = self._allocator.peaks()
-        return Peak(peaks.allocated, peaks.usage.reserved, peaks.committed)
+        return Peak.from_peaks(self._allocator.peaks())
 
     @property
     def memory_stats(self) -> dict[str, int]:

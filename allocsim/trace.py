@@ -87,6 +87,12 @@ class Recording:
     forced_completions: int
     """How many delayed frees a retry waited for."""
 
+    @property
+    def releases(self) -> Rows:
+        """The calls that gave memory back."""
+        giving_back = (_core.Action.RELEASE, _core.Action.UNMAP)
+        return self.calls[np.isin(self.calls["action"], giving_back)]
+
 
 @dataclass(frozen=True, eq=False)
 class DeviceTrace:

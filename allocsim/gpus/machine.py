@@ -53,7 +53,7 @@ class Machine:
         gpu = self.gpu
         if gpu is None or self.capacity != gpu.room:
             return False
-        return committed > gpu.total - gpu.context.high
+        return committed > gpu.least_room
 
     def rules(self) -> _core.DriverRules:
         values = {name: figure.value for name, figure in self.driver_figures.items()}

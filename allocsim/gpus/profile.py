@@ -54,6 +54,14 @@ class Gpu:
         """What is left for allocations, with the expected context."""
         return self.total - self.context.expected
 
+    @property
+    def least_room(self) -> int:
+        return self.total - self.context.high
+
+    @property
+    def most_room(self) -> int:
+        return self.total - self.context.low
+
     def to_dict(self) -> dict[str, Any]:
         sections = {
             section: {name: asdict(figure) for name, figure in figures.items()}

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from allocsim import _core
 from allocsim.gpus import Machine
 from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
@@ -143,7 +141,7 @@ def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
     machine, gpu = what_if.machine, what_if.machine.gpu
     if gpu is None or not what_if.model.limit(machine) == machine.capacity == gpu.room:
         return
-    least, most = gpu.total - gpu.context.high, gpu.total - gpu.context.low
+    least, most = gpu.least_room, gpu.most_room
     bounds = (
         f"The card's room is {format_size(least)} to {format_size(most)}, depending on the context"
     )
@@ -174,9 +172,7 @@ def about_no_limit(trace: Trace, part: DeviceTrace) -> Iterator[str]:
     """For a what-if that has no capacity, although the recording clearly had one."""
     if part.recording is None:
         return
-    calls = part.recording.calls
-    releases = calls[np.isin(calls["action"], (_core.Action.RELEASE, _core.Action.UNMAP))]
-    if Op.ALLOC in part.requests["op"][releases["request"]]:
+    if Op.ALLOC in part.requests["op"][part.recording.releases["request"]]:
         yield (
             "The recorded allocator had to make room, and this what-if has no limit, so their "
             "peaks can't be compared. Give --gpu or --capacity."

@@ -63,8 +63,7 @@ def hides_pools(trace: Trace, part: DeviceTrace) -> bool:
     """Whether a segment that was released may have been a private pool's, unbeknown to us."""
     if part.recording is None or trace.events_name_pools:
         return False
-    actions = part.recording.calls["action"]
-    return _core.Action.RELEASE in actions or _core.Action.UNMAP in actions
+    return len(part.recording.releases) > 0
 
 
 def leaves_unknowns(trace: Trace, part: DeviceTrace) -> bool:

@@ -83,7 +83,7 @@ class _Job:
             return None
         done = Reproduction.run(self.part, recording, self.model, self.machine)
         # A recording that was made on this very card shows that its context was small enough.
-        if gpu is not None and done.outcome.peaks.committed > gpu.total - gpu.context.low:
+        if gpu is not None and done.outcome.peaks.committed > gpu.most_room:
             return None
         room = room_at_failure(self.trace, self.part)
         doubts = (
@@ -159,7 +159,7 @@ class _Job:
             what_if=what_if,
             capacity=self.machine.capacity,
             is_tight=self.machine.is_near_limit(peaks.committed),
-            peak=Peak(peaks.allocated, peaks.usage.reserved, peaks.committed),
+            peak=Peak.from_peaks(peaks),
             nvidia_smi=self.machine.nvidia_smi(peaks.committed),
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
