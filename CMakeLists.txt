@@ -31,6 +31,17 @@ if(ALLOCSIM_PYTHON)
   install(TARGETS _core LIBRARY DESTINATION allocsim)
 endif()
 
+# One library stands in for all of NVIDIA's.
+if(ALLOCSIM_PYTHON AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  file(GLOB virtual_sources CONFIGURE_DEPENDS native/virtual/*.cpp)
+  add_library(virtual_gpu SHARED ${virtual_sources})
+  target_compile_options(virtual_gpu PRIVATE -Wall -Wextra -Wconversion -Wshadow)
+  target_link_libraries(virtual_gpu PRIVATE allocsim_core ${CMAKE_DL_LIBS})
+  # Its calls to its own entry points must not reach another library's of the same name.
+  target_link_options(virtual_gpu PRIVATE -Wl,-Bsymbolic)
+  install(TARGETS virtual_gpu LIBRARY DESTINATION allocsim)
+endif()
+
 if(ALLOCSIM_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(core_tests ${test_sources})

@@ -1,6 +1,8 @@
 """Replay GPU allocation traces through exact models of the allocator and the driver."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING, Any
 
 # Python started in a clone finds these sources first, and the compiled core is in the install.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -14,9 +16,34 @@ from allocsim.simulator import Block, Pool, Simulator
 from allocsim.trace import Op, Trace
 from allocsim.verification import Verification, verify
 
+if TYPE_CHECKING:
+    from allocsim.fitting import Fit, fit
+    from allocsim.probing import footprint, probe
+    from allocsim.readings import Readings
+    from allocsim.recorder import record, record_command
+
+# Imported on first use, so that a replay doesn't wait for them.
+_HOMES = {
+    "Fit": "fitting",
+    "fit": "fitting",
+    "footprint": "probing",
+    "probe": "probing",
+    "Readings": "readings",
+    "record": "recorder",
+    "record_command": "recorder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'allocsim' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"allocsim.{_HOMES[name]}"), name)
+
+
 __all__ = [
     "Block",
     "DeviceResult",
+    "Fit",
     "Gpu",
     "InputError",
     "Ledger",
@@ -26,14 +53,20 @@ __all__ = [
     "Peak",
     "Pool",
     "Range",
+    "Readings",
     "Result",
     "Simulator",
     "Timeline",
     "Trace",
     "Verification",
     "find_gpu",
+    "fit",
+    "footprint",
     "known_gpus",
     "load",
+    "probe",
+    "record",
+    "record_command",
     "replay",
     "verify",
 ]

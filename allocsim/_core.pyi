@@ -95,6 +95,17 @@ class Allocator:
 class DirectAllocator(Allocator):
     def __init__(self, driver: Driver, alignment: int, /) -> None: ...
 
+class CupyPool(Allocator):
+    def __init__(self, driver: Driver, limit: int, /) -> None: ...
+
+class StreamOrderedSettings:
+    def __init__(
+        self, *, alignment: int, step: int, release_threshold: int, live_limit: int
+    ) -> None: ...
+
+class StreamOrderedPool(Allocator):
+    def __init__(self, driver: Driver, settings: StreamOrderedSettings, /) -> None: ...
+
 class TorchSettings:
     max_split: int
     oversize_slack: int

@@ -3,6 +3,10 @@
 import operator
 import re
 from decimal import Decimal
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from allocsim._core import LARGEST_BLOCK
 from allocsim.errors import InputError
@@ -11,6 +15,7 @@ from allocsim.text import quote
 KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 Size = float | str
 """A whole number of bytes, or text with a unit."""
+Sizes = TypeVar("Sizes", int, NDArray[np.int64])
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -91,6 +96,11 @@ def _in_range(size: int, text: str) -> int:
         limit = f"{LARGEST_BLOCK // TiB} TiB"
         raise InputError(f"the size {quote(text)} is absurd: no GPU can address more than {limit}")
     return size
+
+
+def round_up(size: Sizes, step: int) -> Sizes:
+    """For one size, or for an array of them."""
+    return (size + step - 1) // step * step
 
 
 def format_size(size: int) -> str:

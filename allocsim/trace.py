@@ -95,6 +95,40 @@ class Recording:
 
 
 @dataclass(frozen=True, eq=False)
+class Totals:
+    """What the allocator held, from a log that gives totals and no segments."""
+
+    source: str
+    """A few words for a report."""
+    states: Rows
+    """At the start, and after each event."""
+    segment_calls: Rows
+    """The cudaMalloc and cudaFree calls that the totals imply, as requests."""
+    retries: int
+    free_at_failure: int | None
+    """What the device had free at the first OOM."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a trace says of the GPU that it was recorded on."""
+
+    name: str
+    total: int
+    nvidia_smi: int | None = None
+    """The most that NVML read for the process."""
+    is_whole_cards_change: bool = False
+    """NVML gave no figure for the process, so the readings include what others did meanwhile."""
+    context: int | None = None
+    """What the process held outside its allocator at the end."""
+    room: int | None = None
+    """What the allocator could have reserved at the end."""
+    memory_fraction: float = 1.0
+    """What the program passed to ``set_per_process_memory_fraction()``."""
+    is_virtual: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class DeviceTrace:
     """What the program did on one GPU."""
 
@@ -105,6 +139,12 @@ class DeviceTrace:
     """By number. Pool 0 is the default one, and the rest are private."""
     start: Start = field(default_factory=Start)
     recording: Recording | None = None
+    totals: Totals | None = None
+    card: Card | None = None
+    has_every_empty_cache: bool = False
+    """Also those calls that released nothing."""
+    doubts: tuple[str, ...] = ()
+    """What the reader had to assume."""
     block_names: Sequence[str] = ()
     """The ids that a plain trace gave its blocks."""
     measured_deltas: Sequence[int | None] = ()
@@ -117,6 +157,12 @@ class DeviceTrace:
 
     def count(self, op: Op) -> int:
         return int(self.op_counts[op])
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """As asked for, of every block."""
+        allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
+        return np.concatenate([self.start.blocks["requested"], allocated])
 
     @cached_property
     def peak_requested(self) -> int:
@@ -137,8 +183,10 @@ class Trace:
     stacks: Stacks = field(default_factory=Stacks)
     streams: Sequence[str] = ("0",)
     """Each stream's name in the file, by number."""
+    allocator: str = "torch"
+    """The model of the allocator that served it, or that it gets by default."""
     torch: str | None = None
-    """The newest release of PyTorch that could have written the file."""
+    """The release of PyTorch, or else the newest that could have written the file."""
     conf: str = ""
     """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
     conf_is_guess: bool = False

@@ -9,7 +9,7 @@ from allocsim.errors import InputError
 from allocsim.gpus import Machine
 from allocsim.readers import TraceOrPath, as_trace
 from allocsim.replaying import assumptions
-from allocsim.replaying.recorded import Reproduction, recorded_model
+from allocsim.replaying.recorded import Reproduction, as_run, recorded_model
 from allocsim.sizes import format_size
 from allocsim.trace import DeviceTrace, Frame, Op, Trace
 
@@ -86,6 +86,10 @@ def verify(
     they do for ``replay``.
     """
     trace = as_trace(trace)
+    if any(part.recording is None for part in trace.devices):
+        raise InputError(
+            "this trace has no recorded segments to verify against; that takes a PyTorch snapshot"
+        )
     model = recorded_model(trace, conf, torch)
     notes = tuple(assumptions.about_settings(trace)) if conf is None else ()
     parts = sorted(trace.select(device), key=lambda part: part.count(Op.ATTEMPT) == 0)
@@ -97,11 +101,8 @@ def verify(
 def _verify_device(
     trace: Trace, part: DeviceTrace, model: TorchModel, notes: tuple[str, ...]
 ) -> DeviceVerification:
-    if part.recording is None:
-        raise InputError(
-            "a plain trace has no recorded addresses to verify against; that takes a snapshot"
-        )
-    comparison = Reproduction.run(part, part.recording, model, Machine()).comparison
+    assert part.recording is not None
+    comparison = Reproduction.run(part, part.recording, as_run(model, part), Machine()).comparison
     if part.start.reserved and len(part.requests):
         notes += (
             f"The recording began with {format_size(part.start.reserved)} already reserved. That "

@@ -1,9 +1,15 @@
+import os
 import pickle
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 import allocsim
+from allocsim.virtual import LIBRARY, virtual_card
+from tests.support.cards import REROUTING, card_with
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
@@ -40,3 +46,36 @@ def refusal(load):
         return str(caught.value)
 
     return message
+
+
+@pytest.fixture
+def command_line(pytestconfig):
+    """Runs allocsim. Gives what it printed, or with a status of 2 its message."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "allocsim", *map(str, arguments)]
+        done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, **options)
+        assert done.returncode == status, done.stderr
+        assert (done.stdout if status == 2 else done.stderr) == b""
+        return (done.stderr if status == 2 else done.stdout).decode()
+
+    return run
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    """Gives the processes that the test starts a virtual GPU.
+
+    With `rerouted`, CuPy and cuda-python's runtime reach it too.
+    """
+    if not LIBRARY.exists():
+        pytest.skip("the virtual GPU runs on Linux only")
+    with ExitStack() as cards:
+
+        def plug(gpu=None, rerouted=False):
+            for name, value in cards.enter_context(virtual_card(gpu or card_with())).items():
+                monkeypatch.setenv(name, value)
+            if rerouted:
+                monkeypatch.setenv("PYTHONPATH", REROUTING, prepend=os.pathsep)
+
+        yield plug

@@ -2,8 +2,11 @@
 
 Opt-in: ALLOCSIM_CORPUS names a folder. Its real/ holds snapshots from real GPUs. Its paired/ holds
 recordings, and JSON files with the real allocator's answers under other settings.
+Its profiler/ holds gzipped traces from torch.profiler, and its lifetimes/ holds tables.
 """
 
+import csv
+import gzip
 import json
 import os
 from pathlib import Path
@@ -52,3 +55,24 @@ def test_the_wrong_settings_fail(path, pairing):
     ):
         is_right = conf == pairing["recordings"][path.name]["conf"]
         assert allocsim.verify(trace, conf=conf).exact == is_right, conf
+
+
+@pytest.mark.parametrize("path", sorted(CORPUS.glob("profiler/*")), ids=lambda path: path.name)
+def test_profiler_traces_replay_to_their_totals(path):
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    on_gpu = [e["args"] for e in events if e.get("name") == "[memory]" and e["args"]["Device Type"]]
+    trace = allocsim.load(path)
+    as_recorded, what_if = allocsim.replay(trace).worst, allocsim.replay(trace, conf="").worst
+    if "Total Allocated" not in on_gpu[0]:
+        assert any("no totals" in line for line in as_recorded.assumptions)
+        return
+    allocated, reserved = (max(e[f"Total {x}"] for e in on_gpu) for x in ("Allocated", "Reserved"))
+    assert (as_recorded.peak.allocated, as_recorded.peak.reserved) == (allocated, reserved)
+    assert what_if.peak.allocated == pytest.approx(allocated, rel=0.02)
+
+
+@pytest.mark.parametrize("path", sorted(CORPUS.glob("lifetimes/*")), ids=lambda path: path.name)
+def test_lifetime_tables_keep_their_peak(path):
+    rows = [list(map(int, row)) for row in list(csv.reader(path.read_text().splitlines()))[1:]]
+    peak = max(sum(r[3] for r in rows if r[1] <= time < r[2]) for _, time, _, _ in rows)
+    assert allocsim.replay(path).worst.timeline.requested.max() == peak

@@ -83,7 +83,7 @@ def test_the_ages_of_starting_segments_are_inferred_and_must_be_consistent(load,
 
 
 def test_a_plain_trace_has_nothing_to_verify_against(load):
-    with pytest.raises(allocsim.InputError, match="no recorded addresses"):
+    with pytest.raises(allocsim.InputError, match="no recorded segments"):
         allocsim.verify(load("op,id,size\nalloc,a,1"))
 
 

@@ -14,6 +14,10 @@ class Model(Protocol):
     def name(self) -> str:
         """Its key in ``MODELS``."""
 
+    @property
+    def ties(self) -> str:
+        """Why a trace can't settle the ties that its allocator counts, as a sentence's start."""
+
     def describe(self) -> str:
         """A few words for a report."""
 

@@ -1,10 +1,11 @@
 """PyTorch's caching allocator, under one release's rules and one set of settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from allocsim import _core
 from allocsim.allocators.torch_conf import Conf, parse_conf
-from allocsim.allocators.torch_release import NEWEST, Release, parse_release
+from allocsim.allocators.torch_release import Release, release_or_newest
 from allocsim.errors import InputError
 from allocsim.gpus import Machine
 from allocsim.trace import DeviceTrace, Op
@@ -17,14 +18,21 @@ class TorchModel:
     text: str = field(compare=False)
     """The settings as they were written."""
     name: str = "torch"
+    ties: str = "Before torch 2.12 the driver's addresses break ties"
 
     @classmethod
     def configure(cls, conf: str | None, torch: str | None) -> "TorchModel":
-        release = NEWEST if torch is None else parse_release(torch)
+        release = release_or_newest(torch)
         parsed = parse_conf(conf or "", release)
         if parsed.backend != "native":
-            raise InputError(f"allocsim has no model of backend:{parsed.backend}")
+            raise InputError(
+                f"a snapshot can't come from backend:{parsed.backend}, which records none"
+            )
         return cls(parsed, release, (conf or "").strip())
+
+    def with_program_fraction(self, fraction: float) -> Self:
+        """A call to ``set_per_process_memory_fraction()`` overrides the settings."""
+        return replace(self, conf=replace(self.conf, memory_fraction=fraction))
 
     def describe(self) -> str:
         return f"torch {self.release}, {self.text or 'default settings'}"
@@ -56,9 +64,7 @@ class TorchModel:
         return _core.CachingAllocator(driver, self.settings())
 
     def limit(self, machine: Machine) -> int | None:
-        if machine.capacity is None or machine.total is None:
-            return None
-        return min(machine.capacity, round(self.conf.memory_fraction * machine.total))
+        return machine.share_of_room(self.conf.memory_fraction)
 
     def doubts(self, machine: Machine, part: DeviceTrace) -> list[str]:
         doubts = []
@@ -67,7 +73,7 @@ class TorchModel:
         if self.conf.collection_threshold and self.conf.memory_fraction == 1:
             doubts.append(
                 "Garbage collection needs a memory fraction below 1, so it never ran here. "
-                "A call to set_per_process_memory_fraction() would not show in the trace."
+                "Only 'allocsim record' notes a call to set_per_process_memory_fraction()."
             )
         if (
             self.conf.reuse_in_capture

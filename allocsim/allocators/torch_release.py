@@ -30,3 +30,7 @@ def parse_release(text: str) -> Release:
     if release != OLDEST and not Release(2, 0) <= release <= NEWEST:
         raise InputError(f"there are rules for torch {OLDEST} to {NEWEST}, and not for {release}")
     return release
+
+
+def release_or_newest(text: str | None) -> Release:
+    return NEWEST if text is None else parse_release(text)

@@ -2,14 +2,16 @@
 
 import json
 import sys
-from argparse import ArgumentParser
-from collections.abc import Iterable
+from argparse import REMAINDER, ArgumentParser, Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from allocsim.errors import InputError
 from allocsim.readers import load
 from allocsim.sizes import MiB
+from allocsim.text import printable
 from allocsim.trace import Trace
 
 _SLOW_TO_READ = 4 * MiB
@@ -17,7 +19,7 @@ _SLOW_TO_READ = 4 * MiB
 
 def add_trace_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="a PyTorch snapshot or a plain CSV, gzipped or not")
+    add("trace", metavar="TRACE", help="a snapshot, a recording, a profiler trace or a CSV")
     add(
         "--conf",
         metavar="TEXT",
@@ -32,16 +34,43 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
     add("--device", metavar="N", type=int, help="only this GPU of the trace")
 
 
-def load_with_progress(path: str) -> Trace:
-    if not (sys.stderr.isatty() and _is_large(Path(path))):
-        return load(path)
+def add_command_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("command", metavar="-- COMMAND...", nargs=REMAINDER, help="what to run")
+
+
+def command_of(arguments: Namespace) -> list[str]:
+    words: list[str] = arguments.command
+    return words[1:] if words[:1] == ["--"] else words
+
+
+def child_output(arguments: Namespace) -> int | None:
+    """With --json, standard output is for that alone."""
+    return sys.stderr.fileno() if arguments.json else None
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function that takes what is under way, how much is done, and the total."""
+    if not sys.stderr.isatty():
+        yield lambda *_: None
+        return
     # Imported here, since a small replay should not wait for it.
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task("Reading")
-        return load(path, lambda done, size: progress.update(task, completed=done, total=size))
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda what, done, total: bar.update(
+            task, description=escape(f"{title} {printable(what)}"), completed=done, total=total
+        )
+
+
+def load_with_progress(path: str) -> Trace:
+    if not _is_large(Path(path)):
+        return load(path)
+    with progress_bar("Reading") as progress:
+        return load(path, lambda done, size: progress("", done, size))
 
 
 def _is_large(path: Path) -> bool:

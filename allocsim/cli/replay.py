@@ -37,8 +37,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--allocator",
         metavar="|".join(MODELS),
-        default="torch",
-        help="'none' replays plain cudaMalloc calls (default: torch)",
+        help="PyTorch's, CuPy's, cudaMallocAsync's, or plain cudaMalloc calls; left out, the one "
+        "that served the trace, or else torch",
     )
     add("--events", action="store_true", help="also print what each call cost")
 

@@ -3,11 +3,12 @@
 import difflib
 import os
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from allocsim.errors import InputError
-from allocsim.gpus.profile import Gpu, parse_profile
+from allocsim.gpus.profile import Figure, Gpu, driver_family, parse_profile
 from allocsim.sizes import MiB
 from allocsim.text import decode, quote
 
@@ -16,13 +17,14 @@ GpuOrName = Gpu | str | os.PathLike[str]
 _CARDS = Path(__file__).with_name("cards")
 _BRANDING = re.compile(r"nvidia|tesla|geforce|rtx|[^a-z0-9]")
 _LARGEST_PROFILE = MiB
+_SAME_SIZE = 0.08  # Error correction and the driver's reserve move a card's total by some per cent.
 
 
 @cache
 def known_gpus() -> tuple[Gpu, ...]:
     """Every shipped profile, smallest card first."""
     gpus = (parse_profile(path.read_text("utf-8")) for path in _CARDS.glob("*.toml"))
-    return tuple(sorted(gpus, key=lambda gpu: (gpu.total, gpu.name)))
+    return tuple(sorted(gpus, key=lambda gpu: (gpu.total or 0, gpu.name)))
 
 
 def find_gpu(gpu: GpuOrName) -> Gpu:
@@ -47,6 +49,18 @@ def find_gpu(gpu: GpuOrName) -> Gpu:
         f"no profile for the card {quote(name)}.{hint} 'allocsim gpus' lists the known cards; "
         "for another, give its capacity or a profile of your own"
     )
+
+
+def profile_of(name: str, total: int, context: int | None) -> Gpu:
+    """For a card that a trace names: the shipped profile with the trace's own total, if there is
+    one of about that size. A MIG slice or another make gets only what the trace gives."""
+    size = {"cuda_total": Figure(total, "measured", "the trace")}
+    for card in known_gpus():
+        if _key(name) in _keys(card) and abs(total - (card.total or 0)) < _SAME_SIZE * total:
+            return replace(card, figures={**card.figures, "card": {**card.figures["card"], **size}})
+    measured = Figure(context, "measured", "the trace")
+    bounds = dict.fromkeys(("low", "expected", "high"), measured) if context else {}
+    return Gpu(name, (), {"card": size, "context": bounds, "driver": driver_family("modern")})
 
 
 def _key(name: str) -> str:

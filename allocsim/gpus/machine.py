@@ -1,13 +1,20 @@
 """The card that a replay runs on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from allocsim import _core
 from allocsim.errors import InputError
-from allocsim.gpus.catalog import GpuOrName, find_gpu
+from allocsim.gpus.catalog import GpuOrName, find_gpu, profile_of
 from allocsim.gpus.profile import Figures, Gpu, driver_family
 from allocsim.ledger import Range
 from allocsim.sizes import Size, parse_size
+
+_SMALL_RULES = ("class_limits", "placement", "release_empty_chunks", "reuse_tails")
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,8 @@ class Machine:
     capacity: int | None = None
     """The room for allocations. None means no limit."""
     addresses_reversed: bool = False
+    is_recorded: bool = False
+    """It is the card that the trace names, and not one that was asked for."""
 
     @classmethod
     def choose(cls, gpu: GpuOrName | None, capacity: Size | None) -> "Machine":
@@ -32,10 +41,25 @@ class Machine:
             raise InputError("capacity: it must be above 0")
         return cls(profile, room)
 
+    @classmethod
+    def as_recorded(cls, name: str, total: int, context: int | None, room: int | None) -> "Machine":
+        profile = profile_of(name, total, context)
+        return cls(profile, room or profile.room, is_recorded=True)
+
     @property
     def total(self) -> int | None:
         """The card's size, of which a memory fraction is taken."""
-        return max(self.gpu.total, self.capacity or 0) if self.gpu else self.capacity
+        return max((self.gpu and self.gpu.total) or 0, self.capacity or 0) or None
+
+    @property
+    def rooms(self) -> Range | None:
+        """The bounds of the capacity, where it comes from a context that is only estimated."""
+        return self.gpu.rooms if self.gpu and self.capacity == self.gpu.room else None
+
+    def share_of_room(self, memory_fraction: float) -> int | None:
+        if self.capacity is None or self.total is None:
+            return None
+        return min(self.capacity, round(memory_fraction * self.total))
 
     @property
     def driver_figures(self) -> Figures:
@@ -46,22 +70,40 @@ class Machine:
 
     def nvidia_smi(self, committed: int) -> Range | None:
         """This process's row in nvidia-smi, if the card is known."""
-        return self.gpu.context.plus(committed) if self.gpu else None
+        return self.gpu.context.plus(committed) if self.gpu and self.gpu.context else None
 
     def is_near_limit(self, committed: int) -> bool:
         """Whether it depends on the context, which is an estimate, that so much fits the card."""
-        gpu = self.gpu
-        if gpu is None or self.capacity != gpu.room:
-            return False
-        return committed > gpu.least_room
+        return self.rooms is not None and committed > self.rooms.low
+
+    def doubts_about(self, sizes: NDArray[np.int64]) -> list[str]:
+        """What is uncertain in the cost of passing these sizes to cudaMalloc."""
+        figures = self.driver_figures
+        any_small = (sizes <= figures["small_limit"].value).any()
+        if any_small and any(figures[rule].standing == "inferred" for rule in _SMALL_RULES):
+            return ["How the driver packs small allocations into its chunks is partly a guess."]
+        return []
 
     def rules(self) -> _core.DriverRules:
         values = {name: figure.value for name, figure in self.driver_figures.items()}
-        values["placement"] = _core.Placement[values["placement"].upper()]
-        falling = (values.pop("addresses") == "falling") != self.addresses_reversed
-        return _core.DriverRules(**values, falling_addresses=falling)
+        return core_rules(values, self.addresses_reversed)
 
     def new_driver(self) -> _core.Driver:
         return _core.Driver(
             self.rules(), self.capacity or _core.UNLIMITED, self.total or _core.UNLIMITED
         )
+
+
+def core_rules(values: Mapping[str, Any], addresses_reversed: bool = False) -> _core.DriverRules:
+    """From the values of a profile's ``[driver]``."""
+    return _core.DriverRules(
+        alignment=values["alignment"],
+        small_limit=values["small_limit"],
+        chunk=values["chunk"],
+        page=values["page"],
+        class_limits=values["class_limits"],
+        placement=_core.Placement[values["placement"].upper()],
+        release_empty_chunks=values["release_empty_chunks"],
+        reuse_tails=values["reuse_tails"],
+        falling_addresses=(values["addresses"] == "falling") != addresses_reversed,
+    )

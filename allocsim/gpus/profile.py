@@ -1,5 +1,6 @@
 """A Gpu profile, and its TOML file. docs/gpus.md describes the format."""
 
+import json
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -7,10 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from allocsim._core import UNLIMITED
 from allocsim.errors import InputError
 from allocsim.ledger import Range
 from allocsim.sizes import GiB, parse_size
-from allocsim.text import quote
+from allocsim.text import printable, quote
 
 FORMAT = 1
 STANDINGS = ("measured", "public", "inferred")
@@ -40,27 +42,29 @@ class Gpu:
     """By section (``card``, ``context``, ``driver``) and by name."""
 
     @property
-    def total(self) -> int:
-        """The card's size as CUDA reports it."""
-        return int(self.figures["card"]["cuda_total"].value)
+    def total(self) -> int | None:
+        """The card's size as CUDA reports it. A profile may hold the driver's rules alone."""
+        figure = self.figures["card"].get("cuda_total")
+        return int(figure.value) if figure else None
 
     @property
-    def context(self) -> Range:
+    def context(self) -> Range | None:
         """What the CUDA context and the libraries take."""
-        return Range(**{name: figure.value for name, figure in self.figures["context"].items()})
+        figures = self.figures["context"]
+        return Range(**{name: f.value for name, f in figures.items()}) if figures else None
 
     @property
-    def room(self) -> int:
-        """What is left for allocations, with the expected context."""
-        return self.total - self.context.expected
+    def rooms(self) -> Range | None:
+        """What is left for allocations, across the context's range."""
+        total, context = self.total, self.context or Range(0, 0, 0)
+        if total is None:
+            return None
+        return Range(total - context.high, total - context.expected, total - context.low)
 
     @property
-    def least_room(self) -> int:
-        return self.total - self.context.high
-
-    @property
-    def most_room(self) -> int:
-        return self.total - self.context.low
+    def room(self) -> int | None:
+        """What is left with the expected context."""
+        return self.rooms.expected if self.rooms else None
 
     def to_dict(self) -> dict[str, Any]:
         sections = {
@@ -125,6 +129,7 @@ _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "release_empty_chunks": _flag,
         "reuse_tails": _flag,
         "addresses": _one_of("falling", "rising"),
+        "pool_step": _step,
     },
 }
 _REQUIRED = {"card": ("cuda_total",), "context": ("low", "expected", "high")}
@@ -154,6 +159,24 @@ def parse_profile(text: str) -> Gpu:
     return gpu
 
 
+def format_profile(gpu: Gpu) -> str:
+    """The text that ``parse_profile`` reads."""
+    lines = [f"format = {FORMAT}", f"name = {_toml(gpu.name)}"]
+    if gpu.aliases:
+        lines.append(f"aliases = {_toml(gpu.aliases)}")
+    for section, figures in gpu.figures.items():
+        lines += ("", f"[{section}]") if figures else ()
+        for name, figure in figures.items():
+            cells = (f"{key} = {_toml(value)}" for key, value in asdict(figure).items())
+            lines.append(f"{name} = {{ {', '.join(cells)} }}")
+    return "\n".join(lines) + "\n"
+
+
+def _toml(value: object) -> str:
+    # JSON writes numbers, lists and printable text as TOML does.
+    return json.dumps(printable(value) if isinstance(value, str) else value, ensure_ascii=False)
+
+
 @cache
 def driver_family(name: str) -> Figures:
     """The rules that a generation of cards shares."""
@@ -177,7 +200,7 @@ def _refuse_unknown(table: Mapping[str, Any], known: Any, place: str) -> None:
 def _figures(section: str, table: Any) -> Figures:
     checks = _SECTIONS[section]
     _refuse_unknown(_checked(section, _table, table), checks, f"[{section}]: ")
-    for name in _REQUIRED.get(section, ()):
+    for name in _REQUIRED.get(section, ()) if table else ():
         if name not in table:
             raise InputError(f"{section}.{name} is missing")
     figures = {}
@@ -194,8 +217,10 @@ def _figures(section: str, table: Any) -> Figures:
 
 
 def _check_consistency(gpu: Gpu) -> None:
-    context = gpu.context
-    if not context.low <= context.expected <= context.high < gpu.total:
+    context, total = gpu.context, gpu.total
+    if total == 0:
+        raise InputError("card.cuda_total: it must be above 0")
+    if context and not context.low <= context.expected <= context.high < (total or UNLIMITED):
         raise InputError(
             "context: low, expected, high and the card's total must rise in that order"
         )
@@ -204,3 +229,5 @@ def _check_consistency(gpu: Gpu) -> None:
         raise InputError("driver.small_limit: a small allocation must fit in one chunk")
     if driver["chunk"] % driver["alignment"] or driver["page"] % driver["alignment"]:
         raise InputError("driver.alignment: it must divide both the chunk and the page")
+    if driver["pool_step"] % driver["alignment"]:
+        raise InputError("driver.alignment: it must divide the pool's step")

@@ -3,11 +3,15 @@
 import os
 
 from allocsim.errors import InputError
-from allocsim.readers import foreign, plain_csv, snapshot
-from allocsim.readers.source import Progress, open_source
+from allocsim.readers import foreign, json_file, snapshot
+from allocsim.readers.lifetimes import Lifetimes
+from allocsim.readers.plain_csv import PlainTrace
+from allocsim.readers.rmm_log import RmmLog
+from allocsim.readers.source import Progress, Source, open_source
+from allocsim.readers.table import read_table
 from allocsim.trace import Trace
 
-__all__ = ["Progress", "TraceOrPath", "as_trace", "load"]
+__all__ = ["Progress", "TraceOrPath", "as_trace", "load", "read_trace"]
 
 TraceOrPath = Trace | str | os.PathLike[str]
 
@@ -15,22 +19,30 @@ TraceOrPath = Trace | str | os.PathLike[str]
 _READERS = (
     (foreign.recognises, foreign.refuse),
     (snapshot.is_pickle, snapshot.read_pickle),
-    (snapshot.is_json, snapshot.read_json),
-    (plain_csv.recognises, plain_csv.read),
+    (json_file.recognises, json_file.read),
 )
+# Text has no signature, so what is left is told apart by its header.
+_TABLES = (PlainTrace, Lifetimes, RmmLog)
 
 
 def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
-    """Read a PyTorch snapshot (pickle or JSON) or a plain CSV trace, gzipped or not.
+    """Read a trace in any of the formats of docs/formats.md, gzipped or not.
 
     ``progress`` is called now and then with the bytes read so far and the file's size.
     Raises InputError, naming the cause and the place, for a file that can't be used.
     """
     try:
         with open_source(path, progress) as source:
-            return next(read for knows, read in _READERS if knows(source.head))(source)
+            return read_trace(source)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from None
+
+
+def read_trace(source: Source) -> Trace:
+    for recognises, read in _READERS:
+        if recognises(source.head):
+            return read(source)
+    return read_table(source, _TABLES)
 
 
 def as_trace(trace: TraceOrPath) -> Trace:

@@ -52,8 +52,8 @@ def refuse_code(name: str) -> NoReturn:
 
 def refuse_data(kind: str, keys: Collection[str]) -> NoReturn:
     """Refuse plain data that lacks a snapshot's keys."""
-    if "traceEvents" in keys:
-        raise InputError(f"this is a profiler trace, {_NOT_A_TRACE}")
+    if "experiments" in keys:
+        raise InputError("these are the probe's readings; 'allocsim fit' makes a profile of them")
     if not _CHECKPOINT_KEYS.isdisjoint(keys):
         raise InputError(_CHECKPOINT)
     raise InputError(f"this is {_NOT_A_TRACE}: it holds {kind}, with no 'segments'")

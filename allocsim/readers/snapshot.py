@@ -1,10 +1,10 @@
 """PyTorch's memory snapshots. The core does the reading; this dates the file and wraps its rows."""
 
 import io
-import json
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from allocsim import _core
 from allocsim.errors import InputError, PickleNeedsCodeError
 from allocsim.readers import foreign
+from allocsim.readers.notes import Notes, read_notes, with_notes
 from allocsim.readers.source import Source
 from allocsim.trace import DeviceTrace, Recording, Stacks, Start, Trace, layout
 
@@ -32,43 +33,23 @@ _RELEASE_BY_KEY = (
 # Without events, some releases look like an older one.
 _RELEASE_WITHOUT_EVENTS = {"2.9": "2.11", "2.7": "2.8", "2.1": "2.2"}
 _NEWEST = _RELEASE_BY_KEY[0][1]
+_NEWEST_KNOWN = tuple(map(int, _NEWEST.split(".")))
 
 
 def is_pickle(head: bytes) -> bool:
     return head.startswith(b"\x80")
 
 
-def is_json(head: bytes) -> bool:
-    # Nulls and marks are dropped for UTF-16, which PowerShell writes.
-    start = head.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
-    return re.match(rb'\{["}]|\[[\[\]{"]|[{\[]$', start) is not None
-
-
 def read_pickle(source: Source) -> Trace:
     return _read(source.read, source)
 
 
-def read_json(source: Source) -> Trace:
-    """Hand the same data to the core as a pickle, so that one reader knows the schema."""
-    frames: dict[tuple[object, ...], dict[str, Any]] = {}
-
-    def share_frames(record: dict[str, Any]) -> dict[str, Any]:
-        key = (record.get("filename"), record.get("name"), record.get("line"))
-        is_frame = len(record) == len(key) and tuple(map(type, key)) == (str, str, int)
-        return frames.setdefault(key, record) if is_frame else record
-
-    content = source.read_all(separators=b"[{,")
+def read_data(content: Any, source: Source) -> Trace:
+    """Hand parsed JSON to the core as a pickle, so that one reader knows the schema."""
     try:
-        data = pickle.dumps(json.loads(content, object_hook=share_frames))
-    except json.JSONDecodeError as error:
-        cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
-        problem = "the file is cut off: its JSON stops short" if cut else f"bad JSON ({error.msg})"
-        raise InputError(f"{problem} at line {error.lineno}, column {error.colno}") from None
+        data = pickle.dumps(content)
     except RecursionError:
         raise InputError("its JSON is nested far deeper than a snapshot's") from None
-    except ValueError as error:
-        raise InputError(f"bad JSON ({error})") from None
-    del content
     return _read(io.BytesIO(data).read, source)
 
 
@@ -82,7 +63,7 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
 
     devices = tuple(_device(number, rows) for number, rows in content["devices"].items())
     stacks, settings = content["stacks"], content["settings"]
-    return Trace(
+    trace = Trace(
         devices=devices,
         stacks=Stacks(
             strings=stacks["strings"],
@@ -95,6 +76,19 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
         conf=_conf(settings or {"expandable_segments": any(map(_expands, devices))}),
         conf_is_guess=not settings,
         events_name_pools=b"pool_id" in content["keys"],
+    )
+    return _with_notes(trace, read_notes(content["notes"])) if "notes" in content else trace
+
+
+def _with_notes(trace: Trace, notes: Notes) -> Trace:
+    release = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", notes.version)
+    is_known = release is not None and (2, 0) <= (int(release[1]), int(release[2])) <= _NEWEST_KNOWN
+    return replace(
+        trace,
+        devices=tuple(with_notes(part, notes) for part in trace.devices),
+        torch=release[0] if release and is_known else trace.torch,
+        conf=notes.conf if trace.conf_is_guess else trace.conf,
+        conf_is_guess=False,
     )
 
 

@@ -9,7 +9,7 @@ from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
 from allocsim.replaying.what_if import WhatIf
 from allocsim.sizes import format_size
 from allocsim.text import count_of
-from allocsim.trace import DeviceTrace, Op, Trace
+from allocsim.trace import DeviceTrace, Op, Totals, Trace, new_rows
 
 # A recording that filled less than this share of a card, and still retried, was short of room.
 _SAME_CARD_SHARE = 0.9
@@ -17,13 +17,18 @@ _SAME_CARD_SHARE = 0.9
 
 def about_settings(trace: Trace) -> Iterator[str]:
     if trace.conf_is_guess:
-        yield "The snapshot doesn't record its settings; those shown are assumed."
+        yield "The trace doesn't record its settings; those shown are assumed."
 
 
 def about_start(part: DeviceTrace) -> Iterator[str]:
     if part.start.reserved == 0:
         return
-    if len(part.requests) == 0:
+    if part.recording is None:
+        yield (
+            f"The log began late, with {format_size(part.start.reserved)} already allocated; "
+            "any earlier peak is unknown."
+        )
+    elif len(part.requests) == 0:
         yield "The snapshot has segments and no events, so it shows one moment and not the peak."
     else:
         yield (
@@ -35,21 +40,28 @@ def about_start(part: DeviceTrace) -> Iterator[str]:
 def about_recording(part: DeviceTrace, known: Reproduction | None) -> Iterator[str]:
     """What is in doubt however the recording is replayed."""
     yield from about_start(part)
-    if part.recording is None:
-        return
-    calls = part.recording.calls
+    yield from part.doubts
+    calls = part.recording.calls if part.recording else new_rows("call")
     settled = known.comparison.emptied_before if known else ()
     if guessed := len(set(calls["request"][calls["guessed"]].tolist()).difference(settled)):
         yield (
             f"The cause of {count_of(guessed, 'release')} of memory is unknown: "
             "a retry is assumed, and not empty_cache()."
         )
-    if len(part.recording.failures):
-        event = part.requests["event"][part.recording.failures[0]["request"]]
+    if part.count(Op.ATTEMPT):
+        event = part.requests["event"][part.requests["op"] == Op.ATTEMPT][0]
         yield (
             f"The recording ran out of memory at event {event:,}. What the program would have "
             "asked for after that OOM is unknown, so it may need more."
         )
+
+
+def about_totals(totals: Totals, machine: Machine) -> Iterator[str]:
+    at_start = totals.states[0]
+    if at_start["reserved"] > at_start["allocated"]:
+        yield "Idle memory in segments that are older than the log counts as stranded."
+    calls = totals.segment_calls
+    yield from machine.doubts_about(calls["size"][calls["op"] == Op.ALLOC])
 
 
 def about_unchecked_steps(comparison: _core.Comparison) -> Iterator[str]:
@@ -102,6 +114,10 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
     """What a what-if replay has to suppose about the program."""
     if start_was_rebuilt:
         yield "The starting blocks were allocated afresh, so earlier fragmentation is lost."
+    if part.count(Op.EMPTY_CACHE) > part.count(Op.BEGIN_CAPTURE):
+        is_recorded = part.recording is not None or part.totals is not None
+        if is_recorded and not part.has_every_empty_cache:
+            yield "An empty_cache() that released nothing leaves no event, and would be missed."
     if part.recording is None:
         return
     if part.count(Op.BEGIN_CAPTURE):
@@ -111,8 +127,6 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
         )
     elif len(part.pools) > 1:
         yield "A private pool lives until the recording shows its memory released."
-    if part.count(Op.EMPTY_CACHE) > part.count(Op.BEGIN_CAPTURE):
-        yield "An empty_cache() that released nothing leaves no event, and would be missed."
     if forced := part.recording.forced_completions:
         yield (
             f"A recorded retry cut short {count_of(forced, 'delayed free')}; "
@@ -122,7 +136,7 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
         yield "Delayed frees complete when they did in the recording; on a GPU their timing varies."
 
 
-def about_ties(ties: int, outcome: _core.Outcome, reversed_outcome: _core.Outcome) -> str:
+def about_ties(cause: str, outcome: _core.Outcome, reversed_outcome: _core.Outcome) -> str:
     reserved = reversed_outcome.peaks.usage.reserved
     if (outcome.failure is None) != (reversed_outcome.failure is None):
         effect = "the job fits" if outcome.failure else "the job runs out of memory"
@@ -130,18 +144,17 @@ def about_ties(ties: int, outcome: _core.Outcome, reversed_outcome: _core.Outcom
         effect = "peak reserved is the same"
     else:
         effect = f"peak reserved is {format_size(reserved)}"
-    return (
-        f"Before torch 2.12 the driver's addresses break ties ({ties:,} here). "
-        f"With their order reversed, {effect}."
-    )
+    return f"{cause} ({outcome.address_ties:,} here). With the addresses' order reversed, {effect}."
 
 
 def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
     """The room on a known card is an estimate, which matters when the job comes close to it."""
-    machine, gpu = what_if.machine, what_if.machine.gpu
-    if gpu is None or not what_if.model.limit(machine) == machine.capacity == gpu.room:
+    machine = what_if.machine
+    if machine.rooms is None or what_if.model.limit(machine) != machine.capacity:
         return
-    least, most = gpu.least_room, gpu.most_room
+    least, most = machine.rooms.low, machine.rooms.high
+    if least == most:
+        return
     bounds = (
         f"The card's room is {format_size(least)} to {format_size(most)}, depending on the context"
     )
@@ -159,9 +172,12 @@ def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
 def about_roomier_card(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
     """Retries keep the cache small, and there would be fewer on a card with more room."""
     gpu = machine.gpu
-    if gpu is None or outcome.failure or not outcome.counters["num_alloc_retries"]:
+    if gpu is None or gpu.room is None or machine.is_recorded or outcome.failure:
         return
-    if outcome.peaks.committed < _SAME_CARD_SHARE * gpu.room:
+    if (
+        outcome.counters["num_alloc_retries"]
+        and outcome.peaks.committed < _SAME_CARD_SHARE * gpu.room
+    ):
         yield (
             f"The recording had to retry, so it may have had less room than an empty {gpu.name}. "
             f"There it could reserve more: try --capacity {format_size(gpu.room).replace(' ', '')}."
@@ -170,9 +186,10 @@ def about_roomier_card(machine: Machine, outcome: _core.Outcome) -> Iterator[str
 
 def about_no_limit(trace: Trace, part: DeviceTrace) -> Iterator[str]:
     """For a what-if that has no capacity, although the recording clearly had one."""
-    if part.recording is None:
-        return
-    if Op.ALLOC in part.requests["op"][part.recording.releases["request"]]:
+    made_room = part.totals is not None and (part.totals.retries or part.count(Op.ATTEMPT))
+    if part.recording is not None:
+        made_room = Op.ALLOC in part.requests["op"][part.recording.releases["request"]]
+    if made_room:
         yield (
             "The recorded allocator had to make room, and this what-if has no limit, so their "
             "peaks can't be compared. Give --gpu or --capacity."

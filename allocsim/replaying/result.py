@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allocsim.allocators import Model
-from allocsim.gpus import Gpu
+from allocsim.gpus import Gpu, Machine
 from allocsim.ledger import Ledger, Peak, Range, Timeline
 from allocsim.trace import DeviceTrace, Op
 
@@ -56,13 +56,10 @@ class DeviceResult:
     device: int
     what_if: bool
     """False when this reproduces the recording."""
-    capacity: int | None
-    """The room for allocations that the replay had, or that the card would have."""
-    is_tight: bool
-    """It would overrun the card with the context at the top of its range."""
+    model: Model = field(repr=False)
+    """With any memory fraction that the program set on this GPU."""
+    machine: Machine = field(repr=False)
     peak: Peak
-    nvidia_smi: Range | None
-    """This process's row at the peak, if the card is known."""
     ledger: Ledger
     """At the peak of reserved memory, and then of allocated."""
     retries: int
@@ -73,6 +70,27 @@ class DeviceResult:
     """Counters under the names that ``torch.cuda.memory_stats()`` gives them."""
     trace: DeviceTrace = field(repr=False, compare=False)
     make_timeline: Callable[[], Timeline] = field(repr=False, compare=False)
+
+    @property
+    def capacity(self) -> int | None:
+        """The room for allocations that the replay had, or that the card would have."""
+        return self.machine.capacity
+
+    @property
+    def is_tight(self) -> bool:
+        """It would overrun the card with the context at the top of its range."""
+        return self.machine.is_near_limit(self.peak.committed)
+
+    @property
+    def nvidia_smi(self) -> Range | None:
+        """This process's predicted row at the peak, if the card is known."""
+        return self.machine.nvidia_smi(self.peak.committed)
+
+    @property
+    def measured_nvidia_smi(self) -> int | None:
+        """The most that NVML read for the process while it was recorded."""
+        card = self.trace.card
+        return card.nvidia_smi if card and not card.is_virtual else None
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -113,6 +131,7 @@ class DeviceResult:
             "capacity": self.capacity,
             "peak": asdict(self.peak),
             "nvidia_smi": self.nvidia_smi and asdict(self.nvidia_smi),
+            "measured_nvidia_smi": self.measured_nvidia_smi,
             "ledger": self.ledger.to_dict(),
             "retries": self.retries,
             "oom": oom and {"event": oom.event, "requested": oom.requested},
@@ -133,7 +152,11 @@ class Result:
     devices: tuple[DeviceResult, ...]
     """Those that failed first, and otherwise by number."""
     model: Model
-    gpu: Gpu | None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The card that was asked for, or else the one that the trace names."""
+        return self.worst.machine.gpu
 
     @property
     def fits(self) -> bool:

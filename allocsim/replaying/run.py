@@ -12,8 +12,10 @@ from allocsim.gpus import GpuOrName, Machine
 from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.readers import TraceOrPath, as_trace
 from allocsim.replaying import assumptions
+from allocsim.replaying.logged import Logged
 from allocsim.replaying.recorded import (
     Reproduction,
+    as_run,
     leaves_unknowns,
     recorded_model,
     room_at_failure,
@@ -21,7 +23,7 @@ from allocsim.replaying.recorded import (
 from allocsim.replaying.result import DeviceResult, Oom, Result
 from allocsim.replaying.what_if import Run, WhatIf
 from allocsim.sizes import Size
-from allocsim.trace import DeviceTrace, Trace, layout, new_rows
+from allocsim.trace import DeviceTrace, Totals, Trace, layout, new_rows
 
 
 def replay(
@@ -31,7 +33,7 @@ def replay(
     capacity: Size | None = None,
     conf: str | None = None,
     torch: str | None = None,
-    allocator: str = "torch",
+    allocator: str | None = None,
     device: int | None = None,
 ) -> Result:
     """Replay a trace, and account for every byte up to nvidia-smi.
@@ -44,26 +46,45 @@ def replay(
         trace: What ``load`` returned, or a path to load.
         gpu: A card's name, a profile or a profile's path.
         capacity: The room for allocations, with no context charged against it. Left out, it comes
-            from ``gpu``, or else from the recording's OOM, or else there is no limit.
+            from ``gpu``, the recording's OOM or the card that the trace names, in that order.
+            Without any of them there is no limit.
         conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, the recording's own settings;
             ``""`` means PyTorch's defaults.
         torch: The release whose rules apply. Left out, it is inferred from the recording.
-        allocator: ``"torch"``, or ``"none"`` for plain ``cudaMalloc`` calls.
+        allocator: ``"torch"``, ``"cupy"``, ``"async"``, or ``"none"`` for plain ``cudaMalloc``
+            calls. Left out, the one that served the trace, or else PyTorch's.
         device: One GPU's number. Left out, each GPU gets its own answer.
     """
     machine = Machine.choose(gpu, capacity)
     trace = as_trace(trace)
-    is_torch = allocator.lower() == TorchModel.name
-    model = recorded_model(trace, conf, torch) if is_torch else choose_model(allocator, conf, torch)
-    overridden = any(option is not None for option in (capacity, conf, torch))
-    notes = tuple(assumptions.about_settings(trace)) if is_torch and conf is None else ()
+    name = (allocator or trace.allocator).lower()
+    model = _choose(trace, name, conf, torch)
+    overridden = name != trace.allocator or any(o is not None for o in (capacity, conf, torch))
+    guesses_conf = isinstance(model, TorchModel) and conf is None
+    notes = tuple(assumptions.about_settings(trace)) if guesses_conf else ()
 
     answers = []
     for part in trace.select(device):
-        job = _Job(trace, part, model, machine, notes)
+        job = _Job(trace, part, as_run(model, part), _machine_for(part, machine), notes)
         answers.append((None if overridden else job.reproduce()) or job.suppose())
     answers.sort(key=lambda answer: answer.oom is None)
-    return Result(tuple(answers), model, machine.gpu)
+    return Result(tuple(answers), model)
+
+
+def _choose(trace: Trace, name: str, conf: str | None, torch: str | None) -> Model:
+    """What is left out comes from the trace, where the allocator is the trace's own."""
+    if name != trace.allocator:
+        return choose_model(name, conf, torch)
+    if name == TorchModel.name and conf is None:
+        return recorded_model(trace, conf, torch)
+    return choose_model(name, trace.conf if conf is None else conf, torch or trace.torch)
+
+
+def _machine_for(part: DeviceTrace, asked: Machine) -> Machine:
+    card = part.card
+    if card is None or asked != Machine():
+        return asked
+    return Machine.as_recorded(card.name, card.total, card.context, card.room)
 
 
 @dataclass(frozen=True)
@@ -78,14 +99,16 @@ class _Job:
 
     def reproduce(self) -> DeviceResult | None:
         """Gives None where there is no recording to reproduce, or it doesn't fit the card."""
-        recording, gpu = self.part.recording, self.machine.gpu
+        if self.part.totals is not None:
+            return self._from_totals(self.part.totals)
+        recording = self.part.recording
         if recording is None or not isinstance(self.model, TorchModel):
             return None
         done = Reproduction.run(self.part, recording, self.model, self.machine)
-        # A recording that was made on this very card shows that its context was small enough.
-        if gpu is not None and done.outcome.peaks.committed > gpu.most_room:
+        if self._overruns_card(done.outcome.peaks.committed):
             return None
-        room = room_at_failure(self.trace, self.part)
+        room = room_at_failure(self.trace, self.part, self.machine)
+        at_failure = replace(self.machine, capacity=room.size) if room and not room.unused else None
         doubts = (
             *assumptions.about_recording(self.part, done),
             *assumptions.about_unchecked_steps(done.comparison),
@@ -97,16 +120,44 @@ class _Job:
         return self._answer(
             Run(done.outcome, self.part.requests),
             lambda: Run(done.with_timeline(), self.part.requests),
-            room.size if room and not room.unused else None,
+            self.model.limit(at_failure) if at_failure else None,
             doubts,
             what_if=False,
+        )
+
+    def _overruns_card(self, committed: int) -> bool:
+        # A recording that was made on this very card shows that its context was small enough.
+        rooms = None if self.machine.is_recorded else self.machine.rooms
+        return rooms is not None and committed > rooms.high
+
+    def _from_totals(self, totals: Totals) -> DeviceResult | None:
+        logged = Logged.on(self.machine, self.part, totals)
+        if self._overruns_card(logged.peak.committed):
+            return None
+        return DeviceResult(
+            device=self.part.device,
+            what_if=False,
+            model=self.model,
+            machine=self.machine,
+            peak=logged.peak,
+            ledger=logged.ledger,
+            retries=totals.retries,
+            oom=logged.oom,
+            assumptions=(
+                *assumptions.about_recording(self.part, None),
+                *assumptions.about_totals(totals, self.machine),
+            ),
+            memory_stats=logged.memory_stats,
+            trace=self.part,
+            make_timeline=logged.timeline,
         )
 
     def suppose(self) -> DeviceResult:
         part, recording = self.part, self.part.recording
         doubts: list[str] = []
         job = self
-        if self.machine.capacity is None and (room := room_at_failure(self.trace, part)):
+        is_open = self.machine.capacity is None or self.machine.is_recorded
+        if is_open and (room := room_at_failure(self.trace, part, self.machine)):
             job = replace(self, machine=replace(self.machine, capacity=room.size))
             doubts += assumptions.about_recorded_room(room, is_capacity=True)
         elif self.machine.capacity is None:
@@ -114,7 +165,7 @@ class _Job:
 
         known, same_rules = None, False
         if recording is not None and leaves_unknowns(self.trace, part):
-            own_model = self._own_model()
+            own_model = as_run(self._own_model(), part)
             known = Reproduction.run(part, recording, own_model, self.machine)
             same_rules = own_model == self.model
             doubts += assumptions.about_poor_match(known.comparison)
@@ -126,9 +177,9 @@ class _Job:
         doubts += assumptions.about_requests(part, start_was_rebuilt=run.prelude > 0)
         doubts += self.model.doubts(job.machine, part)
         doubts += assumptions.about_context(what_if, run.outcome)
-        if ties := run.outcome.address_ties:
+        if run.outcome.address_ties:
             other = replace(what_if, machine=job.machine.with_addresses_reversed()).run()
-            doubts.append(assumptions.about_ties(ties, run.outcome, other.outcome))
+            doubts.append(assumptions.about_ties(self.model.ties, run.outcome, other.outcome))
         limit = self.model.limit(job.machine)
         return job._answer(
             run, lambda: what_if.run(keep_timeline=True), limit, doubts, what_if=True
@@ -157,10 +208,9 @@ class _Job:
         return DeviceResult(
             device=self.part.device,
             what_if=what_if,
-            capacity=self.machine.capacity,
-            is_tight=self.machine.is_near_limit(peaks.committed),
+            model=self.model,
+            machine=self.machine,
             peak=Peak.from_peaks(peaks),
-            nvidia_smi=self.machine.nvidia_smi(peaks.committed),
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
             oom=_oom(outcome.failure, run, room, self.part if what_if else None)

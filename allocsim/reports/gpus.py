@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from allocsim.gpus import Figure, Gpu
+from allocsim.gpus import Gpu
 from allocsim.reports.layout import paragraph, table
 from allocsim.sizes import KiB, MiB
 
@@ -13,6 +13,7 @@ def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
     rows = [("card", "CUDA total", "standing", "context", "range", "standing", "room")]
     for gpu in gpus:
         context = gpu.context
+        assert gpu.total and gpu.room and context, "shipped profiles are whole"  # noqa: PT018
         rows.append(
             (
                 gpu.name,
@@ -38,18 +39,18 @@ def details(gpu: Gpu) -> Iterator[str]:
         gpu.name + (f", also known as {', '.join(gpu.aliases)}" if gpu.aliases else "")
     )
     for section, figures in gpu.figures.items():
-        yield from ("", f"[{section}]")
+        yield from ("", f"[{section}]") if figures else ()
         for name, figure in figures.items():
-            yield from paragraph(f"{name}: {_value(name, figure)} ({figure.standing})")
+            yield from paragraph(f"{name}: {figure_text(name, figure.value)} ({figure.standing})")
             yield from paragraph(figure.source, "    ")
 
 
-def _value(name: str, figure: Figure) -> str:
-    if isinstance(figure.value, tuple):
-        return ", ".join(map(_whole_size, figure.value)) or "none"
-    if type(figure.value) is int and name not in _COUNTS:
-        return _whole_size(figure.value)
-    return str(figure.value).lower()
+def figure_text(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_whole_size, value)) or "none"
+    if type(value) is int and name not in _COUNTS:
+        return _whole_size(value)
+    return str(value).lower()
 
 
 def _whole_size(size: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from allocsim.text import printable
 
 WIDTH = 80
-_UNITS = ("B", "MiB", "GiB")
+_UNITS = ("B", "KiB", "MiB", "GiB")
 
 
 def paragraph(text: str, lead: str = "") -> list[str]:

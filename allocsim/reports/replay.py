@@ -21,7 +21,9 @@ def report(result: Result) -> Iterator[str]:
     yield ""
     columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
     context = result.gpu.context if result.gpu else None
-    yield from ledger_table(columns, context, torch=isinstance(result.model, TorchModel))
+    yield from ledger_table(columns, context, torch=result.model.to_dict()["torch"] is not None)
+    if measured := " ".join(_measurements(device)):
+        yield from ("", *paragraph(measured))
     if advice := " ".join(_advice(result, device)):
         yield from ("", *paragraph(advice))
     others = [other for other in result.devices if other is not device]
@@ -46,12 +48,12 @@ def _verdict(result: Result, device: DeviceResult) -> str:
         amounts += f", about {roughly} in nvidia-smi"
     if len(device.trace.requests) == 0 and not device.what_if:
         return f"{subject} had {amounts} when the snapshot was taken."
-    if device.trace.count(Op.ATTEMPT):
+    if device.trace.count(Op.ATTEMPT) and device.capacity is not None:
         return f"{subject} gets past its recorded OOM, with {amounts}."
     if device.capacity is None:
         tensors = format_size(device.trace.peak_requested)
         return f"{subject} peaks at {amounts}; its tensors need {tensors}."
-    on_card = result.gpu is not None and device.capacity == result.gpu.room
+    on_card = device.machine.is_recorded or device.machine.rooms is not None
     place = (
         f"the {result.gpu.name}" if result.gpu and on_card else f"in {format_size(device.capacity)}"
     )
@@ -59,10 +61,27 @@ def _verdict(result: Result, device: DeviceResult) -> str:
 
 
 def _circumstances(result: Result, device: DeviceResult) -> str:
-    facts = [result.model.describe(), count_of(device.trace.count(Op.ALLOC), "allocation")]
+    totals = None if device.what_if else device.trace.totals
+    facts = [
+        totals.source if totals else result.model.describe(),
+        count_of(device.trace.count(Op.ALLOC), "allocation"),
+    ]
     if device.retries:
         facts.append(count_of(device.retries, "retry"))
     return f"{'What-if' if device.what_if else 'As recorded'}: {', '.join(facts)}."
+
+
+def _measurements(device: DeviceResult) -> Iterator[str]:
+    """What was read while the trace was recorded, to set beside the prediction."""
+    card, measured = device.trace.card, device.measured_nvidia_smi
+    if card and measured is not None:
+        figure = "the whole card rose by" if card.is_whole_cards_change else "nvidia-smi peaked at"
+        yield f"Measured in the recording, on the {card.name}: {figure} {measured / MiB:,.0f} MiB."
+        if card.context is not None:
+            yield f"At the end, {card.context / MiB:,.0f} MiB lay outside the allocator."
+    if device.what_if and device.trace.totals:
+        reserved = int(device.trace.totals.states["reserved"].max())
+        yield f"As recorded, reserved memory peaked at {format_size(reserved)}."
 
 
 def _summary(device: DeviceResult) -> str:
@@ -93,9 +112,9 @@ def _advice(result: Result, device: DeviceResult) -> Iterator[str]:
 
 
 def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[str]:
-    model = result.model
+    model = device.model
+    capped = isinstance(model, TorchModel) and model.conf.memory_fraction < 1
     if oom.room is not None:
-        capped = device.what_if and isinstance(model, TorchModel) and model.conf.memory_fraction < 1
         limit = "the memory fraction leaves" if capped else "there is"
         needed, room = format_size(oom.needed), format_size(oom.room)
         what = "At their highest the tensors" if device.what_if else "The tensors and the request"
@@ -109,7 +128,8 @@ def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[st
     card = result.gpu
     if (
         card
-        and not device.what_if
+        and card.room
+        and not (device.what_if or capped)
         and oom.room is not None
         and card.room > max(oom.room + GiB, oom.needed)
     ):

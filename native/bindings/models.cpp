@@ -7,6 +7,8 @@
 
 #include "bindings/arrays.hpp"
 #include "core/allocators/direct.hpp"
+#include "core/allocators/pools/cupy.hpp"
+#include "core/allocators/pools/stream_ordered.hpp"
 #include "core/allocators/torch/caching_allocator.hpp"
 #include "core/driver/driver.hpp"
 
@@ -97,6 +99,13 @@ void bind_models(nb::module_& module) {
   bind_torch(module);
   nb::class_<DirectAllocator, Allocator>(module, "DirectAllocator")
       .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
+  nb::class_<CupyPool, Allocator>(module, "CupyPool")
+      .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
+  nb::class_<StreamOrderedSettings>(module, "StreamOrderedSettings")
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes>(), nb::kw_only(), nb::arg("alignment"),
+           nb::arg("step"), nb::arg("release_threshold"), nb::arg("live_limit"));
+  nb::class_<StreamOrderedPool, Allocator>(module, "StreamOrderedPool")
+      .def(nb::init<Driver&, const StreamOrderedSettings&>(), nb::keep_alive<1, 2>());
 }
 
 }  // namespace allocsim::bindings

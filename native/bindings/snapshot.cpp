@@ -103,6 +103,16 @@ nb::dict scalars_of(const Document& document, Value dict) {
   return entries;
 }
 
+// What `allocsim record` added. Python refuses a dict whose keys are lists or the like.
+nb::object notes_of(const Document& document, Value notes) {
+  try {
+    return Converter(document).convert(notes);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    reject("'allocsim' is not plain data");
+  }
+}
+
 bool is_snapshot(const Document& document) {
   const Value root = document.root;
   if (!document.is_sequence(root)) {
@@ -149,6 +159,9 @@ nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit, std::
     }
     const auto settings = document.find(document.root, "allocator_settings");
     result["settings"] = settings ? nb::object(scalars_of(document, *settings)) : nb::none();
+    if (const auto notes = document.find(document.root, "allocsim")) {
+      result["notes"] = notes_of(document, *notes);
+    }
     const nb::gil_scoped_release released;
     raw = snapshot::extract(document, memory_limit);
   }

@@ -81,9 +81,9 @@ def test_nothing_costs_nothing(allocator):
 
 
 def test_a_refusal_leaves_the_model_usable(allocator):
-    gpu = allocsim.Simulator(allocator=allocator, capacity="100MiB")
+    gpu = allocsim.Simulator(allocator=allocator, capacity="128MiB")
     with pytest.raises(allocsim.OutOfMemoryError) as caught:
-        gpu.alloc("101MiB")
-    assert caught.value.requested == 101 * MiB
-    assert gpu.alloc("100MiB").cost == 100 * MiB
+        gpu.alloc("129MiB")
+    assert caught.value.requested == 129 * MiB
+    assert gpu.alloc("128MiB").cost == 128 * MiB
     assert gpu.memory_stats["num_ooms"] == 1

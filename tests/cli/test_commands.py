@@ -5,28 +5,19 @@ import sys
 
 import pytest
 
+from allocsim import cli
 from tests.support import snapshots as make
 from tests.support.checker import LINES
+from tests.support.commands import assert_one_screen
 from tests.support.recordings import case
 
+COMMANDS = [module.__name__.rpartition(".")[2] for module in cli._COMMANDS]
 SAMPLE = "traces/training.pickle.gz"
 
 
 @pytest.fixture
-def allocsim(pytestconfig):
-    def run(*arguments, status=0, **options):
-        command = [sys.executable, "-m", "allocsim", *map(str, arguments)]
-        done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, **options)
-        assert done.returncode == status, done.stderr
-        assert (done.stdout if status == 2 else done.stderr) == b""
-        return (done.stderr if status == 2 else done.stdout).decode()
-
-    return run
-
-
-def assert_one_screen(text):
-    assert max(map(len, text.splitlines())) <= 80
-    assert len(text.splitlines()) <= 30
+def allocsim(command_line):
+    return command_line
 
 
 def test_the_json_has_the_fixed_names(allocsim):
@@ -106,16 +97,16 @@ def test_gpus(allocsim):
         (["replay", "absent"], "absent: can't be read"),
         (["replay", "pyproject.toml", "--json"], "neither a PyTorch memory snapshot"),
         (["replay", SAMPLE, "--conf", "max_split_size_mb:1"], "bad setting max_split_size_mb"),
-        (["replay", SAMPLE, "--conf", "backend:cudaMallocAsync"], "no model of backend"),
+        (["verify", SAMPLE, "--conf", "backend:cudaMallocAsync"], "which records none"),
         (["replay", SAMPLE, "--capacity", "lots"], "capacity: 'lots' is not a size"),
         (["replay", SAMPLE, "--capacity", "0"], "capacity: it must be above 0"),
         (["replay", SAMPLE, "--gpu", "a100"], "ambiguous"),
         (["replay", SAMPLE, "--torch", "9.9"], "allocsim: there are rules for torch 1.13 to 2.14"),
-        (["replay", SAMPLE, "--allocator", "mine"], "there are torch, none"),
+        (["replay", SAMPLE, "--allocator", "mine"], "there are torch, cupy, async, none"),
         (["replay", SAMPLE, "--allocator", "none", "--torch", "2.14"], "mean nothing"),
         (["replay", SAMPLE, "--device", "x"], "--device: invalid int value"),
         (["replay"], "required: TRACE; see 'allocsim replay --help'"),
-        (["verify", "traces/k10.csv"], "no recorded addresses"),
+        (["verify", "traces/k10.csv"], "no recorded segments"),
     ],
 )
 def test_bad_input_gets_one_message(allocsim, arguments, cause):
@@ -147,7 +138,7 @@ def test_a_trace_from_a_pipe(allocsim, pytestconfig):
     assert allocsim("replay", "/dev/stdin", input=content) == allocsim("replay", SAMPLE)
 
 
-@pytest.mark.parametrize("command", [[], ["replay"], ["verify"], ["gpus"]])
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
 def test_help_has_an_example(allocsim, command):
     assert "Example" in allocsim(*command, "--help")
 

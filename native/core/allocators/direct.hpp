@@ -3,6 +3,7 @@
 
 #include "core/allocators/allocator.hpp"
 #include "core/allocators/block_table.hpp"
+#include "core/allocators/counters.hpp"
 #include "core/driver/upstream.hpp"
 
 namespace allocsim {
@@ -16,10 +17,10 @@ class DirectAllocator final : public Allocator {
     if (request.size == 0) return 0;
     const auto address = upstream_.malloc(request.size);
     if (!address) {
-      ++failures_;
+      ++counts_.ooms;
       return kOutOfMemory;
     }
-    ++mallocs_;
+    ++counts_.device_allocs;
     blocks_.set(request.block, {*address, request.size});
     usage_.requested += request.size;
     usage_.allocated += round_up(request.size, alignment_);
@@ -31,23 +32,14 @@ class DirectAllocator final : public Allocator {
     const auto [address, requested] = blocks_.get(id);
     if (requested == 0) return;
     upstream_.free(address);
-    ++frees_;
+    ++counts_.device_frees;
     blocks_.set(id, {});
     usage_.requested -= requested;
     usage_.allocated -= round_up(requested, alignment_);
     settle();
   }
 
-  Counters counters() const override {
-    return {{"allocated_bytes.all.current", usage_.allocated},
-            {"allocated_bytes.all.peak", peaks_.allocated},
-            {"reserved_bytes.all.current", usage_.reserved},
-            {"reserved_bytes.all.peak", peaks_.usage.reserved},
-            {"num_alloc_retries", 0},
-            {"num_device_alloc", mallocs_},
-            {"num_device_free", frees_},
-            {"num_ooms", failures_}};
-  }
+  Counters counters() const override { return counts_.named(*this); }
 
  private:
   struct Held {
@@ -64,9 +56,7 @@ class DirectAllocator final : public Allocator {
   Upstream& upstream_;
   Bytes alignment_;
   BlockTable<Held> blocks_;
-  std::uint64_t mallocs_ = 0;
-  std::uint64_t frees_ = 0;
-  std::uint64_t failures_ = 0;
+  CallCounts counts_;
 };
 
 }  // namespace allocsim

@@ -44,6 +44,9 @@ class Driver final : public Upstream {
   Bytes committed() const override { return committed_; }
   Bytes total() const override { return card_.total; }
 
+  // For a card that others use too. It must not be less than what is committed.
+  void set_capacity(Bytes capacity) { card_.capacity = capacity; }
+
  private:
   using Serial = std::uint64_t;
 

@@ -1,0 +1,28 @@
+"""What a session knows of the capture of one framework."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from ..nvml import Nvml
+
+
+class Options(NamedTuple):
+    nvml: Nvml
+    max_events: int
+    on_start: Callable[[], None]
+    """Called once the program first uses a GPU."""
+    on_first_oom: Callable[[], None]
+
+
+class Capture(Protocol):
+    def content(self) -> bytes | None:
+        """The trace so far, or None if there is nothing to tell."""
+
+    def detach(self) -> None: ...
+
+
+def warn(message: str) -> None:
+    print(f"allocsim: {message}", file=sys.stderr, flush=True)

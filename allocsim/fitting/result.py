@@ -1,0 +1,65 @@
+"""What a fit finds."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim.files import write_atomically
+from allocsim.gpus import Gpu
+from allocsim.gpus.profile import format_profile
+
+
+@dataclass(frozen=True)
+class Score:
+    readings: int
+    matched: int
+    changes: int
+    """The readings in which memory changed. Most calls cost nothing, which is easy to predict."""
+    changes_matched: int
+
+    @classmethod
+    def of(cls, is_right: NDArray[np.bool_], is_change: NDArray[np.bool_]) -> "Score":
+        counts = (is_right, is_change, is_right & is_change)
+        return cls(len(is_right), *(int(flags.sum()) for flags in counts))
+
+    @property
+    def is_exact(self) -> bool:
+        return self.matched == self.readings
+
+
+@dataclass(frozen=True)
+class Fit:
+    profile: Gpu
+    fitted: Score
+    """On the readings that the profile was fitted to."""
+    holdout: Score | None
+    """On readings that had been kept from the fit, where there were enough."""
+    was_refitted: bool
+    """The held-out readings showed misses, so the profile was then fitted to them as well."""
+    undetermined: Mapping[str, tuple[Any, ...]]
+    """The parameters that the readings leave open, each with values found to fit them as well."""
+    pools: Mapping[str, Score]
+    """How well the models of pools predict their reserved bytes, by ``--allocator`` name."""
+    flagged: int
+    """Readings that were left out, as another process disturbed them."""
+    is_virtual: bool
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, format_profile(self.profile).encode())
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``allocsim fit --json`` prints."""
+        return {
+            "profile": self.profile.to_dict(),
+            "fitted": asdict(self.fitted),
+            "holdout": self.holdout and asdict(self.holdout),
+            "refitted": self.was_refitted,
+            "undetermined": list(self.undetermined),
+            "pools": {name: asdict(score) for name, score in self.pools.items()},
+            "flagged": self.flagged,
+            "virtual": self.is_virtual,
+        }

@@ -1,0 +1,88 @@
+"""nvidia-smi's figures, from the library behind it. What a card won't tell is None."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from . import libcuda
+
+_VIRTUAL_DRIVER = "allocsim-virtual"
+
+
+class Sample(NamedTuple):
+    process: int | None
+    """None on Windows, and in a container that sees other process ids than the driver does."""
+    used: int
+    free: int
+    total: int
+    driver_reserve: int | None
+    other_processes: int
+
+
+class Nvml:
+    """Make it before the context, as it notes what each card held beforehand."""
+
+    def __init__(self, pynvml: Any = None) -> None:
+        self._api = pynvml or importlib.import_module("pynvml")
+        self._ask("nvmlInit")
+        self.driver_version: str | None = self._ask("nvmlSystemGetDriverVersion")
+        count = self._ask("nvmlDeviceGetCount") or 0
+        cards = (self._ask("nvmlDeviceGetHandleByIndex", index) for index in range(count))
+        self._meters = {index: Meter(self, card) for index, card in enumerate(cards) if card}
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.driver_version == _VIRTUAL_DRIVER
+
+    def meter(self, cuda_ordinal: int) -> Meter | None:
+        return self.meter_at(libcuda.bus_id(cuda_ordinal)) if self._meters else None
+
+    def meter_at(self, bus_id: str | None) -> Meter | None:
+        card = bus_id and self._ask("nvmlDeviceGetHandleByPciBusId", bus_id)
+        return self._meters.get(self._ask("nvmlDeviceGetIndex", card)) if card else None
+
+    def memory(self, card: Any) -> Any:
+        """The first version, which old drivers alone need, counts their reserve as used."""
+        newer = self._ask("nvmlDeviceGetMemoryInfo", card, self._api.nvmlMemory_v2)
+        return newer or self._ask("nvmlDeviceGetMemoryInfo", card)
+
+    def processes(self, card: Any) -> dict[int, int | None]:
+        found = self._ask("nvmlDeviceGetComputeRunningProcesses", card) or ()
+        return {process.pid: process.usedGpuMemory for process in found}
+
+    def _ask(self, function: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._api, function)(*arguments)
+        except self._api.NVMLError:
+            return None
+
+
+class Meter:
+    """Reads one card."""
+
+    def __init__(self, nvml: Nvml, card: Any) -> None:
+        self._nvml, self._card = nvml, card
+        self.before = self.read()
+
+    def read(self, pids: Collection[int] = ()) -> Sample | None:
+        """For these processes together, or else for this one."""
+        memory = self._nvml.memory(self._card)
+        if memory is None:
+            return None
+        processes = self._nvml.processes(self._card)
+        own = [processes[pid] for pid in pids or [os.getpid()] if pid in processes]
+        return Sample(
+            process=sum(filter(None, own)) or None,
+            used=memory.used,
+            free=memory.free,
+            total=memory.total,
+            driver_reserve=getattr(memory, "reserved", None),
+            other_processes=len(processes) - len(own),
+        )
+
+    def share(self, sample: Sample) -> int:
+        """The process's figure, or the card's change where there is none."""
+        return sample.process or max(sample.used - (self.before.used if self.before else 0), 0)

@@ -1,0 +1,78 @@
+"""A fitted profile: how well it does, and what is still open."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from allocsim.fitting import Fit, Score
+from allocsim.reports.gpus import figure_text
+from allocsim.reports.layout import bullets, paragraph
+from allocsim.text import count_of, printable
+
+_POOLS = {"async": "cudaMallocAsync's pool", "cupy": "CuPy's pool"}
+
+
+def report(fit: Fit, path: str | None) -> Iterator[str]:
+    yield from paragraph(" ".join(_verdict(fit)))
+    yield ""
+    rows = [
+        (name, figure_text(name, figure.value), _state(fit, name))
+        for name, figure in fit.profile.figures["driver"].items()
+        if name != "pool_step" or "async" in fit.pools
+    ]
+    for name, value, state in rows:
+        if len(line := f"{name:<21} {value:<12}  {state}".rstrip()) <= 80:
+            yield line
+        else:
+            yield from paragraph(f"{value}  {state}", f"{name:<22}")
+    if fit.undetermined:
+        names = ", ".join(fit.undetermined)
+        yield from ("", *paragraph(f"Undetermined, and so a guess: {names}."))
+    yield from bullets("Notes:", _notes(fit))
+    if path:
+        yield from ("", f"Saved. Use it with: --gpu {printable(path)}")
+
+
+def _verdict(fit: Fit) -> Iterator[str]:
+    if fit.is_virtual:
+        yield "These readings come from the virtual GPU, and say nothing of any card."
+    yield f"The profile reproduces {_share(fit.fitted)}."
+    if fit.holdout is None:
+        yield "They are too few to hold any out, so this is a fit and not a test."
+    elif fit.was_refitted:
+        yield f"Fitted without some of them, it had predicted {_share(fit.holdout)} held out."
+    else:
+        yield f"It also predicts {_share(fit.holdout)} that it was not fitted to."
+
+
+def _share(score: Score) -> str:
+    if score.is_exact:
+        return f"all {count_of(score.readings, 'reading')}"
+    changes = f"{score.changes_matched:,} of the {score.changes:,} in which memory changed"
+    return f"{score.matched:,} of {count_of(score.readings, 'reading')} ({changes})"
+
+
+def _state(fit: Fit, name: str) -> str:
+    values: tuple[Any, ...] = fit.undetermined.get(name, ())
+    if not values:
+        return ""
+    if type(values[0]) is not int:
+        return "undetermined"
+    return f"undetermined: {figure_text(name, values[0])} to {figure_text(name, values[-1])} fit"
+
+
+def _notes(fit: Fit) -> Iterator[str]:
+    if not fit.fitted.is_exact:
+        yield (
+            "No rules were found that explain every reading, so the figures count as inferred. "
+            "Another process, a library's own allocations or a rule that the model lacks would "
+            "each cause that."
+        )
+    if fit.flagged:
+        yield f"{count_of(fit.flagged, 'reading')} left out, as another process disturbed them."
+    for name, score in fit.pools.items():
+        yield f"The model of {_POOLS[name]} predicts its reserved bytes in {_share(score)}."
+    if fit.profile.total is None:
+        yield (
+            "The readings don't give the card's size or context, so a replay with this profile has "
+            "no limit. Fit again with --gpu NAME to take them from a known card."
+        )

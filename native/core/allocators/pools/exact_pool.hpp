@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "core/allocators/allocator.hpp"
+#include "core/allocators/block_table.hpp"
+#include "core/allocators/counters.hpp"
+#include "core/driver/upstream.hpp"
+
+namespace allocsim {
+
+// The bookkeeping of a pool that gives each request its aligned size and no more. A model says
+// where blocks go, and keeps `reserved` and `releasable`.
+class ExactPool : public Allocator {
+ public:
+  Address allocate(const Request& request) override;
+  void free(BlockId id) final;
+  void free_later(BlockId id) final;
+  void complete(BlockId id) final;
+  void synchronize() override;
+  void empty_cache() final;
+  Counters counters() const final { return counts_.named(*this); }
+
+ protected:
+  ExactPool(Upstream& upstream, Bytes alignment) : upstream_(upstream), alignment_(alignment) {}
+
+  virtual std::optional<Address> place(Bytes size, StreamId stream) = 0;
+  virtual void take_back(Address address, Bytes size, StreamId stream) = 0;
+  virtual void release_idle() = 0;
+
+  void settle();
+
+  Upstream& upstream_;
+  CallCounts counts_;
+
+ private:
+  struct Held {
+    Address address = 0;
+    Bytes requested = 0;
+    StreamId stream = 0;
+    bool in_use = false;
+  };
+
+  // Returns false for a block that is not in use.
+  bool retire(BlockId id);
+  void recycle(BlockId id);
+
+  Bytes alignment_;
+  BlockTable<Held> blocks_;
+  std::set<BlockId> awaiting_;
+};
+
+}  // namespace allocsim

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "core/bytes.hpp"
+
+namespace allocsim {
+
+// A pool's free space. Each range has an owner, which alone may take from it.
+class FreeRanges {
+ public:
+  using Owner = std::uint64_t;
+
+  struct Range {
+    Address address = 0;
+    Bytes size = 0;
+    Owner owner = 0;
+
+    Address end() const { return address + size; }
+    bool operator<(const Range& other) const {
+      return std::tie(owner, size, address) < std::tie(other.owner, other.size, other.address);
+    }
+  };
+
+  void add(const Range& range) {
+    by_address_.emplace(range.address, range);
+    by_size_.insert(range);
+  }
+
+  void remove(const Range& range) {
+    by_address_.erase(range.address);
+    by_size_.erase(range);
+  }
+
+  // Takes the low end, and leaves the rest free.
+  void take(const Range& range, Bytes size) {
+    remove(range);
+    if (range.size > size) add({range.address + size, range.size - size, range.owner});
+  }
+
+  // The owner's smallest range that is large enough. Of equals, the lowest from `from` on.
+  std::optional<Range> best_fit(Owner owner, Bytes size, Address from = 0) const {
+    const auto found = by_size_.lower_bound({from, size, owner});
+    return found != by_size_.end() && found->owner == owner ? std::optional(*found) : std::nullopt;
+  }
+
+  std::optional<Range> of_lowest_owner() const {
+    return by_size_.empty() ? std::nullopt : std::optional(*by_size_.begin());
+  }
+
+  std::optional<Range> starting_at(Address address) const {
+    const auto found = by_address_.find(address);
+    return found != by_address_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  std::optional<Range> ending_at(Address address) const {
+    const auto above = by_address_.lower_bound(address);
+    if (above == by_address_.begin()) return std::nullopt;
+    const Range& below = std::prev(above)->second;
+    return below.end() == address ? std::optional(below) : std::nullopt;
+  }
+
+  // Adds a range, with the neighbours that `may_join` allows. Returns the whole.
+  template <class MayJoin>
+  Range add_joined(Range range, MayJoin may_join) {
+    for (auto above = starting_at(range.end()); above && may_join(*above);
+         above = starting_at(range.end())) {
+      remove(*above);
+      range.size += above->size;
+    }
+    for (auto below = ending_at(range.address); below && may_join(*below);
+         below = ending_at(range.address)) {
+      remove(*below);
+      range = {below->address, below->size + range.size, range.owner};
+    }
+    add(range);
+    return range;
+  }
+
+ private:
+  std::map<Address, Range> by_address_;
+  std::set<Range> by_size_;
+};
+
+}  // namespace allocsim

@@ -1,0 +1,41 @@
+// What the files that export NVIDIA's entry points share. They need no toolkit: each declares its
+// arguments with plain types of the same size as the real ones.
+#pragma once
+
+#include <cstddef>
+#include <cstdio>
+#include <string>
+
+#include "virtual/context.hpp"
+
+#define ALLOCSIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace allocsim::virtual_gpu {
+
+inline constexpr int kCudaVersion = 13000;
+inline constexpr const char* kPciBusId = "0000:01:00.0";
+
+template <class Out, class Value>
+int answer(Out* out, Value value) {
+  if (out == nullptr) return kInvalidValue;
+  *out = static_cast<Out>(value);
+  return kSuccess;
+}
+
+inline int answer_text(char* out, std::size_t capacity, const std::string& text) {
+  if (out == nullptr || capacity == 0) return kInvalidValue;
+  std::snprintf(out, capacity, "%s", text.c_str());
+  return kSuccess;
+}
+
+inline int answer_handle(Handle* out) { return answer(out, Context::get().new_handle()); }
+
+// The runtime's calls are these under other names.
+ALLOCSIM_EXPORT int cuMemGetInfo_v2(Bytes* free, Bytes* total);
+ALLOCSIM_EXPORT int cuDeviceGetDefaultMemPool(Handle* pool, int device);
+ALLOCSIM_EXPORT int cuMemPoolGetAttribute(Handle pool, int attribute, Bytes* value);
+ALLOCSIM_EXPORT int cuMemPoolSetAttribute(Handle pool, int attribute, const Bytes* value);
+ALLOCSIM_EXPORT int cuMemPoolTrimTo(Handle pool, Bytes kept);
+ALLOCSIM_EXPORT int cuCtxSynchronize();
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,73 @@
+// libnvidia-ml.
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "virtual/board.hpp"
+#include "virtual/entry_points.hpp"
+#include "virtual/settings.hpp"
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+constexpr Handle kCard = 0x300;
+constexpr int kNvmlInsufficientSize = 7;
+constexpr unsigned kNoInstance = ~0U;
+
+}  // namespace
+
+struct NvmlMemory {
+  unsigned version;
+  Bytes total, reserved, free, used;
+};
+
+struct NvmlProcess {
+  unsigned pid;
+  Bytes used;
+  unsigned gpu_instance, compute_instance;
+};
+
+ALLOCSIM_EXPORT int nvmlInitWithFlags() { return kSuccess; }
+ALLOCSIM_EXPORT int nvmlShutdown() { return kSuccess; }
+
+// allocsim/nvml.py knows this version, so that no reading from here passes for a card's.
+ALLOCSIM_EXPORT int nvmlSystemGetDriverVersion(char* version, unsigned capacity) {
+  return answer_text(version, capacity, "allocsim-virtual");
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetCount_v2(unsigned* count) { return answer(count, 1); }
+
+ALLOCSIM_EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned /*index*/, Handle* card) {
+  return answer(card, kCard);
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetHandleByPciBusId_v2(const char* /*id*/, Handle* card) {
+  return answer(card, kCard);
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetIndex(Handle /*card*/, unsigned* index) {
+  return answer(index, 0);
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle /*card*/, NvmlMemory* memory) {
+  memory->used = 0;
+  for (const Tenant& tenant : tenants()) memory->used += tenant.held;
+  memory->reserved = settings().driver_reserve;
+  memory->total = settings().total + memory->reserved;
+  memory->free = settings().total - std::min(memory->used, settings().total);
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(Handle /*card*/, unsigned* count,
+                                                            NvmlProcess* processes) {
+  const std::vector<Tenant> found = tenants();
+  const unsigned capacity = *count;
+  *count = static_cast<unsigned>(found.size());
+  if (found.size() > capacity) return kNvmlInsufficientSize;
+  std::transform(found.begin(), found.end(), processes, [](const Tenant& tenant) {
+    return NvmlProcess{static_cast<unsigned>(tenant.pid), tenant.held, kNoInstance, kNoInstance};
+  });
+  return kSuccess;
+}
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,27 @@
+// The card to play, which allocsim/virtual.py passes in the environment.
+#pragma once
+
+#include <string>
+
+#include "core/driver/driver.hpp"
+
+namespace allocsim::virtual_gpu {
+
+struct Settings {
+  std::string name;
+  std::string board;  // The file through which processes share the card.
+  DriverRules rules;
+  Bytes pool_step = 0;
+  Bytes total = 0;
+  Bytes driver_reserve = 0;
+  Bytes bare_context = 0;
+  Bytes libraries = 0;  // What cuBLAS adds to the context.
+  int capability_major = 0;
+  int capability_minor = 0;
+  int multiprocessors = 0;
+  int threads_per_multiprocessor = 0;
+};
+
+const Settings& settings();
+
+}  // namespace allocsim::virtual_gpu

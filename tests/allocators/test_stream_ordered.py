@@ -1,0 +1,74 @@
+"""The documented rules of cudaMallocAsync's pool. No GPU has checked the rest."""
+
+import pytest
+
+import allocsim
+from allocsim import Simulator
+from tests.support.programs import MiB
+
+BACKEND = "backend:cudaMallocAsync"
+
+
+def test_the_public_reading():
+    gpu = Simulator(allocator="async")
+    block = gpu.alloc(8192)
+    gpu.free(block)
+    assert (block.cost, gpu.committed) == (32 * MiB, 32 * MiB)
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"), [({"allocator": "async"}, 0), ({"conf": BACKEND}, 64)]
+)
+def test_a_sync_gives_memory_back_unless_pytorch_lifts_the_threshold(options, kept):
+    gpu = Simulator(**options)
+    gpu.free(gpu.alloc(33 * MiB))
+    gpu.sync()
+    assert gpu.reserved == kept * MiB
+
+
+@pytest.mark.parametrize(
+    ("stream", "synced", "cost"), [(1, False, 0), (2, False, 32), (2, True, 0)]
+)
+def test_another_stream_reuses_a_block_only_after_a_sync(stream, synced, cost):
+    gpu = Simulator(conf=BACKEND)
+    gpu.free(gpu.alloc(30 * MiB, stream=1))
+    if synced:
+        gpu.sync()
+    assert gpu.alloc(30 * MiB, stream=stream).cost == cost * MiB
+
+
+def test_streams_share_rather_than_fail():
+    gpu = Simulator(allocator="async", capacity="64MiB")
+    gpu.free(gpu.alloc(60 * MiB, stream=1))
+    gpu.alloc(60 * MiB, stream=2)
+    assert gpu.reserved == 64 * MiB
+
+
+def test_freed_neighbours_join():
+    gpu = Simulator(allocator="async")
+    gpu.free(gpu.alloc(10 * MiB))
+    assert gpu.alloc(30 * MiB).cost == 0
+
+
+def test_a_fragmented_pool_remaps_instead_of_growing():
+    gpu = Simulator(allocator="async")
+    blocks = [gpu.alloc(32 * MiB) for _ in range(4)]
+    gpu.free(blocks[0])
+    gpu.free(blocks[2])
+    assert gpu.alloc(64 * MiB).cost == 0
+
+
+def test_the_memory_fraction_bounds_live_bytes_and_not_reserved_ones():
+    gpu = Simulator(conf=f"{BACKEND},per_process_memory_fraction:0.25", capacity="100MiB")
+    gpu.alloc(25 * MiB)
+    assert gpu.reserved == 32 * MiB
+    with pytest.raises(allocsim.OutOfMemoryError):
+        gpu.alloc(1)
+
+
+def test_the_backend_setting_chooses_it_for_a_snapshot(pytestconfig):
+    trace = allocsim.load(pytestconfig.rootpath / "traces/training.pickle.gz")
+    result = allocsim.replay(trace, conf=BACKEND)
+    assert result.to_dict()["allocator"] == "async"
+    assert result.worst.peak == allocsim.replay(trace, allocator="async").worst.peak
+    assert any("not been checked against a GPU" in line for line in result.worst.assumptions)

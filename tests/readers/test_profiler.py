@@ -1,0 +1,155 @@
+"""Profiler traces, written here from a simulated run whose true state is known."""
+
+import copy
+import json
+import random
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import allocsim
+from allocsim import Op
+from tests.support.damage import JUNK, places_in
+from tests.support.programs import MiB, random_program
+
+
+def event(size, address=None, totals=None, name="[memory]", kind=1, device=0):
+    arguments = {"Bytes": size, "Device Type": kind, "Device Id": device}
+    if address is not None:
+        arguments["Addr"] = address
+    if totals:
+        arguments |= {"Total Allocated": totals[0], "Total Reserved": totals[1]}
+    return {"ph": "i", "name": name, "args": arguments}
+
+
+def chrome(*events, **more):
+    timed = [{"ts": time, **each} for time, each in enumerate(events)]
+    return json.dumps({"traceEvents": [{"ph": "X", "name": "aten::mm"}, *timed], **more})
+
+
+def profiled(seed, **options):
+    """The events of a random program, and the true ledger after each."""
+    gpu, blocks, events, ledgers = allocsim.Simulator(**options), {}, [], []
+    for op, *arguments in random_program(random.Random(seed), streams=False):
+        before = gpu.allocated
+        if op == "empty_cache":
+            gpu.empty_cache()
+            continue
+        if op == "alloc":
+            block = blocks[arguments[0]] = gpu.alloc(arguments[1])
+        else:
+            gpu.free(block := blocks.pop(arguments[0]))
+        events.append(event(gpu.allocated - before, block.address, (gpu.allocated, gpu.reserved)))
+        ledgers.append(gpu.ledger)
+    return events, ledgers
+
+
+@pytest.mark.parametrize("conf", ["", "expandable_segments:True"])
+@pytest.mark.parametrize("window", [slice(None), slice(150, None)], ids=["whole", "late"])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_totals_are_reproduced_and_a_what_if_comes_close(load, seed, window, conf):
+    events, ledgers = (each[window] for each in profiled(seed, conf=conf))
+    trace = load(chrome(*events))
+    device = allocsim.replay(trace).worst
+    in_file = device.timeline.requests["op"] <= Op.FREE
+    in_file &= device.timeline.event >= 0
+    assert device.timeline.allocated[in_file].tolist() == [ledger.allocated for ledger in ledgers]
+    assert device.timeline.reserved[in_file].tolist() == [ledger.reserved for ledger in ledgers]
+    assert min(device.ledger.to_dict().values()) >= 0
+    assert not any("gaps" in line for line in device.assumptions)
+    what_if = allocsim.replay(trace, conf=conf).worst
+    assert what_if.peak.allocated == pytest.approx(device.peak.allocated, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_segments_are_followed_from_the_addresses(load, seed):
+    events, ledgers = profiled(seed)
+    card = {"id": 0, "name": "Large", "totalGlobalMem": 1 << 40}
+    trace = load(chrome(*events, deviceProperties=[card]))
+    timeline = allocsim.replay(trace).worst.timeline
+    assert allocsim.replay(trace, conf="").worst.peak.reserved == timeline.reserved.max()
+    releasable = timeline.releasable[timeline.requests["op"] <= Op.FREE]
+    assert releasable.tolist() == [ledger.releasable for ledger in ledgers]
+
+
+def test_a_gap_keeps_the_peak(load):
+    events, _ = profiled(1)
+    trace = load(chrome(*events[:100], *events[200:]))
+    device = allocsim.replay(trace, conf="").worst
+    assert device.trace.peak_requested == pytest.approx(
+        allocsim.replay(trace).worst.peak.allocated, rel=0.02
+    )
+    assert any("gaps" in line for line in device.assumptions)
+
+
+def test_events_are_put_in_time_order(load):
+    content = json.loads(chrome(*profiled(2)[0]))
+    in_order = allocsim.replay(load(json.dumps(content))).to_dict()
+    content["traceEvents"].reverse()
+    assert allocsim.replay(load(json.dumps(content))).to_dict() == in_order
+
+
+def test_gpus_are_kept_apart_and_the_cpu_is_left_out(load):
+    totals = (MiB, 2 * MiB)
+    events = [event(MiB, 4096, totals, kind=6, device=d) for d in (0, 3)]
+    card = {"id": 3, "name": "AMD Instinct", "totalGlobalMem": 1 << 30}
+    trace = load(chrome(*events, event(MiB, 1, totals, kind=0, device=-1), deviceProperties=[card]))
+    first, second = allocsim.replay(trace).devices
+    assert [(d.device, d.peak.allocated) for d in (first, second)] == [(0, MiB), (3, MiB)]
+    assert (first.capacity, second.capacity) == (None, 1 << 30)
+    assert any("AMD card" in line for line in second.assumptions)
+
+
+def test_an_oom_is_reproduced(load):
+    failure = event(90 * MiB, None, (MiB, 2 * MiB), name="[OutOfMemory]")
+    trace = load(chrome(event(MiB, 4096, (MiB, 2 * MiB)), failure))
+    oom = allocsim.replay(trace).worst.oom
+    assert (oom.event, oom.requested) == (1, 90 * MiB)
+    assert allocsim.replay(trace, capacity="92MiB").fits
+
+
+def test_without_addresses_or_totals_the_assumptions_are_stated(load):
+    device = allocsim.replay(
+        load(chrome(event(1024), event(512), event(-4096), event(-1024)))
+    ).worst
+    assert device.timeline.allocated.tolist() == [4096, 5120, 5632, 1536, 512]
+    text = " ".join(device.assumptions)
+    assert "no totals" in text
+    assert "no addresses" in text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (chrome(), "profile_memory=True"),
+        ('[{"ph": "X", "name": "mm"}]', "profile_memory=True"),
+        (chrome(event(5, kind=0)), "none on a GPU"),
+        (chrome(event("5")), "traceEvents[1]: 'Bytes' is not a whole number"),
+        (chrome(event(2**60)), "'Bytes' is absurd"),
+        (chrome(event(512))[:-9], "cut off"),
+    ],
+)
+def test_refusals(refusal, content, cause):
+    assert cause in refusal(content)
+
+
+SMALL = json.loads(
+    chrome(
+        event(MiB, 4096, (2 * MiB, 4 * MiB)),
+        event(-MiB, 4096, (MiB, 4 * MiB)),
+        event(-MiB, 8192, (0, 2 * MiB)),
+        deviceProperties=[{"id": 0, "name": "Tesla T4", "totalGlobalMem": 15 << 30}],
+    )
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=400)
+@given(st.sampled_from(list(places_in(SMALL))), JUNK)
+def test_damage_gets_a_message_or_a_ledger_that_adds_up(load, place, junk):
+    place.put(content := copy.deepcopy(SMALL), junk)
+    with suppress(allocsim.InputError):
+        trace = load(json.dumps(content))
+        for options in ({}, {"conf": ""}):
+            assert min(allocsim.replay(trace, **options).worst.ledger.to_dict().values()) >= 0
