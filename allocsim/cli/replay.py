@@ -9,7 +9,7 @@ Examples:
   allocsim replay snapshot.pickle --conf expandable_segments:True
   allocsim replay calls.csv --gpu k10 --allocator none --events
 
-To capture a snapshot, put these round your program's work:
+To capture a trace, use 'allocsim record', or put these round your work:
   torch.cuda.memory._record_memory_history(stacks="python")
   ...
   torch.cuda.memory._dump_snapshot("snapshot.pickle")

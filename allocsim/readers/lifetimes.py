@@ -24,6 +24,8 @@ class Lifetimes(Table):
         return " " not in cells[0] and all(cell[:1].isdigit() for cell in cells[1:])
 
     def add(self, cells: list[str], line: int) -> None:
+        if self._is_sum(cells):
+            return
         for name, cell in zip(self.required[1:], cells[1:], strict=True):
             if not cell:
                 raise InputError(f"its '{name}' is blank")
@@ -32,6 +34,11 @@ class Lifetimes(Table):
             raise InputError(f"{quote(cells[0])} ends at {upper}, before it begins at {lower}")
         self._names.append(cells[0])
         self._buffers.append((lower, upper, self.size(cells[3])))
+
+    def _is_sum(self, cells: list[str]) -> bool:
+        """A spreadsheet's row of totals."""
+        is_named_so = cells[0].lower().rstrip(":") in ("total", "totals", "sum")
+        return is_named_so and self.size(cells[3]) == sum(size for _, _, size in self._buffers)
 
     def _time(self, text: str) -> int:
         if _TIME.fullmatch(text):
@@ -44,7 +51,7 @@ class Lifetimes(Table):
         raise InputError(f"{quote(text)} is not a time: write a whole number, in full")
 
     def trace(self) -> Trace:
-        lower, upper, sizes = np.array(self._buffers, np.int64).T
+        lower, upper, sizes = np.array(self._buffers, np.int64).reshape(-1, 3).T
         count = len(sizes)
         # At one time: what ends is freed, what begins is allocated, and an empty lifetime ends.
         turn = np.concatenate([np.ones(count), np.where(upper == lower, 2, 0)])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from allocsim._core import LARGEST_BLOCK
@@ -55,9 +56,9 @@ def read(content: Mapping[str, Any]) -> Trace:
 
 def _time(event: Mapping[str, Any]) -> float:
     time = event.get("ts")
-    if type(time) not in (int, float):
+    if not isinstance(time, int | float) or not -inf < time < inf:
         raise InputError("'ts' is not a number")
-    return time  # type: ignore[return-value]
+    return time
 
 
 def _entry(name: str, arguments: Mapping[str, Any]) -> Entry:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -16,6 +17,7 @@ from allocsim.trace import Trace
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
 _LONGEST_HEADER = 4096
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #DIV/0! is none.
 
 
 class Table(ABC):
@@ -49,7 +51,7 @@ class Table(ABC):
         width = len(self.header)
         padded = row[:width] + [""] * (width + 1 - min(len(row), width))
         cells = [padded[position] for position in self._positions]
-        if not any(row) or (row[0].startswith("#") and not self.is_data(cells)):
+        if not any(row) or (_COMMENT.match(row[0]) and not self.is_data(cells)):
             return False
         if (
             cells[0].lower() == self.required[0]

@@ -52,6 +52,11 @@ def test_a_buffer_ends_just_before_its_upper_time(load):
     assert device.trace.peak_requested == 1010
 
 
+def test_what_a_spreadsheet_adds_is_not_misread(load):
+    assert load(TABLE + "Total,11,20,1117\n").devices[0].peak_requested == 1010
+    assert load(LOG.replace("\n7,", "\n#DIV/0!,", 1)).devices[0].start.reserved == 0
+
+
 @pytest.mark.parametrize("content", [LOG, TABLE])
 @pytest.mark.parametrize(
     "resave",

@@ -1,0 +1,68 @@
+"""The checks that need a real GPU: `pytest -m gpu`. A failure here is a finding about the model."""
+
+import subprocess
+import sys
+
+import pytest
+
+import allocsim
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def readings():
+    try:
+        taken = allocsim.probe(api="runtime")
+    except allocsim.InputError as error:
+        pytest.skip(str(error))
+    if taken.is_virtual:
+        pytest.skip("the virtual GPU is not hardware")
+    return taken
+
+
+@pytest.fixture(scope="module")
+def fitted(readings):
+    return allocsim.fit(readings)
+
+
+def costs(readings):
+    return {each.name: each.deltas for each in readings.experiments if each.allocator == "none"}
+
+
+def test_the_fitted_rules_predict_readings_that_were_held_out(fitted):
+    assert (fitted.fitted.is_exact, fitted.holdout.is_exact) == (True, True), fitted
+
+
+def test_both_apis_read_alike(readings):
+    assert costs(allocsim.probe(api="driver")) == costs(readings)
+
+
+@pytest.mark.parametrize("pool", ["async", "cupy"])
+def test_the_models_of_pools(fitted, pool):
+    if pool not in fitted.pools:
+        pytest.skip("the probe could not measure this pool")
+    assert fitted.pools[pool].is_exact, fitted.pools[pool]
+
+
+def test_the_shipped_profile_covers_the_context(readings, fitted):
+    try:
+        shipped = allocsim.find_gpu(readings.device.name).context
+    except allocsim.InputError:
+        pytest.skip("no profile ships for this card")
+    assert shipped.low <= fitted.profile.context.expected <= shipped.high
+
+
+@pytest.mark.parametrize("conf", ["", "expandable_segments:True", "max_split_size_mb:128"])
+def test_a_recorded_run_verifies_and_nvidia_smi_lies_in_the_range(
+    fitted, pytestconfig, tmp_path, monkeypatch, conf
+):
+    if subprocess.call([sys.executable, "-c", "import torch, transformers"]):
+        pytest.skip("it needs torch and transformers")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", conf)
+    job = [sys.executable, str(pytestconfig.rootpath / "hardware/workloads.py"), "changing_lengths"]
+    recorded = allocsim.record_command(job, tmp_path / "trace.pickle")
+    assert recorded.status == 0
+    assert allocsim.verify(recorded.traces[0]).exact
+    device = allocsim.replay(recorded.traces[0], gpu=fitted.profile).worst
+    assert device.nvidia_smi.low <= device.measured_nvidia_smi <= device.nvidia_smi.high
