@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from allocsim.probing import footprint, probe
     from allocsim.readings import Readings
     from allocsim.recorder import record, record_command
+    from allocsim.tuning import Tuning, tune
 
 # Imported on first use, so that a replay doesn't wait for them.
 _HOMES = {
@@ -31,6 +32,8 @@ _HOMES = {
     "Readings": "readings",
     "record": "recorder",
     "record_command": "recorder",
+    "tune": "tuning",
+    "Tuning": "tuning",
 }
 
 
@@ -58,6 +61,7 @@ __all__ = [
     "Simulator",
     "Timeline",
     "Trace",
+    "Tuning",
     "Verification",
     "find_gpu",
     "fit",
@@ -68,5 +72,6 @@ __all__ = [
     "record",
     "record_command",
     "replay",
+    "tune",
     "verify",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gzip
 import os
-import secrets
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,9 +16,14 @@ def check_output(
 ) -> Path:
     """Refuse, before any long work, a path that can't be written or that is one of the inputs."""
     target = Path(os.path.realpath(path))
-    if os.path.exists(target) and not target.is_file():  # noqa: PTH110 (Path raises on odd names)
-        raise InputError(f"{os.fspath(path)}: the output must be an ordinary file")
-    if not os.path.isdir(target.parent):  # noqa: PTH112
+    try:
+        if not stat.S_ISREG(target.stat().st_mode):
+            raise InputError(f"{os.fspath(path)}: the output must be an ordinary file")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise InputError(f"{os.fspath(path)}: can't be written: {error.strerror}") from None
+    if not target.parent.is_dir():
         raise InputError(f"{os.fspath(path)}: its folder doesn't exist")
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"{os.fspath(path)}: its folder can't be written to")
@@ -30,7 +35,7 @@ def check_output(
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """A name that ends in ``.gz`` gets the content gzipped."""
     target = check_output(path)
-    draft = target.with_name(f".allocsim-{secrets.token_hex(4)}")
+    draft = target.with_name(f".allocsim-{os.urandom(4).hex()}")
     try:
         with draft.open("xb") as file:
             file.write(gzip.compress(content, 6) if target.suffix == ".gz" else content)

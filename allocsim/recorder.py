@@ -4,28 +4,34 @@ import importlib.util
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
-import threading
-from collections import Counter
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from allocsim import libcuda
 from allocsim.capture import MAX_EVENTS
-from allocsim.capture.process import VARIABLE
-from allocsim.capture.session import Session, rank
+from allocsim.capture.hooks import ImportWatch
+from allocsim.capture.naming import labelled, rank
+from allocsim.capture.process import CLAIMED, SAVED, VARIABLE
+from allocsim.capture.session import Session
 from allocsim.errors import InputError
-from allocsim.files import check_output, write_atomically
-from allocsim.text import quote
+from allocsim.files import check_output
+from allocsim.foreground import run_in_foreground
 
 _STARTUP = Path(__file__).with_name("capture") / "startup"
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_SECONDS_FOR_STRAGGLERS = 20
+_CHECK_DRIVER = """
+from allocsim import InputError, libcuda
+try:
+    libcuda.start()
+except InputError as error:
+    print(error)
+"""
 
 
 @dataclass(frozen=True)
@@ -33,34 +39,43 @@ class Recorded:
     status: int
     """The command's exit status, as a shell gives it."""
     traces: tuple[Path, ...]
+    unfinished: tuple[Path, ...] = ()
+    """The traces of processes that outlive the command. Each is written when its process ends."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {"status": self.status, "traces": list(map(str, self.traces))}
+        traces, unfinished = list(map(str, self.traces)), list(map(str, self.unfinished))
+        return {"status": self.status, "traces": traces, "unfinished": unfinished}
 
 
 @contextmanager
 def record(output: str | os.PathLike[str], *, max_events: int = MAX_EVENTS) -> Iterator[list[Path]]:
-    """Record what this process does on its GPUs inside the block, also if that raises.
+    """Record what this process does on its GPUs inside the block, however that ends.
 
     Gives a list, which afterwards holds the files written. In a job of several ranks, the name gets
     the rank's number unless it holds that already.
     """
     _check_ready(output, max_events)
     path = Path(output).absolute()
-    session = Session(max_events)
+    chosen: list[Path] = []
     written: list[Path] = []
+
+    def choose_path(framework: str) -> Path:
+        is_unique = rank() is None or rank() in [int(n) for n in re.findall("[0-9]+", path.name)]
+        chosen.append(
+            labelled(path, [f"rank{rank()}"] * (not is_unique) + [framework] * len(chosen))
+        )
+        return chosen[-1]
+
+    session = Session(max_events, choose_path, lambda new: written.extend({new} - set(written)))
+    watch = ImportWatch(session.attach)
     try:
         yield written
     finally:
+        watch.close()
         try:
-            contents = session.contents()
+            session.save()
         finally:
             session.close()
-        is_unique = rank() is None or rank() in [int(n) for n in re.findall("[0-9]+", path.name)]
-        for framework, content in contents.items():
-            labels = [] if is_unique else [f"rank{rank()}"]
-            written.append(_labelled(path, labels + [framework] * (len(contents) > 1)))
-            write_atomically(written[-1], content)
 
 
 def record_command(
@@ -70,18 +85,37 @@ def record_command(
     max_events: int = MAX_EVENTS,
     stdout: int | None = None,
 ) -> Recorded:
-    """Run a command, and save one trace for each of its Python processes that used a GPU."""
+    """Run a command, and save one trace for each of its Python processes that uses a GPU."""
     if not command:
         raise InputError("there is no command to record; put it after --")
-    pynvml = _check_ready(output, max_events, command)
-    with TemporaryDirectory(
-        prefix="allocsim-recording-", dir=check_output(output).parent
-    ) as folder:
-        settings = {"folder": folder, "max_events": max_events, "pynvml": pynvml}
+    pynvml, path = _check_ready(output, max_events, command), Path(output)
+    with TemporaryDirectory(prefix="allocsim-recording-") as folder:
+        claimed, saved = Path(folder, CLAIMED), Path(folder, SAVED)
+        claimed.mkdir()
+        saved.mkdir()
+        settings = {"output": str(path.absolute()), "max_events": max_events, "pynvml": pynvml}
         search_path = filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH")))
-        added = {VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(search_path)}
-        status = run_in_foreground(command, os.environ | added, stdout)
-        return Recorded(status, _collect(Path(folder), Path(output)))
+        added = {
+            VARIABLE: json.dumps({**settings, "folder": folder}),
+            "PYTHONPATH": os.pathsep.join(search_path),
+        }
+        status, was_signalled = run_in_foreground(command, os.environ | added, stdout)
+        # A shell dies of a signal at once, while the Python under it is still saving.
+        deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS * was_signalled
+        while (running := _still_running(claimed)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        traces = sorted(path.with_name(each.name) for each in saved.iterdir())
+        return Recorded(status, tuple(traces), tuple(map(path.with_name, running)))
+
+
+def _still_running(claimed: Path) -> list[str]:
+    def is_running(pid: str) -> bool:
+        try:
+            return Path("/proc", pid, "stat").read_text().rpartition(") ")[2][0] != "Z"
+        except OSError:
+            return False
+
+    return sorted(claim.name for claim in claimed.iterdir() if is_running(claim.read_text() or "0"))
 
 
 def _check_ready(
@@ -91,64 +125,13 @@ def _check_ready(
     check_output(output, inputs)
     if not 0 < max_events < 2**32:
         raise InputError("the number of events to keep must lie from 1 to about 4 billion")
-    libcuda.start()
+    # Elsewhere, since a process that has started CUDA can no longer fork or choose its GPUs.
+    check = subprocess.run(
+        [sys.executable, "-P", "-c", _CHECK_DRIVER], capture_output=True, text=True
+    )
+    if check.stdout:
+        raise InputError(check.stdout.strip())
     spec = importlib.util.find_spec("pynvml")
     if spec is None:
         raise InputError("NVML's binding is missing; run: pip install nvidia-ml-py")
     return spec.origin
-
-
-def run_in_foreground(command: Sequence[str], environment: Any, stdout: int | None) -> int:
-    """Wait for a command however it is signalled, so that its traces can be collected."""
-    try:
-        child = subprocess.Popen(command, env=environment, stdout=stdout)
-    except OSError as error:
-        raise InputError(f"{quote(command[0])} can't be run: {error.strerror}") from None
-
-    def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _terminal_interrupts_us():
-            child.send_signal(number)
-
-    can_handle = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name) and can_handle]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
-
-
-def _terminal_interrupts_us() -> bool:
-    """Then the command has had the same interrupt."""
-    if sys.platform == "win32":
-        return True
-    with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _collect(folder: Path, output: Path) -> tuple[Path, ...]:
-    """Name each trace by as much as tells it from the others, and from other machines' ranks."""
-    found = {path: path.name.split(".") for path in folder.glob("[0-9]*")}
-    frameworks_of = Counter(pid for pid, _, _ in found.values())
-    processes_of = Counter({pid: place for pid, _, place in found.values()}.values())
-    traces = []
-    for path, (pid, framework, place) in found.items():
-        labels = (
-            [f"rank{place}"] * place.isdecimal()
-            + [f"pid{pid}"] * (processes_of[place] > 1)
-            + [framework] * (frameworks_of[pid] > 1)
-        )
-        traces.append(_labelled(output, labels))
-        if output.suffix == ".gz":
-            write_atomically(traces[-1], path.read_bytes())
-        else:
-            path.replace(check_output(traces[-1]))
-    return tuple(sorted(traces))
-
-
-def _labelled(path: Path, labels: Sequence[str]) -> Path:
-    suffix = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
-    return path.with_name(".".join([path.name.removesuffix(suffix), *labels]) + suffix)

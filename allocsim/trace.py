@@ -1,6 +1,7 @@
 """The one form that every source becomes: what the program did, and apart from it, what the
 allocator made of that in the recording."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,13 @@ from allocsim.errors import InputError
 
 Rows = NDArray[np.void]
 """A NumPy record array, laid out as the core's struct of the same name."""
+
+_SEPARATOR = r"[/\\]"
+_PYTHON_FILE = re.compile(r"\.py$|^<(stdin|string|ipython-|python-input)")
+_LIBRARY_FILE = re.compile(
+    rf"(site|dist)-packages|(^|{_SEPARATOR})(torch|allocsim|[Ll]ib{_SEPARATOR}python[0-9.]*){_SEPARATOR}"
+    r"|torchinductor_"
+)
 
 
 def layout(name: str) -> np.dtype[np.void]:
@@ -34,6 +42,19 @@ class Frame(NamedTuple):
     filename: str
     line: int
     name: str
+
+    @property
+    def place(self) -> str:
+        """Such as ``train.py:12``."""
+        return f"{re.split(_SEPARATOR, self.filename)[-1][-60:]}:{self.line}"
+
+    @property
+    def is_python(self) -> bool:
+        return _PYTHON_FILE.search(self.filename) is not None
+
+    @property
+    def is_library(self) -> bool:
+        return _LIBRARY_FILE.search(self.filename) is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +77,11 @@ class Stacks:
             for row in rows
         ]
 
+    def users_frame(self, stack: int) -> Frame | None:
+        """The innermost line of the user's own Python, or else of any Python."""
+        frames = [frame for frame in self[stack] if frame.is_python]
+        return next((frame for frame in frames if not frame.is_library), next(iter(frames), None))
+
     def _text(self, index: int) -> str:
         return self.strings[index].decode(errors="replace")
 
@@ -70,6 +96,10 @@ class Start:
     @property
     def reserved(self) -> int:
         return int(self.segments["size"].sum())
+
+    @property
+    def requested(self) -> int:
+        return int(self.blocks["requested"][~self.blocks["awaiting"]].sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,15 +194,18 @@ class DeviceTrace:
         allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
         return np.concatenate([self.start.blocks["requested"], allocated])
 
+    @property
+    def live_after_each_request(self) -> NDArray[np.int64]:
+        """What the live tensors come to. A failed request counts for that moment."""
+        ops, sizes = self.requests["op"], self.requests["size"]
+        signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
+        live: NDArray[np.int64] = np.cumsum(signs * sizes) + (ops == Op.ATTEMPT) * sizes
+        return live + self.start.requested
+
     @cached_property
     def peak_requested(self) -> int:
-        """The most that the live tensors ever come to, a failed request included. No allocator
-        can do with less."""
-        ops, sizes, blocks = self.requests["op"], self.requests["size"], self.start.blocks
-        at_start = int(blocks["requested"][~blocks["awaiting"]].sum())
-        signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
-        live = np.cumsum(signs * sizes) + (ops == Op.ATTEMPT) * sizes
-        return at_start + int(live.max(initial=0))
+        """The most that the live tensors ever come to. No allocator can do with less."""
+        return int(self.live_after_each_request.max(initial=self.start.requested))
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +220,8 @@ class Trace:
     """The model of the allocator that served it, or that it gets by default."""
     torch: str | None = None
     """The release of PyTorch, or else the newest that could have written the file."""
+    oldest_torch: str | None = None
+    """The oldest that could have, where that is another."""
     conf: str = ""
     """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
     conf_is_guess: bool = False

@@ -41,7 +41,9 @@ def measurements():
             yield run(f"{model}-{mode}", "vision", model, mode)
     for job in ("compiled", "generate", "out_of_memory"):
         yield run(job.replace("_", "-"), job)
-    yield "workspaces.json", (*WORKLOADS, "workspaces", "workspaces.json"), {}
+    for mode in ("heuristic", "benchmark"):
+        name = f"workspaces-{mode}.json"
+        yield name, (*WORKLOADS, "workspaces", mode, name), {}
 
 
 def drop_folders(path):

@@ -64,8 +64,12 @@ def vision(name, benchmark):
     train(model, (torch.nn.functional.cross_entropy(model(images), labels) for _ in range(STEPS)))
 
 
-def workspaces(path):
-    """What each convolution allocates beyond its results, which is mostly cuDNN's workspace."""
+def workspaces(mode, path):
+    """What each convolution allocates beyond its results, which is mostly cuDNN's workspace.
+
+    Each mode takes its own process, as PyTorch would reuse the other's cached plans.
+    """
+    torch.backends.cudnn.benchmark = mode == "benchmark"
 
     def temporaries(function, *arguments):
         torch.cuda.reset_peak_memory_stats()
@@ -73,10 +77,9 @@ def workspaces(path):
         return result, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     rows = []
-    for channels, side, kernel, stride, is_depthwise, dtype, benchmark in itertools.product(
-        (64, 512), (14, 56), (1, 3, 7), (1, 2), (False, True), ("float32", "float16"), (False, True)
+    for channels, side, kernel, stride, is_depthwise, dtype in itertools.product(
+        (64, 512), (14, 56), (1, 3, 7), (1, 2), (False, True), ("float32", "float16")
     ):
-        torch.backends.cudnn.benchmark = benchmark
         groups = channels if is_depthwise else 1
         where = {"device": "cuda", "dtype": getattr(torch, dtype)}
         layer = torch.nn.Conv2d(channels, channels, kernel, stride, kernel // 2, 1, groups, **where)
@@ -86,7 +89,7 @@ def workspaces(path):
             output, row[f"{call}_forward"] = temporaries(layer, images)
             inputs = (output, (images, layer.weight), torch.ones_like(output))
             row[f"{call}_backward"] = temporaries(torch.autograd.grad, *inputs)[1]
-        rows.append(row | {"dtype": dtype, "benchmark": benchmark})
+        rows.append(row | {"dtype": dtype, "mode": mode})
     versions = {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version()}
     with open(path, "w") as file:  # noqa: PTH123
         json.dump({"card": torch.cuda.get_device_name(), **versions, "rows": rows}, file)

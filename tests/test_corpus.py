@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import allocsim
+from allocsim.reports.tune import report
 
 CORPUS = Path(os.environ.get("ALLOCSIM_CORPUS", os.devnull))
 SNAPSHOTS = sorted([*CORPUS.glob("real/*"), *CORPUS.glob("paired/*.pickle*")])
@@ -76,3 +77,14 @@ def test_lifetime_tables_keep_their_peak(path):
     rows = [list(map(int, row)) for row in list(csv.reader(path.read_text().splitlines()))[1:]]
     peak = max(sum(r[3] for r in rows if r[1] <= time < r[2]) for _, time, _, _ in rows)
     assert allocsim.replay(path).worst.timeline.requested.max() == peak
+
+
+@pytest.mark.parametrize(("path", "pairing"), PAIRS)
+def test_tunes_winner_needs_no_more_than_the_best_known_answer(path, pairing):
+    lowest = min(real["reserved"] for real in pairing["answers"] if not real["oom"])
+    assert allocsim.tune(path).worst.candidates[0].needs <= 1.02 * lowest
+
+
+@pytest.mark.parametrize("path", list(CORPUS.glob("real/expandable-three-gpus-oom*")))
+def test_no_setting_saves_a_job_that_is_too_big(path):
+    assert next(report(allocsim.tune(path))).startswith("No setting would have saved GPU 1")

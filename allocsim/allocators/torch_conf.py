@@ -197,6 +197,10 @@ def parse_conf(text: str, release: Release) -> Conf:
     return Conf(**{"oversize_slack": large_segment} | _read(text, release, large_segment))
 
 
+def first_release_with(key: str) -> Release:
+    return _KEYS[key].since
+
+
 def _read(text: str, release: Release, large_segment: int) -> dict[str, Any]:
     tokens = _Tokens(text, release)
     tokens.large_segment = large_segment

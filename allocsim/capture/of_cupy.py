@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
 import threading
@@ -11,6 +12,8 @@ from typing import Any
 from .. import libcuda
 from .base import Options, warn
 from .notes import Watcher
+
+_MOST_SEARCHES = 100
 
 
 class _Log:
@@ -35,7 +38,9 @@ class CupyCapture:
         self._cupy, self._options = cupy, options
         self._watcher: Watcher | None = None
         self._logs: dict[int, _Log] = {}
-        self._pools = {cupy.get_default_memory_pool()}
+        self._pools: list[Any] = []
+        self._searches = 0
+        self._grew: set[int] = set()
         self._allocating: set[int] = set()
         self._is_attached = True
 
@@ -43,6 +48,7 @@ class CupyCapture:
         self._hook.name = f"allocsim {id(self)}"
         self._hook.malloc_preprocess = self._before_malloc
         self._hook.malloc_postprocess = self._after_malloc
+        self._hook.alloc_postprocess = lambda **_: self._grew.add(threading.get_ident())
         self._hook.free_preprocess = self._before_free
         self._hook.__enter__()
         # A hook serves one thread, and a profile function is the way into each new one.
@@ -61,6 +67,22 @@ class CupyCapture:
         if self._watcher:
             self._watcher.stop()
 
+    def _find_pools(self) -> None:
+        """No hook names its pool, so one that grows unseen is looked for among all objects."""
+        self._searches += 1
+        kind = self._cupy.cuda.MemoryPool
+        self._pools = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+    def _empty_dropped_pools(self, **_: int) -> None:
+        """A pool can't be referred to weakly, and holding it would keep its memory on the card."""
+        pools, alone = self._pools, [object()]
+        dropped = [
+            i for i in range(len(pools)) if sys.getrefcount(pools[i]) == sys.getrefcount(alone[0])
+        ]
+        for index in dropped:
+            pools[index].free_all_blocks()
+        self._pools = [p for i, p in enumerate(pools) if i not in dropped or p.total_bytes()]
+
     def _total(self) -> int:
         return sum(pool.total_bytes() for pool in tuple(self._pools))
 
@@ -73,10 +95,12 @@ class CupyCapture:
     def _before_malloc(self, *, device_id: int, **_: int) -> None:
         if not self._is_attached:
             return
+        self._empty_dropped_pools()
         pool = getattr(self._cupy.cuda.get_allocator(), "__self__", None)
-        if isinstance(pool, self._cupy.cuda.MemoryPool):
-            self._pools.add(pool)
+        if isinstance(pool, self._cupy.cuda.MemoryPool) and pool not in self._pools:
+            self._pools.append(pool)
         if device_id not in self._logs:
+            self._find_pools()
             used = sum(pool.used_bytes() for pool in tuple(self._pools))
             self._logs.setdefault(device_id, _Log(used, self._total(), self._options.max_events))
         if self._watcher is None:
@@ -85,12 +109,16 @@ class CupyCapture:
             self._options.on_start()
         self._notice_release(self._logs[device_id])
         self._allocating.add(threading.get_ident())
+        self._grew.discard(threading.get_ident())
 
     def _after_malloc(self, *, device_id: int, size: int, mem_size: int, **found: int) -> None:
         self._allocating.discard(threading.get_ident())
         log = self._logs.get(device_id)
         if not self._is_attached or log is None or size == 0:
             return
+        grew_unseen = threading.get_ident() in self._grew and self._total() == log.total
+        if grew_unseen and self._searches < _MOST_SEARCHES:
+            self._find_pools()
         before, log.total = log.total, self._total()
         stream = self._cupy.cuda.get_current_stream().ptr
         if stream == self._cupy.cuda.runtime.streamPerThread:
@@ -101,7 +129,7 @@ class CupyCapture:
         if log.total > before and self._watcher:
             self._watcher.sample()  # It may be gone again by the next timed reading.
         if log.total != before or not found["mem_ptr"]:
-            log.limit = max(pool.get_limit() for pool in tuple(self._pools))
+            log.limit = max((pool.get_limit() for pool in tuple(self._pools)), default=0)
         if not found["mem_ptr"] and not log.has_failed:
             log.has_failed = True
             if not 0 < log.limit < log.total + mem_size:

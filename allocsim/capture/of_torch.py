@@ -23,6 +23,7 @@ class TorchCapture:
         self._empty_caches: list[list[int]] = []
         self._forgotten: dict[int, int] = {}
         self._fractions: dict[int, float] = {}
+        self._changed_midway: set[int] = set()
         self._late = torch.cuda.is_initialized()
         self._is_attached = hasattr(torch._C, "_cuda_getDeviceCount")
         self._was_recording = self._saw_oom = False
@@ -94,7 +95,13 @@ class TorchCapture:
 
     def _set_fraction(self, original: Callable[..., None], fraction: float, device: int) -> None:
         original(fraction, device)
-        self._fractions[device] = fraction
+        if fraction == self._fractions.get(device, 1.0):
+            return
+        if self._watcher and self._event_counts()[device]:
+            self._changed_midway.add(device)
+        # The one that was in force at the first OOM is the one that explains it.
+        if not self._saw_oom:
+            self._fractions[device] = fraction
 
     def _on_oom(self, *_: int) -> None:
         if self._is_attached and self._watcher and not self._saw_oom:
@@ -145,6 +152,7 @@ class TorchCapture:
             "name": card.name,
             "total": card.total_memory,
             "memory_fraction": self._fractions.get(device, 1.0),
+            "memory_fraction_changed": device in self._changed_midway,
             "empty_cache": [] if count is None else self._places(device, snapshot, count),
             **self._watcher.about_card(device, sum(segment["total_size"] for segment in segments)),
         }

@@ -1,87 +1,94 @@
-"""Attaching to each framework as soon as the program has imported it."""
+"""The recording of one process: a capture for each framework, each saved to its own file."""
 
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..files import write_atomically
 from ..nvml import Nvml
 from .base import Capture, Options, warn
+from .endings import Endings
 from .of_cupy import CupyCapture
 from .of_torch import TorchCapture
 
-_FRAMEWORKS: dict[str, Callable[[Any, Options], Capture]] = {
+_CAPTURES: dict[str, Callable[[Any, Options], Capture]] = {
     "torch": TorchCapture,
     "cupy": CupyCapture,
 }
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
-
-
-def rank() -> int | None:
-    """This process's place in a job of several, as its launcher gave it."""
-    for own, count in _RANK_VARIABLES:
-        if os.environ.get(own, "").isdecimal() and os.environ.get(count, "1") != "1":
-            return int(os.environ[own])
-    return None
 
 
 class Session:
     def __init__(
         self,
         max_events: int,
+        choose_path: Callable[[str], Path],
+        on_saved: Callable[[Path], None],
         make_nvml: Callable[[], Nvml] = Nvml,
-        on_start: Callable[[], None] = lambda: None,
-        on_first_oom: Callable[[], None] = lambda: None,
     ) -> None:
-        self._make_options: Callable[[], Options] = lambda: Options(
-            make_nvml(), max_events, on_start, on_first_oom
-        )
+        """``choose_path`` is called with a framework's name when that first uses a GPU."""
+        self._max_events, self._make_nvml = max_events, make_nvml
+        self._choose_path, self._on_saved = choose_path, on_saved
         self._captures: dict[str, Capture] = {}
-        sys.meta_path.insert(0, self)
-        for name in _FRAMEWORKS:
-            if sys.modules.get(name):
-                self._attach(sys.modules[name])
+        self._paths: dict[str, Path] = {}
+        self._pid: int | None = None
+        self._saving = threading.RLock()
+        self._is_dying = False
+        self._endings = Endings(self._save_at_the_end)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _FRAMEWORKS or name in self._captures:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None and spec.loader is not None:
-            execute: Any = spec.loader.exec_module
-
-            def execute_and_attach(module: ModuleType) -> None:
-                execute(module)
-                self._attach(module)
-
-            spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
-        return spec
-
-    def _attach(self, module: ModuleType) -> None:
+    def attach(self, module: ModuleType) -> None:
         name = module.__name__
-        if name not in _FRAMEWORKS or name in self._captures:
-            return
         try:
-            self._captures[name] = _FRAMEWORKS[name](module, self._make_options())
+            self._endings.catch_signals()
+            on_start = partial(self._on_start, name)
+            options = Options(self._make_nvml(), self._max_events, on_start, self._save_if_possible)
+            self._captures[name] = _CAPTURES[name](module, options)
         except Exception as error:  # The program matters more than its recording.
             warn(f"{name} can't be recorded: {error!r}")
 
-    def contents(self) -> dict[str, bytes]:
-        """The traces so far, by framework."""
-        found = {name: capture.content() for name, capture in self._captures.items()}
-        return {name: content for name, content in found.items() if content}
+    def _on_start(self, name: str) -> None:
+        self._pid = os.getpid()
+        self._endings.catch_signals()  # Again, as this may be a forked child.
+        self._paths[name] = self._choose_path(name)
+
+    def save(self) -> None:
+        # A forked child can't use its parent's CUDA, so it has nothing to save.
+        if self._pid != os.getpid():
+            return
+        with self._saving:
+            for name, path in list(self._paths.items()):
+                if content := self._captures[name].content():
+                    write_atomically(path, content)
+                    self._on_saved(path)
+
+    def _save_if_possible(self) -> None:
+        try:
+            self.save()
+        except Exception as error:  # As above.
+            warn(f"the trace can't be saved: {error}")
+
+    def _save_at_the_end(self) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._saving:
+            if self._is_dying:
+                return
+            try:
+                self._save_if_possible()
+            except KeyboardInterrupt:
+                # A launcher often repeats the terminal's interrupt. One more gives up.
+                warn("still saving the trace")
+                with suppress(KeyboardInterrupt):
+                    self._save_if_possible()
+            self._is_dying = True
 
     def close(self) -> None:
-        sys.meta_path.remove(self)
+        self._endings.close()
         for capture in self._captures.values():
             capture.detach()

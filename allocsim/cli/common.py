@@ -17,6 +17,16 @@ from allocsim.trace import Trace
 _SLOW_TO_READ = 4 * MiB
 
 
+def add_machine_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpu", metavar="NAME|FILE", help="a card from 'allocsim gpus', or a profile's file")
+    add(
+        "--capacity",
+        metavar="SIZE",
+        help="the room for allocations, such as 24GiB, with no context charged against it",
+    )
+
+
 def add_trace_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("trace", metavar="TRACE", help="a snapshot, a recording, a profiler trace or a CSV")
@@ -26,6 +36,11 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
         help="the text of PYTORCH_CUDA_ALLOC_CONF; left out, the recording's own settings; "
         "'' means PyTorch's defaults",
     )
+    add_release_and_device(parser)
+
+
+def add_release_and_device(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--torch",
         metavar="RELEASE",

@@ -50,8 +50,10 @@ def run(arguments: Namespace) -> int:
         max_events=arguments.max_events,
         stdout=common.child_output(arguments),
     )
-    for line in [f"saved {path}" for path in recorded.traces] or [_NOTHING]:
+    lines = [f"saved {path}" for path in recorded.traces]
+    lines += [f"{path} will be saved when its process ends" for path in recorded.unfinished]
+    for line in lines or [_NOTHING]:
         print(f"allocsim: {printable(line)}", file=sys.stderr)
     if arguments.json:
         common.print_json(recorded.to_dict())
-    return recorded.status or (0 if recorded.traces else 2)
+    return recorded.status or (0 if lines else 2)

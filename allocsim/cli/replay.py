@@ -27,12 +27,7 @@ from allocsim.reports.replay import report
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--gpu", metavar="NAME|FILE", help="a card from 'allocsim gpus', or a profile's file")
-    add(
-        "--capacity",
-        metavar="SIZE",
-        help="the room for allocations, such as 24GiB, with no context charged against it",
-    )
+    common.add_machine_arguments(parser)
     common.add_trace_arguments(parser)
     add(
         "--allocator",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim.errors import InputError
 from allocsim.files import write_atomically
 from allocsim.gpus import Gpu
 from allocsim.gpus.profile import format_profile
@@ -49,6 +50,8 @@ class Fit:
     is_virtual: bool
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if os.fspath(path).endswith(".gz"):
+            raise InputError(f"{os.fspath(path)}: a profile is plain TOML; leave out the .gz")
         write_atomically(path, format_profile(self.profile).encode())
 
     def to_dict(self) -> dict[str, Any]:

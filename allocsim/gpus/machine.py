@@ -65,6 +65,13 @@ class Machine:
     def driver_figures(self) -> Figures:
         return self.gpu.figures["driver"] if self.gpu else driver_family("modern")
 
+    def of_size(self, capacity: int | None) -> "Machine":
+        """The same driver, on a card that has just that much in all."""
+        gpu = self.gpu and replace(
+            self.gpu, figures={**self.gpu.figures, "card": {}, "context": {}}
+        )
+        return Machine(gpu, capacity)
+
     def with_addresses_reversed(self) -> "Machine":
         return replace(self, addresses_reversed=not self.addresses_reversed)
 

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from allocsim.errors import InputError
+from allocsim.foreground import start
 from allocsim.nvml import Nvml
 from allocsim.probing.frameworks import FRAMEWORKS
 from allocsim.probing.launch import Progress, describe_card, in_fresh_process
 from allocsim.readings import Footprint, Readings
-from allocsim.text import quote
 
 _INTERVAL = 0.005
 
@@ -56,11 +55,7 @@ def _of_command(command: Sequence[str], bus_id: str | None, stdout: int | None) 
     if meter is None or meter.before is None:
         raise InputError("NVML gives no memory figures for this card")
     host = by_process = by_card = 0
-    try:
-        child = subprocess.Popen(command, stdout=stdout)
-    except OSError as error:
-        raise InputError(f"{quote(command[0])} can't be run: {error.strerror}") from None
-    with child:
+    with start(command, None, stdout) as child:
         while child.poll() is None:
             with suppress(psutil.Error):  # One of them has just ended.
                 family = [root := psutil.Process(child.pid), *root.children(recursive=True)]

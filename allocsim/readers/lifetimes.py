@@ -18,6 +18,7 @@ class Lifetimes(Table):
     def __init__(self, header: list[str], delimiter: str) -> None:
         super().__init__(header, delimiter)
         self._names: list[str] = []
+        self._sums = [0, 0, 0]
         self._buffers: list[tuple[int, int, int]] = []
 
     def is_data(self, cells: list[str]) -> bool:
@@ -34,11 +35,14 @@ class Lifetimes(Table):
             raise InputError(f"{quote(cells[0])} ends at {upper}, before it begins at {lower}")
         self._names.append(cells[0])
         self._buffers.append((lower, upper, self.size(cells[3])))
+        self._sums = [a + b for a, b in zip(self._sums, self._buffers[-1], strict=True)]
 
     def _is_sum(self, cells: list[str]) -> bool:
         """A spreadsheet's row of totals."""
-        is_named_so = cells[0].lower().rstrip(":") in ("total", "totals", "sum")
-        return is_named_so and self.size(cells[3]) == sum(size for _, _, size in self._buffers)
+        if cells[0].lower().rstrip(":") not in ("total", "totals", "sum") or len(self._buffers) < 2:
+            return False
+        sums = zip(cells[1:], self._sums, strict=True)
+        return all(not cell or re.sub(r"\D", "", cell) == str(total) for cell, total in sums)
 
     def _time(self, text: str) -> int:
         if _TIME.fullmatch(text):

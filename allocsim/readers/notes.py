@@ -21,6 +21,7 @@ class DeviceNotes:
     """For each call, the next of the program's events."""
     reserved_at_start: int = 0
     free_at_failure: int | None = None
+    fraction_changed: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def _device(record: Mapping[str, Any], is_virtual: bool) -> DeviceNotes:
         tuple(fields.bounded(event, "an empty_cache call", most=2**32 - 1) for event in calls),
         fields.optional_amount(record, "reserved_at_start") or 0,
         fields.optional_amount(record, "free_at_failure"),
+        bool(fields.optional(record, "memory_fraction_changed", bool)),
     )
 
 
@@ -90,11 +92,21 @@ def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
     calls, failures = recording.calls.copy(), recording.failures.copy()
     for rows in (calls, failures):
         rows["request"] += np.searchsorted(places, rows["request"], "right").astype(np.uint32)
+    card = own.card
+    doubts: tuple[str, ...] = ()
+    if card and own.fraction_changed:
+        if recording.highest_reserved > card.memory_fraction * card.total:
+            card = replace(card, memory_fraction=1.0)
+        doubts = (
+            "The program changed its memory fraction in mid-run. A replay has one all through, "
+            f"here {card.memory_fraction:g}.",
+        )
     addresses = np.insert(recording.addresses, places, 0)
     return replace(
         part,
         requests=np.insert(requests, places, added),
         recording=replace(recording, addresses=addresses, calls=calls, failures=failures),
-        card=own.card,
+        card=card,
+        doubts=doubts,
         has_every_empty_cache=notes.sees_every_empty_cache,
     )

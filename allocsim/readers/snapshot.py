@@ -30,6 +30,7 @@ _RELEASE_BY_KEY = (
     (b"is_expandable", "2.1"),
     (b"device_traces", "2.0"),
 )
+_SAME_KEYS_SINCE = {"2.11": "2.10", "2.7": "2.5", "2.4": "2.3"}
 # Without events, some releases look like an older one.
 _RELEASE_WITHOUT_EVENTS = {"2.9": "2.11", "2.7": "2.8", "2.1": "2.2"}
 _NEWEST = _RELEASE_BY_KEY[0][1]
@@ -72,7 +73,8 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
             bounds=stacks["bounds"].view(np.int64),
         ),
         streams=tuple(map(str, content["streams"])),
-        torch=_release(set(content["keys"])),
+        torch=(release := _release(set(content["keys"]))),
+        oldest_torch=_SAME_KEYS_SINCE.get(release),
         conf=_conf(settings or {"expandable_segments": any(map(_expands, devices))}),
         conf_is_guess=not settings,
         events_name_pools=b"pool_id" in content["keys"],
@@ -87,6 +89,7 @@ def _with_notes(trace: Trace, notes: Notes) -> Trace:
         trace,
         devices=tuple(with_notes(part, notes) for part in trace.devices),
         torch=release[0] if release and is_known else trace.torch,
+        oldest_torch=None,
         conf=notes.conf if trace.conf_is_guess else trace.conf,
         conf_is_guess=False,
     )

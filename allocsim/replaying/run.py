@@ -224,9 +224,7 @@ class _Job:
 
 
 def _oom(failure: _core.Failure, run: Run, room: int | None, whole: DeviceTrace | None) -> Oom:
-    request = run.requests[failure.request]
-    event = -1 if failure.request < run.prelude else int(request["event"])
-    size = int(request["size"])
+    event, size = run.request_at(failure.request)
     needed = whole.peak_requested if whole else failure.usage.requested + size
     return Oom(event, size, Ledger.from_usage(failure.usage), room, needed)
 

@@ -1,6 +1,6 @@
 """A replay from the program's requests alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,11 @@ class Run:
     prelude: int = 0
     """How many of the requests only stand for the starting state."""
 
+    def request_at(self, index: int) -> tuple[int, int]:
+        """Its event, which is -1 for the starting state, and its size."""
+        request = self.requests[index]
+        return -1 if index < self.prelude else int(request["event"]), int(request["size"])
+
 
 @dataclass(frozen=True)
 class WhatIf:
@@ -28,22 +33,31 @@ class WhatIf:
     """Needed where the file alone doesn't settle the starting state or the kinds of pool."""
     same_rules: bool
     """The model is the recording's own, so the recorded starting layout is one it could have."""
+    is_changed: bool = False
+    """The requests are no longer the recording's, and already hold all that it revealed."""
+
+    def for_changed(self, part: DeviceTrace, keeps_start: bool) -> "WhatIf":
+        return replace(self, part=part, same_rules=self.same_rules and keeps_start, is_changed=True)
 
     def run(self, keep_timeline: bool = False) -> Run:
         prelude = new_rows("request")
         allocator = self._as_recorded()
         if allocator is None:
             allocator, prelude = self._empty(), _requests_for(self.part.start)
-        requests = self._program()
+        requests = self.program()
         if len(prelude):
             requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
         outcome = _core.run_requests(allocator, as_bytes(requests), keep_timeline)
         return Run(outcome, requests, len(prelude))
 
-    def _program(self) -> Rows:
+    def program(self) -> Rows:
         """The requests, with the empty_cache() calls that only the recorded choices revealed."""
         requests = self.part.requests
-        if self.known is None or not (places := self.known.comparison.emptied_before):
+        if (
+            self.is_changed
+            or self.known is None
+            or not (places := self.known.comparison.emptied_before)
+        ):
             return requests
         calls = new_rows("request", len(places))
         calls["op"], calls["event"] = Op.EMPTY_CACHE, requests["event"][places]

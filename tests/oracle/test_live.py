@@ -14,6 +14,7 @@ from allocsim.allocators.torch_conf import parse_conf
 from tests.oracle.client import RealAllocator
 from tests.support.agreement import assert_model_agrees
 from tests.support.programs import MiB, random_conf, random_program
+from tests.support.training import training_steps
 
 pytestmark = pytest.mark.skipif(
     "ALLOCSIM_TORCH_PYTHON" not in os.environ, reason="ALLOCSIM_TORCH_PYTHON is not set"
@@ -77,3 +78,18 @@ def test_settings_are_parsed_alike(real, seed):
     assert conf.collection_threshold == answer["garbage_collection_threshold"]
     assert conf.expandable == answer["expandable_segments"]
     assert conf.max_split == min(answer["max_split_size"] % 2**64, allocsim._core.UNLIMITED)
+
+
+@pytest.mark.parametrize("without", [[], ["expandable_segments"]])
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_tunes_winner_passes_with_just_what_it_needs(real, seed, without, tmp_path):
+    steps = training_steps(seed, streams=seed % 3 == 1)
+    if seed % 3 == 2:
+        steps = random_program(random.Random(seed), streams=False)
+    real.run(steps, tmp_path / "snapshot", conf="", capacity=80 << 30)
+    tuning = allocsim.tune(tmp_path / "snapshot", torch=str(real.release), without=without)
+    best = tuning.worst.candidates[0]
+    stats = real.run(steps, tmp_path / "tuned", conf=best.conf, capacity=best.needs)["stats"]
+    assert (stats["num_ooms"], stats["num_alloc_retries"]) == (0, best.trial.retries)
+    peaks = stats["allocated_bytes.all.peak"], stats["reserved_bytes.all.peak"]
+    assert peaks == (best.trial.peak.allocated, best.trial.peak.reserved)

@@ -54,6 +54,7 @@ def test_a_buffer_ends_just_before_its_upper_time(load):
 
 def test_what_a_spreadsheet_adds_is_not_misread(load):
     assert load(TABLE + "Total,11,20,1117\n").devices[0].peak_requested == 1010
+    assert load(TABLE + "sum,1,3,1117\n").devices[0].peak_requested == 1227
     assert load(LOG.replace("\n7,", "\n#DIV/0!,", 1)).devices[0].start.reserved == 0
 
 

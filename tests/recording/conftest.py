@@ -12,7 +12,7 @@ def record(tmp_path):
 
     def run(program, *options, output="trace.out", python=(sys.executable,), launcher=(), **more):
         (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        allocsim = [*launcher, sys.executable, "-m", "allocsim", "record", "-o", output, *options]
+        allocsim = [*launcher, sys.executable, "-Pm", "allocsim", "record", "-o", output, *options]
         done = subprocess.run(
             [*allocsim, "--", *python, "program.py"],
             cwd=tmp_path,

@@ -116,22 +116,67 @@ def test_however_the_program_ends(record_cupy, tmp_path, ending, status):
     assert allocsim.replay(tmp_path / "trace.out").worst.peak.allocated == 5 * MiB
 
 
-def test_a_process_that_is_stuck_in_a_library_saves_before_it_is_killed(record_cupy):
+def test_a_process_that_is_stuck_in_a_library_still_saves_and_dies(record_cupy):
     done, names = record_cupy("""
-        import ctypes, glob
+        import ctypes
         a = new(5)
-        def end():
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGTERM)
-            while not glob.glob("allocsim-*/[0-9]*"):
-                time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGKILL)
-        threading.Thread(target=end).start()
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
         mutex = ctypes.create_string_buffer(64)
         for _ in "twice":
             ctypes.CDLL(None).pthread_mutex_lock(mutex)
     """)
-    assert (done.returncode, names) == (128 + signal.SIGKILL, ["trace.out"])
+    assert (done.returncode, names) == (128 + signal.SIGTERM, ["trace.out"])
+
+
+@pytest.mark.parametrize("send", ["os.killpg(0, number)", "os.kill(os.getppid(), number)"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_programs_own_handler_runs_once_and_may_chain(record_cupy, send, name):
+    done, names = record_cupy(f"""
+        a, number = new(5), signal.{name}
+        def handle(*arguments):
+            print("handled")
+            if number == signal.SIGTERM and callable(earlier):
+                earlier(*arguments)
+        earlier = signal.signal(number, handle)
+        {send}
+        time.sleep(1)
+    """)
+    assert (done.stdout, done.returncode, names) == ("handled\n", 0, ["trace.out"])
+
+
+def test_a_signal_that_ends_a_shell_first(record_cupy):
+    shell = ("sh", "-c", '"$0" "$1"; echo done', sys.executable)
+    program = """
+        worker = threading.Thread(target=new, args=[5])
+        worker.start(), worker.join()
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(60)
+    """
+    done, names = record_cupy(program, python=shell)
+    assert (done.stderr, names) == ("allocsim: saved trace.out\n", ["trace.out"])
+
+
+def test_a_programs_own_modules_are_not_hidden(record, plug_in, tmp_path):
+    plug_in()
+    for name in ("secrets", "json", "socket", "random"):
+        (tmp_path / f"{name}.py").write_text("print('mine')")
+    recorded = record("import secrets, json, socket, random")[0].stdout
+    plain = subprocess.check_output([sys.executable, "program.py"], cwd=tmp_path, text=True)
+    assert "mine" in recorded == plain
+
+
+def test_every_pool_is_counted_and_none_is_kept_alive(record_cupy, tmp_path):
+    done, _ = record_cupy("""
+        for _ in range(3):
+            pool = cupy.cuda.MemoryPool()
+            pool.malloc(800 << 20), pool.malloc(900 << 20)
+            del pool
+        new(1)
+        free, total = cupy.cuda.runtime.memGetInfo()
+        print((total - free) >> 20)
+    """)
+    assert int(done.stdout) < 200
+    assert allocsim.replay(tmp_path / "trace.out").worst.peak.reserved == 1700 * MiB
 
 
 def test_each_process_that_uses_the_gpu_gets_a_trace(record_cupy, tmp_path):
@@ -158,8 +203,8 @@ def test_each_process_that_uses_the_gpu_gets_a_trace(record_cupy, tmp_path):
 def test_processes_with_no_rank_are_told_apart(record_cupy):
     twice = ("sh", "-c", '"$0" "$1"; "$0" "$1"', sys.executable)
     done, names = record_cupy("new(1); print('hello')", "--json", python=twice)
-    assert [re.sub(r"\d+", "N", name) for name in names] == ["trace.pidN.out"] * 2
-    assert json.loads(done.stdout) == {"status": 0, "traces": names}
+    assert [re.sub(r"\d+", "N", name) for name in names] == ["trace.out", "trace.pidN.out"]
+    assert json.loads(done.stdout) == {"status": 0, "traces": names, "unfinished": []}
 
 
 def test_only_the_latest_events_are_kept(record_cupy, tmp_path):
@@ -172,7 +217,12 @@ def test_only_the_latest_events_are_kept(record_cupy, tmp_path):
 
 def test_a_python_without_allocsim_or_numpy_can_load_the_recorder(record, plug_in):
     plug_in()
-    bare = (sys.executable, "-S", "-c", "import sitecustomize, sys; print(*sys.modules)")
+    bare = (
+        sys.executable,
+        "-S",
+        "-c",
+        "import sitecustomize, _allocsim.capture.process, sys; print(*sys.modules)",
+    )
     done, names = record("", python=bare)
     assert "_allocsim.capture.of_torch" in done.stdout.split()
     assert (done.returncode, "nothing was recorded" in done.stderr, names) == (2, True, [])
@@ -180,7 +230,11 @@ def test_a_python_without_allocsim_or_numpy_can_load_the_recorder(record, plug_i
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"output": "program.py"}, "overwrite the input"), ({"python": ["absent"]}, "can't be run")],
+    [
+        ({"output": "program.py"}, "overwrite the input"),
+        ({"python": ["absent"]}, "can't be run"),
+        ({"output": "x" * 300}, "too long"),
+    ],
 )
 def test_refusals_write_nothing(record_cupy, options, cause):
     done, names = record_cupy("new(1)", **options)
@@ -205,3 +259,20 @@ def test_the_context_manager_can_begin_late_and_end_in_an_error(plug_in, tmp_pat
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "trace.json\n"
     device = allocsim.replay(tmp_path / "trace.json").worst
     assert device.timeline.allocated.tolist() == [size * MiB for size in (38, 42, 34)]
+
+
+def test_the_context_manager_saves_on_a_signal_and_then_leaves_signals_alone(plug_in, tmp_path):
+    plug_in(rerouted=True)
+    program = """
+        import allocsim
+        with allocsim.record("first.json"):
+            new(1)
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        with allocsim.record("second.json"):
+            new(1)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+    """
+    command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(program)]
+    assert subprocess.call(command, cwd=tmp_path) == -signal.SIGTERM
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first.json", "second.json"]

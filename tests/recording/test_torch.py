@@ -118,6 +118,13 @@ def test_a_memory_fraction_that_the_program_set(record_torch, tmp_path):
         assert allocsim.replay(tmp_path / "trace.out", **options).worst.oom.room == 500 * MiB
 
 
+def test_a_fraction_that_came_late_is_not_applied_to_what_came_before(record_torch, tmp_path):
+    record_torch("new(2048); torch.cuda.set_per_process_memory_fraction(0.01)")
+    result = allocsim.replay(tmp_path / "trace.out", conf="expandable_segments:True")
+    assert result.fits
+    assert "changed its memory fraction in mid-run" in result.worst.assumptions[0]
+
+
 def test_cuda_is_not_started_for_the_program(record_torch):
     done, names = record_torch("print(torch.cuda.is_initialized())")
     assert (done.stdout, done.returncode, names) == ("False\n", 2, [])

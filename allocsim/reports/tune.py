@@ -1,0 +1,211 @@
+"""A tune: the verdict, a line to paste, the leading candidates, and the cards."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from allocsim.reports.layout import WIDTH, bullets, paragraph, table
+from allocsim.sizes import GiB, MiB, format_size
+from allocsim.text import count_of, printable
+from allocsim.tuning import Candidate, DeviceTuning, Tuning
+from allocsim.tuning.cards import VERDICTS
+
+_BREAK = "\0"
+_SETTINGS_SHOWN, _CHANGES_SHOWN, _RANKS_SHOWN = 3, 2, 16
+
+
+def report(tuning: Tuning, everything: bool = False) -> Iterator[str]:
+    yield from paragraph(verdict(tuning))
+    if tuning.shell_line:
+        yield from ("", f"  {printable(tuning.shell_line)}")
+    if tuning.conf is not None:
+        yield from ("", *_candidates(tuning, everything))
+    if len(tuning.devices) > 1 or tuning.unreadable:
+        yield from ("", *_ranks(tuning, everything))
+    if tuning.cards:
+        yield from ("", *_cards(tuning))
+    if tuning.shell_line or not tuning.fits:
+        yield from bullets("Beware:", cautions(tuning))
+    yield from bullets("Not read:", (f"{path}: {why}" for path, why in tuning.unreadable.items()))
+    if tuning.conf is not None:
+        yield from bullets("Not exact:", tuning.worst.assumptions)
+
+
+def verdict(tuning: Tuning) -> str:
+    if tuning.conf is None:
+        files = count_of(len(tuning.unreadable), "file")
+        return f"No verdict for the whole job, as {files} could not be read."
+    best = tuning.worst.under(tuning.conf)
+    sentences = _when_it_passes(tuning, best) if tuning.fits else _when_it_fails(tuning, best)
+    return " ".join(sentences)
+
+
+def cautions(tuning: Tuning) -> Iterator[str]:
+    yield from (line for line in tuning.cautions if tuning.shell_line or "not tried" in line)
+    if tuning.conf is not None and tuning.shell_line:
+        best = tuning.worst.under(tuning.conf)
+        if best.is_steady is False:
+            near = "that capacity" if best.at_target else "what it needs"
+            yield f"This setting fails at some capacities within a few per cent of {near}."
+
+
+def subject(tuning: Tuning, device: DeviceTuning) -> str:
+    files = {each.trace for each in tuning.devices} | set(tuning.unreadable)
+    shares_file = sum(each.trace == device.trace for each in tuning.devices) > 1
+    folders = {Path(name or "").parent for name in files}
+    path = Path(device.trace or "")
+    file = "" if len(files) == 1 else path.name if len(folders) == 1 else str(path)
+    gpu = f"GPU {device.device}" if shares_file or (device.device and not file) else ""
+    return " ".join(filter(None, (file, gpu))) or "the job"
+
+
+def _place(tuning: Tuning) -> str:
+    capacity = tuning.worst.capacity or 0
+    if tuning.gpu and capacity == tuning.gpu.room:
+        return f"the {tuning.gpu.name}"
+    return f"in {format_size(capacity)}"
+
+
+def _when_it_fails(tuning: Tuning, best: Candidate) -> Iterator[str]:
+    device = tuning.worst
+    who, room = subject(tuning, device), format_size(device.limit or 0)
+    there_is = "there is" if device.limit == device.capacity else "the memory fraction leaves"
+    outcome = (
+        f"would have saved {who}"
+        if device.has_recorded_oom
+        else f"makes {who} fit {_place(tuning)}"
+    )
+    if device.is_too_big:
+        what = (
+            "its live tensors and the failed request" if device.has_recorded_oom else "its tensors"
+        )
+        yield f"No setting {outcome}: {what} come to {format_size(device.floor)}, and {there_is}"
+        yield f"room for {room}. No allocator can go below that floor."
+        return
+    if any(each.trial.passed for each in device.candidates if each.is_unproven):
+        yield f"No setting is shown to help {who}: its fragmentation arose before the recording"
+        yield "began, and any fresh start hides it. Record from the start, and tune that."
+        return
+    yield f"No setting that was tried {outcome}. The best needs {format_size(best.needs)}, and"
+    yield f"{there_is} room for {room}; the floor is {format_size(device.floor)}."
+    if change := next((each for each in device.changes if each.trial.passed), None):
+        yield f"A change to the program gets there: {label(change, device)}."
+
+
+def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
+    device = tuning.worst
+    present = max(
+        (each.present for each in tuning.devices), key=lambda c: (not c.trial.passed, c.needs)
+    )
+    who = subject(tuning, device)
+    needs, before = format_size(best.needs), format_size(present.needs)
+    retries = count_of(best.trial.retries, "retry") if best.trial.retries else "no retries"
+    if device.has_recorded_oom:
+        setting = "The present settings get" if tuning.is_already_best else "This setting gets"
+        room = f", in {format_size(device.capacity)}" if device.capacity else ""
+        yield f"{setting} {who} past the request that failed{room}. The recording can't show what"
+        yield f"would follow, so it may need more than the {needs} that it needs up to there."
+    elif tuning.is_already_best:
+        yield "The present settings are already the best of those tried:"
+        fit = f"fits {_place(tuning)} with {retries}, and " if device.capacity else ""
+        yield f"{who} {fit}needs {needs}."
+    elif device.capacity is None:
+        yield f"With this setting {who} needs {needs}, against {before} now."
+    elif not present.trial.passed:
+        yield f"This setting makes {who} fit {_place(tuning)}, with {retries}."
+        yield f"It needs {needs}, against {before} now."
+    else:
+        now = count_of(present.trial.retries, "retry") if present.trial.retries else "no retries"
+        yield f"The job already fits {_place(tuning)}, with {now}. With this setting {who} has"
+        yield f"{retries} and needs {needs}, against {before} now."
+    yield f"No allocator can go below {format_size(device.floor)}."
+
+
+def label(candidate: Candidate, device: DeviceTuning) -> str:
+    settings = candidate.conf or "default settings"
+    if candidate.change:
+        is_present = candidate.conf == device.present.conf
+        return candidate.change if is_present else f"{candidate.change}, with {settings}"
+    return settings + (" (now)" if candidate.conf == device.present.conf else "")
+
+
+def _unit(tuning: Tuning) -> tuple[str, int]:
+    return ("GiB", GiB) if tuning.worst.present.needs >= 4 * GiB else ("MiB", MiB)
+
+
+def _amount(size: int, tuning: Tuning) -> str:
+    unit = _unit(tuning)[1]
+    return f"{size / unit:,.{2 if unit == GiB else 0}f}"
+
+
+def _candidates(tuning: Tuning, everything: bool) -> Iterator[str]:
+    device = tuning.worst
+    shown = [*device.ranking, *([device.present] * (device.present not in device.ranking))]
+    if not everything:
+        chosen = (device.present, device.under(tuning.conf or ""))
+        few = (*device.candidates[:_SETTINGS_SHOWN], *device.changes[:_CHANGES_SHOWN], *chosen)
+        shown = [each for each in shown if each in few]
+    rows = [["needs", "no retry", "reserved", "retries", "calls"]]
+    for each in shown:
+        trial = each.trial
+        price = [
+            _amount(trial.peak.reserved, tuning),
+            f"{trial.retries:,}",
+            f"{trial.driver_calls:,}",
+        ]
+        sizes = [_amount(size, tuning) for size in (each.needs, each.needs_without_retries)]
+        rows.append([*sizes, *(price if trial.passed else ["OOM", "-", "-"])])
+    titles = [f"{_unit(tuning)[0]}, torch {device.torch}", *(label(each, device) for each in shown)]
+    yield from _beside(
+        table(rows, ">>>>>"), [re.sub("[ ,]", rf"\g<0>{_BREAK}", title) for title in titles]
+    )
+    at = f"with {format_size(device.capacity)}" if device.capacity else "with just what each needs"
+    whose = f" of {subject(tuning, device)}" if len(tuning.devices) > 1 else ""
+    settings = count_of(len(device.candidates), "setting")
+    yield from paragraph(
+        f"Reserved, retries and driver calls are those{whose} {at}."
+        + ("" if everything else f" --all lists {settings}.")
+    )
+
+
+def _beside(lines: Iterator[str], texts: Sequence[str]) -> Iterator[str]:
+    """Add a last column, which wraps where its text allows."""
+    for line, text in zip(lines, texts, strict=True):
+        row = f"{line}  "
+        indent = len(row)
+        for piece in text.split(_BREAK):
+            if len(row) + len(printable(piece).rstrip()) > WIDTH and len(row) > indent:
+                yield row.rstrip()
+                row = " " * indent
+            row += printable(piece)
+        yield row.rstrip()
+
+
+def _ranks(tuning: Tuning, everything: bool) -> Iterator[str]:
+    devices = tuning.devices
+    if not everything and len(devices) > _RANKS_SHOWN:
+        neediest = sorted(devices[1:], key=lambda each: -each.present.needs)[: _RANKS_SHOWN - 1]
+        devices = (devices[0], *neediest)
+    rows = [[_unit(tuning)[0], "floor", "needs now", "", "at best", ""]]
+    for each in devices:
+        best = each.candidates[0] if tuning.conf is None else each.under(tuning.conf)
+        name = printable(subject(tuning, each))
+        cells = [name if len(name) <= 36 else "..." + name[-33:], _amount(each.floor, tuning)]
+        for candidate in (each.present, best):
+            cells += [_amount(candidate.needs, tuning), "" if candidate.trial.passed else "OOM"]
+        rows.append(cells)
+    rows[1][-1] = f"{rows[1][-1]} worst".strip()
+    yield from table(rows, "<>><><")
+    if more := len(tuning.devices) - len(devices):
+        yield f"{more:,} more need less now; --all lists them."
+
+
+def _cards(tuning: Tuning) -> Iterator[str]:
+    is_partial = any(each.has_recorded_oom for each in tuning.devices)
+    rows, names = [["now", "best"]], ["cards, only up to the OOM" if is_partial else "cards"]
+    order = sorted(tuning.cards, key=lambda card: [-VERDICTS.index(word) for word in card[1:]])
+    for verdicts, cards in groupby(order, key=lambda card: card[1:]):
+        rows.append([word.replace("fits", "past") if is_partial else word for word in verdicts])
+        names.append(f", {_BREAK}".join(card.card for card in cards))
+    yield from _beside((f"{now:<5}  {best:<5}" for now, best in rows), names)

@@ -1,0 +1,199 @@
+"""From any number of traces to one setting for all of them."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import TypeVar
+
+from allocsim.allocators.torch_conf import first_release_with
+from allocsim.allocators.torch_release import release_or_newest
+from allocsim.errors import InputError
+from allocsim.gpus import GpuOrName, Machine, known_gpus
+from allocsim.readers import TraceOrPath, load
+from allocsim.sizes import Size
+from allocsim.trace import Trace
+from allocsim.tuning.cards import worst_verdicts
+from allocsim.tuning.ranking import Merit, merit, ranked, worst_of
+from allocsim.tuning.result import CardVerdict, DeviceTuning, Tuning
+from allocsim.tuning.search import Question
+from allocsim.tuning.settings import EXPANDABLE, keys_ruled_out, split_conf
+from allocsim.tuning.tasks import Conclusion, File, Task
+from allocsim.tuning.workers import Progress, Workers, local_cores, workers_on
+
+Answer = TypeVar("Answer")
+Tunings = Mapping[int, Sequence[DeviceTuning]]
+
+_MOST_SHARED = 8
+
+
+def tune(
+    traces: TraceOrPath | Iterable[TraceOrPath],
+    *,
+    gpu: GpuOrName | None = None,
+    capacity: Size | None = None,
+    conf: str | None = None,
+    torch: str | None = None,
+    without: Iterable[str] = (),
+    device: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Tuning:
+    """Search PyTorch's allocator settings, and some changes to the program, by replaying them.
+
+    With ``gpu`` or ``capacity``, the best candidate fits with the fewest retries and then the most
+    headroom. Without, it is the one that needs least.
+
+    Args:
+        traces: A trace, a file, a folder or a glob, or several of them: the ranks of one job.
+        conf: The settings that the job has now. Left out, the recording's own.
+        without: Settings to rule out, by key.
+        executor: Runs one task for each trace. Left out, threads on all local cores.
+        progress: Called now and then with what is under way, the amount done and the total.
+
+    The other arguments mean what they do for ``replay``.
+    """
+    ruled_out = keys_ruled_out([without] if isinstance(without, str) else without)
+    release_or_newest(torch)
+    question = Question(Machine.choose(gpu, capacity), conf, torch, ruled_out, device)
+    report = progress or (lambda *_: None)
+    sources = list(dict.fromkeys(_expanded(traces)))
+    if not sources:
+        raise InputError("there is no trace to tune")
+    tasks = [_task(source, question, len(sources), report) for source in sources]
+    with workers_on(executor, report) as workers:
+        return _Job(tasks, question, workers).run()
+
+
+def _expanded(traces: TraceOrPath | Iterable[TraceOrPath]) -> Iterator[Trace | str]:
+    for source in [traces] if isinstance(traces, Trace | str | os.PathLike) else traces:
+        if isinstance(source, Trace):
+            yield source
+        elif os.path.isdir(name := os.fspath(source)):  # noqa: PTH112 (Path raises on odd names)
+            if not (files := _files(str(Path(glob.escape(name), "*")))):
+                raise InputError(f"{name}: the folder holds no file")
+            yield from files
+        else:
+            yield from [name] if os.path.exists(name) else _files(name) or [name]  # noqa: PTH110
+
+
+def _files(pattern: str) -> list[str]:
+    """In the order in which people count: rank2 before rank10."""
+    found = [path for path in glob.glob(pattern, recursive=True) if not Path(path).is_dir()]  # noqa: PTH207
+    return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), path))
+
+
+def _task(source: Trace | str, question: Question, count: int, progress: Progress) -> Task:
+    threads = -(-local_cores() // count)
+    if isinstance(source, Trace):
+        return Task(None, source, question, threads)
+    if count > 1:
+        return Task(source, File.at(source), question, threads)
+    return Task(source, load(source, lambda *done: progress("reading", *done)), question, threads)
+
+
+class _Job:
+    def __init__(self, tasks: Sequence[Task], question: Question, workers: Workers) -> None:
+        self._tasks, self._question, self._workers = tasks, question, workers
+        self._unreadable: dict[str, str] = {}
+
+    def run(self) -> Tuning:
+        calls = {key: (task,) for key, task in enumerate(self._tasks)}
+        tunings = self._good(self._workers.run("ranks", Task.search, calls))
+        shared = _shared_confs([each for found in tunings.values() for each in found])
+        lacking = {
+            key: (self._tasks[key], found, shared)
+            for key, found in tunings.items()
+            if any(not _confs_of(each).issuperset(shared) for each in found)
+        }
+        extended = self._good(self._workers.run("shared settings", Task.extend, lacking))
+        tunings = {
+            k: extended.get(k, v) for k, v in tunings.items() if k in extended or k not in lacking
+        }
+        conf = self._best_for_all([each for found in tunings.values() for each in found])
+
+        last = {key: (self._tasks[key], found, conf) for key, found in tunings.items()}
+        answers = self._good(self._workers.run("cards", Task.conclude, last))
+        conclusions = [each for found in answers.values() for each in found]
+        devices = [each.tuning for each in conclusions]
+        worst = max(devices, key=lambda each: _badness(each, conf))
+        return Tuning(
+            devices=(worst, *(each for each in devices if each is not worst)),
+            conf=None if self._unreadable else conf,
+            gpu=self._question.machine.gpu,
+            cards=() if self._unreadable else _cards(conclusions),
+            unreadable=self._unreadable,
+            cautions=() if self._unreadable else tuple(_cautions(conf, conclusions)),
+        )
+
+    def _good(self, answers: Mapping[int, Answer | InputError]) -> dict[int, Answer]:
+        good = {key: found for key, found in answers.items() if not isinstance(found, InputError)}
+        for key, error in answers.items():
+            if key not in good:
+                name = self._tasks[key].name or f"trace {key}"
+                self._unreadable[name] = str(error).partition(": ")[2] or str(error)
+        if len(self._unreadable) == len(self._tasks):
+            raise InputError(str(next(iter(answers.values()))))
+        return good
+
+    def _best_for_all(self, devices: Sequence[DeviceTuning]) -> str:
+        def merit_of(conf: str) -> Merit:
+            counts = self._question.counts_retries
+            merits = [merit(each.under(conf), each.present.conf, counts) for each in devices]
+            # A gain that is proven on the rank that needs most is a gain for the job.
+            proof = max(devices, key=lambda each: _badness(each, each.present.conf)).under(conf)
+            return worst_of(merits)._replace(is_unproven=proof.is_unproven)
+
+        common = [
+            candidate.conf
+            for candidate in devices[0].candidates
+            if all(candidate.conf in _confs_of(each) for each in devices)
+        ]
+        if not common:
+            raise InputError("these traces have no settings in common; are they of one job?")
+        return ranked(common, merit_of)[0]
+
+
+def _confs_of(tuning: DeviceTuning) -> set[str]:
+    return {candidate.conf for candidate in tuning.candidates}
+
+
+def _badness(tuning: DeviceTuning, conf: str) -> tuple[bool, bool, int]:
+    candidate = tuning.under(conf)
+    return not candidate.trial.passed, tuning.has_recorded_oom, candidate.needs
+
+
+def _shared_confs(devices: Sequence[DeviceTuning]) -> list[str]:
+    """The neediest rank's leaders, and then those that lead on most ranks."""
+    neediest = max(devices, key=lambda each: _badness(each, each.candidates[0].conf))
+    votes = Counter(candidate.conf for each in devices for candidate in each.candidates[:2])
+    leaders = [candidate.conf for candidate in neediest.candidates[:3]]
+    return list(dict.fromkeys([*leaders, *(conf for conf, _ in votes.most_common())]))[
+        :_MOST_SHARED
+    ]
+
+
+def _cards(conclusions: Sequence[Conclusion]) -> list[CardVerdict]:
+    now = worst_verdicts(each.cards_now for each in conclusions)
+    best = worst_verdicts(each.cards_at_best for each in conclusions)
+    return list(map(CardVerdict, (gpu.name for gpu in known_gpus()), now, best))
+
+
+def _cautions(conf: str, conclusions: Sequence[Conclusion]) -> Iterator[str]:
+    settings, present = split_conf(conf), split_conf(conclusions[0].tuning.present.conf)
+    added = [key for key in settings if settings[key] != present.get(key)]
+    if any(each.ran_on_windows for each in conclusions):
+        yield "Expandable segments were not tried: the job ran on Windows, which lacks them."
+    elif EXPANDABLE in added:
+        yield (
+            "Expandable segments don't work on Windows, and can clash with sharing tensors between "
+            f"processes (CUDA IPC). --without {EXPANDABLE} rules them out."
+        )
+    if added and not all(each.knows_release for each in conclusions):
+        yield (
+            "The trace doesn't name its release, and these settings take torch "
+            f"{max(map(first_release_with, added))} or later. --torch gives yours."
+        )

@@ -1,0 +1,142 @@
+"""The work on one trace, which may run on another thread, process or machine."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from allocsim.errors import InputError
+from allocsim.gpus import known_gpus
+from allocsim.readers import load
+from allocsim.readers.fields import within
+from allocsim.replaying import replay
+from allocsim.trace import DeviceTrace, Op, Trace
+from allocsim.tuning.cards import verdict_on
+from allocsim.tuning.result import DeviceTuning
+from allocsim.tuning.search import Question, Search, ran_on_windows
+
+
+class NotSharedError(Exception):
+    """The machine that got the task doesn't have the file."""
+
+
+class File(NamedTuple):
+    path: str
+    stamp: tuple[int, int] | None
+
+    @classmethod
+    def at(cls, path: str) -> "File":
+        try:
+            status = Path(path).stat()
+        except OSError:
+            return cls(path, None)
+        return cls(os.path.abspath(path), (status.st_size, int(status.st_mtime)))  # noqa: PTH100
+
+
+class Conclusion(NamedTuple):
+    tuning: DeviceTuning
+    cards_now: list[str]
+    cards_at_best: list[str]
+    ran_on_windows: bool
+    knows_release: bool
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Task:
+    """It holds a trace only while it runs, unless it was given one."""
+
+    name: str | None
+    source: Trace | File
+    question: Question
+    threads: int
+    tick: Callable[[], None] = _nothing
+    """Called often. It raises to end the task."""
+
+    def search(self) -> list[DeviceTuning]:
+        with self._searches() as (_, searches):
+            return [search.run(self.name) for search in searches]
+
+    def extend(self, tunings: Sequence[DeviceTuning], confs: Collection[str]) -> list[DeviceTuning]:
+        with self._searches() as (_, searches):
+            return [s.extended(tuning, confs) for s, tuning in zip(searches, tunings, strict=True)]
+
+    def conclude(self, tunings: Sequence[DeviceTuning], conf: str) -> list[Conclusion]:
+        """Try the known cards, and gather what makes the answer less than exact."""
+        with self._searches() as (trace, searches):
+            return [
+                self._conclude(trace, *pair, conf) for pair in zip(searches, tunings, strict=True)
+            ]
+
+    def _conclude(
+        self, trace: Trace, search: Search, tuning: DeviceTuning, conf: str
+    ) -> Conclusion:
+        columns = {}
+        for candidate in (tuning.present, tuning.under(conf)):
+            bench, unlimited = search.bench(candidate.conf), candidate.with_no_limit
+            if candidate.conf not in columns:
+                columns[candidate.conf] = list(
+                    search.map(lambda gpu: verdict_on(gpu, bench, unlimited), known_gpus())  # noqa: B023
+                )
+        asked = self.question.machine
+        at_needs = None if search.target else tuning.under(conf).needs
+        answer = replay(
+            trace,
+            gpu=asked.gpu,
+            capacity=asked.capacity or at_needs,
+            conf=conf,
+            torch=tuning.torch,
+            device=tuning.device,
+        )
+        guessed = [_GUESSED_SETTINGS] * (trace.conf_is_guess and self.question.conf is None)
+        assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions)
+        return Conclusion(
+            replace(tuning, assumptions=assumptions),
+            columns[tuning.present.conf],
+            columns[conf],
+            ran_on_windows(trace),
+            knows_release=bool(trace.torch or self.question.torch),
+        )
+
+    @contextmanager
+    def _searches(self) -> Iterator[tuple[Trace, Iterator[Search]]]:
+        trace = self._trace()
+        threads = ThreadPoolExecutor(self.threads)
+        try:
+            with within(self.name or "the trace"):
+                parts = self._parts(trace)
+                yield (
+                    trace,
+                    (Search(trace, p, self.question, threads.map, self.tick) for p in parts),
+                )
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _trace(self) -> Trace:
+        if isinstance(self.source, Trace):
+            return self.source
+        if File.at(self.source.path) != self.source:
+            raise NotSharedError
+        return load(self.source.path, lambda *_: self.tick())
+
+    def _parts(self, trace: Trace) -> list[DeviceTrace]:
+        if trace.allocator != "torch":
+            raise InputError(
+                "it was not served by PyTorch's allocator, whose settings tune searches"
+            )
+        parts = trace.select(self.question.device)
+        active = [part for part in parts if part.count(Op.ALLOC) or part.count(Op.ATTEMPT)]
+        if not active:
+            raise InputError("it holds no allocations to replay; 'allocsim record' captures them")
+        return active
+
+
+_GUESSED_SETTINGS = (
+    "The trace doesn't record its settings. If they weren't those shown, give --conf."
+)
