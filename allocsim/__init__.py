@@ -17,6 +17,7 @@ from allocsim.trace import Op, Trace
 from allocsim.verification import Verification, verify
 
 if TYPE_CHECKING:
+    from allocsim.explaining import Explanation, explain
     from allocsim.fitting import Fit, fit
     from allocsim.probing import footprint, probe
     from allocsim.readings import Readings
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a replay doesn't wait for them.
 _HOMES = {
+    "Explanation": "explaining",
+    "explain": "explaining",
     "Fit": "fitting",
     "fit": "fitting",
     "footprint": "probing",
@@ -46,6 +49,7 @@ def __getattr__(name: str) -> Any:
 __all__ = [
     "Block",
     "DeviceResult",
+    "Explanation",
     "Fit",
     "Gpu",
     "InputError",
@@ -63,6 +67,7 @@ __all__ = [
     "Trace",
     "Tuning",
     "Verification",
+    "explain",
     "find_gpu",
     "fit",
     "footprint",

@@ -24,6 +24,11 @@ class Op(enum.IntEnum):
     RELEASE_POOL = 9
     DESTROY_POOL = 10
 
+class Use(enum.IntEnum):
+    FREE = 0
+    LIVE = 1
+    AWAITING = 2
+
 class Action(enum.IntEnum):
     NEW_SEGMENT = 0
     MAP = 1
@@ -66,6 +71,7 @@ class DriverRules:
 
 class Driver:
     def __init__(self, rules: DriverRules, capacity: int, total: int) -> None: ...
+    def take_calls(self) -> list[tuple[Action, int, int]]: ...
 
 class Usage:
     requested: int
@@ -88,6 +94,7 @@ class Allocator:
     def describe_pool(
         self, pool: int, no_split: bool, use_on_oom: bool, own_allocator: bool
     ) -> None: ...
+    def layout(self) -> NDArray[np.uint8]: ...
     def counters(self) -> dict[str, int]: ...
     def usage(self) -> Usage: ...
     def peaks(self) -> Peaks: ...
@@ -133,6 +140,7 @@ class Outcome:
     failure: Failure | None
     address_ties: int
     def take_timeline(self) -> NDArray[np.uint8]: ...
+    def take_layout(self) -> NDArray[np.uint8]: ...
 
 class Step:
     action: Action

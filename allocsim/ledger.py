@@ -8,6 +8,20 @@ from numpy.typing import NDArray
 
 Amount = TypeVar("Amount", int, NDArray[np.int64])
 
+MEANINGS = (
+    ("+", "requested", "live tensors, as asked for"),
+    ("+", "rounding", "rounding and unsplit remainders"),
+    ("=", "allocated", "torch.cuda.memory_allocated()"),
+    ("+", "awaiting_streams", "freed, but a stream may still use it"),
+    ("+", "stranded", "free space that live blocks pin"),
+    ("+", "held_by_pools", "unused segments of private pools"),
+    ("+", "releasable", "what empty_cache() would hand back"),
+    ("=", "reserved", "torch.cuda.memory_reserved()"),
+    ("+", "driver_granularity", "the driver's chunks and pages"),
+    ("=", "committed", "what cudaMemGetInfo loses"),
+)
+"""Each part and each sum, in order, with a few words for a report."""
+
 
 @dataclass(frozen=True)
 class Lines(Generic[Amount]):

@@ -27,36 +27,40 @@ class Nvml:
 
     def __init__(self, pynvml: Any = None) -> None:
         self._api = pynvml or importlib.import_module("pynvml")
-        self._ask("nvmlInit")
-        self.driver_version: str | None = self._ask("nvmlSystemGetDriverVersion")
-        count = self._ask("nvmlDeviceGetCount") or 0
-        cards = (self._ask("nvmlDeviceGetHandleByIndex", index) for index in range(count))
+        self.ask("nvmlInit")
+        self.driver_version: str | None = self.ask("nvmlSystemGetDriverVersion")
+        count = self.ask("nvmlDeviceGetCount") or 0
+        cards = (self.ask("nvmlDeviceGetHandleByIndex", index) for index in range(count))
         self._meters = {index: Meter(self, card) for index, card in enumerate(cards) if card}
 
     @property
     def is_virtual(self) -> bool:
         return self.driver_version == _VIRTUAL_DRIVER
 
+    def cards(self) -> dict[int, Meter]:
+        """By nvidia-smi's numbers."""
+        return self._meters
+
     def meter(self, cuda_ordinal: int) -> Meter | None:
         return self.meter_at(libcuda.bus_id(cuda_ordinal)) if self._meters else None
 
     def meter_at(self, bus_id: str | None) -> Meter | None:
-        card = bus_id and self._ask("nvmlDeviceGetHandleByPciBusId", bus_id)
-        return self._meters.get(self._ask("nvmlDeviceGetIndex", card)) if card else None
+        card = bus_id and self.ask("nvmlDeviceGetHandleByPciBusId", bus_id)
+        return self._meters.get(self.ask("nvmlDeviceGetIndex", card)) if card else None
 
     def memory(self, card: Any) -> Any:
         """The first version, which old drivers alone need, counts their reserve as used."""
-        newer = self._ask("nvmlDeviceGetMemoryInfo", card, self._api.nvmlMemory_v2)
-        return newer or self._ask("nvmlDeviceGetMemoryInfo", card)
+        newer = self.ask("nvmlDeviceGetMemoryInfo", card, self._api.nvmlMemory_v2)
+        return newer or self.ask("nvmlDeviceGetMemoryInfo", card)
 
-    def processes(self, card: Any) -> dict[int, int | None]:
-        found = self._ask("nvmlDeviceGetComputeRunningProcesses", card) or ()
+    def processes(self, card: Any, kind: str = "Compute") -> dict[int, int | None]:
+        found = self.ask(f"nvmlDeviceGet{kind}RunningProcesses", card) or ()
         return {process.pid: process.usedGpuMemory for process in found}
 
-    def _ask(self, function: str, *arguments: Any) -> Any:
+    def ask(self, function: str, *arguments: Any) -> Any:
         try:
             return getattr(self._api, function)(*arguments)
-        except self._api.NVMLError:
+        except (self._api.NVMLError, self._api.NVMLLibraryMismatchError):  # Or an older driver.
             return None
 
 
@@ -64,15 +68,15 @@ class Meter:
     """Reads one card."""
 
     def __init__(self, nvml: Nvml, card: Any) -> None:
-        self._nvml, self._card = nvml, card
+        self._nvml, self.card = nvml, card
         self.before = self.read()
 
     def read(self, pids: Collection[int] = ()) -> Sample | None:
         """For these processes together, or else for this one."""
-        memory = self._nvml.memory(self._card)
+        memory = self._nvml.memory(self.card)
         if memory is None:
             return None
-        processes = self._nvml.processes(self._card)
+        processes = self._nvml.processes(self.card)
         own = [processes[pid] for pid in pids or [os.getpid()] if pid in processes]
         return Sample(
             process=sum(filter(None, own)) or None,

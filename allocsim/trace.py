@@ -194,6 +194,19 @@ class DeviceTrace:
         allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
         return np.concatenate([self.start.blocks["requested"], allocated])
 
+    @cached_property
+    def births(self) -> Rows:
+        """By block, the request that made it. A starting block's has only its size and stack."""
+        made = self.requests[np.isin(self.requests["op"], (Op.ALLOC, Op.ATTEMPT))]
+        start = self.start.blocks
+        births = new_rows("request", max(len(start), int(made["block"].max(initial=0)) + 1))
+        births["size"][: len(start)], births["stack"][: len(start)] = (
+            start["requested"],
+            start["stack"],
+        )
+        births[made["block"]] = made
+        return births
+
     @property
     def live_after_each_request(self) -> NDArray[np.int64]:
         """What the live tensors come to. A failed request counts for that moment."""

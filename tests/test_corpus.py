@@ -2,13 +2,15 @@
 
 Opt-in: ALLOCSIM_CORPUS names a folder. Its real/ holds snapshots from real GPUs. Its paired/ holds
 recordings, and JSON files with the real allocator's answers under other settings.
-Its profiler/ holds gzipped traces from torch.profiler, and its lifetimes/ holds tables.
+Its profiler/, lifetimes/ and nvidia-smi/ hold files of those kinds, and oom_messages.jsonl holds
+messages with their figures and model-labelled causes.
 """
 
 import csv
 import gzip
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,31 @@ def test_tunes_winner_needs_no_more_than_the_best_known_answer(path, pairing):
 @pytest.mark.parametrize("path", list(CORPUS.glob("real/expandable-three-gpus-oom*")))
 def test_no_setting_saves_a_job_that_is_too_big(path):
     assert next(report(allocsim.tune(path))).startswith("No setting would have saved GPU 1")
+
+
+@pytest.mark.parametrize("path", list(CORPUS.glob("real/expandable-three-gpus-oom*")))
+def test_explain_names_the_gpu_that_failed(path):
+    verdict = allocsim.explain(path).findings[0].verdict
+    assert verdict.startswith("GPU 1 failed a 4.9 GiB request with 78.3 GiB live. This is not frag")
+
+
+@pytest.mark.parametrize("path", list(CORPUS.glob("oom_messages.jsonl")))
+def test_public_error_messages(path):
+    messages, agreed = list(map(json.loads, path.read_text("utf-8").splitlines())), 0
+    for message in messages:
+        found = allocsim.explain(message["text"]).to_dict()["findings"][0]
+        assert {key: found[key] for key in message["expected"]} == pytest.approx(
+            message["expected"], abs=2
+        )
+        agreed += found["cause"] in (message["cause"], *message["also_ok"])
+    assert agreed >= 0.9 * len(messages)
+
+
+@pytest.mark.parametrize("path", sorted(CORPUS.glob("nvidia-smi/*")), ids=lambda path: path.name)
+def test_nvidia_smis_output_also_as_powershell_saves_it(path):
+    text = path.read_text("utf-8")
+    (card,) = allocsim.explain(path).cards
+    assert allocsim.explain(text.replace("\n", "\r\n").encode("utf-16")).cards == [card]
+    for size in (card.used, card.total, *(piece.used for piece in card.slices)):
+        assert re.search(rf"\b{size >> 20} ?MiB", text)
+    assert len(card.processes) == len(re.findall(r"<pid>|Process ID|\d +(?:C|G|C\+G) ", text))

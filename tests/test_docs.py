@@ -25,7 +25,7 @@ COMMANDS = re.findall(r"\$ allocsim (.*)\n([^$]*)", "".join(examples("console"))
 @pytest.mark.parametrize(("arguments", "shown"), sorted(COMMANDS), ids=lambda text: text[:60])
 def test_commands(arguments, shown):
     command = [sys.executable, "-m", "allocsim", *shlex.split(arguments)]
-    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, input="").stdout
     assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 

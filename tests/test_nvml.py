@@ -21,6 +21,7 @@ def api(monkeypatch):
     ]
     mock = SimpleNamespace(
         NVMLError=pynvml.NVMLError,
+        NVMLLibraryMismatchError=pynvml.NVMLLibraryMismatchError,
         nvmlMemory_v2=pynvml.nvmlMemory_v2,
         **{name: create_autospec(getattr(pynvml, name)) for name in names},
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from allocsim.errors import InputError
+from allocsim.files import check_output
 from allocsim.readers import load
 from allocsim.sizes import MiB
 from allocsim.text import printable
@@ -47,6 +48,18 @@ def add_release_and_device(parser: ArgumentParser) -> None:
         help="the release whose rules apply, such as 2.14; left out, inferred from the recording",
     )
     add("--device", metavar="N", type=int, help="only this GPU of the trace")
+
+
+def add_html_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="also write one page that works offline")
+
+
+def check_outputs(arguments: Namespace, inputs: Iterable[str], *names: str) -> None:
+    """Before any long work."""
+    taken = [*inputs, *filter(None, [arguments.gpu])]
+    for path in filter(None, (getattr(arguments, name) for name in names)):
+        check_output(path, taken)
+        taken.append(path)
 
 
 def add_command_argument(parser: ArgumentParser) -> None:

@@ -36,11 +36,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "that served the trace, or else torch",
     )
     add("--events", action="store_true", help="also print what each call cost")
+    common.add_html_argument(parser)
+    add("--snapshot", metavar="FILE", help="also save a what-if for PyTorch's own viewer")
 
 
 def run(arguments: Namespace) -> int:
     # First, so that a mistyped card doesn't wait for a large file to load.
     gpu = Machine.choose(arguments.gpu, arguments.capacity).gpu
+    common.check_outputs(arguments, [arguments.trace], "html", "snapshot")
     result = replay(
         common.load_with_progress(arguments.trace),
         gpu=gpu,
@@ -50,6 +53,10 @@ def run(arguments: Namespace) -> int:
         allocator=arguments.allocator,
         device=arguments.device,
     )
+    if arguments.snapshot:
+        result.save_snapshot(arguments.snapshot)
+    if arguments.html:
+        result.save_html(arguments.html)
     if arguments.json:
         common.print_json(result.to_dict(events=arguments.events))
     else:

@@ -27,13 +27,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--without", metavar="KEY", action="append", default=[], help="rule a setting out")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster (the extra 'dask')")
     add("--all", action="store_true", help="list every candidate and every rank")
+    common.add_html_argument(parser)
 
 
 def run(arguments: Namespace) -> int:
     from allocsim.reports.tune import report
-    from allocsim.tuning import tune
+    from allocsim.tuning import trace_files, tune
     from allocsim.tuning.cluster import dask_executor
 
+    common.check_outputs(arguments, trace_files(arguments.traces), "html")
     cluster = dask_executor(arguments.scheduler) if arguments.scheduler else nullcontext()
     with cluster as executor, common.progress_bar("Tuning:") as progress:
         tuning = tune(
@@ -47,6 +49,8 @@ def run(arguments: Namespace) -> int:
             executor=executor,
             progress=progress,
         )
+    if arguments.html:
+        tuning.save_html(arguments.html)
     if arguments.json:
         common.print_json(tuning.to_dict())
     else:

@@ -51,13 +51,24 @@ def find_gpu(gpu: GpuOrName) -> Gpu:
     )
 
 
+def shipped_profile(name: str, total: int) -> Gpu | None:
+    """The one of that name and about that size. nvidia-smi's table cuts a long name with dots."""
+    key, is_cut = _key(name), name.endswith("...")
+    named = [
+        card
+        for card in known_gpus()
+        if any(known == key or (is_cut and key and known.startswith(key)) for known in _keys(card))
+        and abs(total - (card.total or 0)) < _SAME_SIZE * total
+    ]
+    return min(named, key=lambda card: abs(total - (card.total or 0)), default=None)
+
+
 def profile_of(name: str, total: int, context: int | None) -> Gpu:
     """For a card that a trace names: the shipped profile with the trace's own total, if there is
     one of about that size. A MIG slice or another make gets only what the trace gives."""
     size = {"cuda_total": Figure(total, "measured", "the trace")}
-    for card in known_gpus():
-        if _key(name) in _keys(card) and abs(total - (card.total or 0)) < _SAME_SIZE * total:
-            return replace(card, figures={**card.figures, "card": {**card.figures["card"], **size}})
+    if card := shipped_profile(name, total):
+        return replace(card, figures={**card.figures, "card": {**card.figures["card"], **size}})
     measured = Figure(context, "measured", "the trace")
     bounds = dict.fromkeys(("low", "expected", "high"), measured) if context else {}
     return Gpu(name, (), {"card": size, "context": bounds, "driver": driver_family("modern")})

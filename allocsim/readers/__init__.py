@@ -1,6 +1,7 @@
 """From a file to a Trace. Formats are told apart by content, never by name."""
 
 import os
+import re
 
 from allocsim.errors import InputError
 from allocsim.readers import foreign, json_file, snapshot
@@ -8,10 +9,10 @@ from allocsim.readers.lifetimes import Lifetimes
 from allocsim.readers.plain_csv import PlainTrace
 from allocsim.readers.rmm_log import RmmLog
 from allocsim.readers.source import Progress, Source, open_source
-from allocsim.readers.table import read_table
+from allocsim.readers.table import has_header, read_table
 from allocsim.trace import Trace
 
-__all__ = ["Progress", "TraceOrPath", "as_trace", "load", "read_trace"]
+__all__ = ["Progress", "TraceOrPath", "as_trace", "is_trace_text", "load", "read_trace"]
 
 TraceOrPath = Trace | str | os.PathLike[str]
 
@@ -23,6 +24,8 @@ _READERS = (
 )
 # Text has no signature, so what is left is told apart by its header.
 _TABLES = (PlainTrace, Lifetimes, RmmLog)
+_TRACE_KEY = re.compile(r'"(segments|device_traces|total_size|traceEvents|cupy_events)" ?:')
+_LONGEST_PREAMBLE = 100_000
 
 
 def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
@@ -43,6 +46,14 @@ def read_trace(source: Source) -> Trace:
         if recognises(source.head):
             return read(source)
     return read_table(source, _TABLES)
+
+
+def is_trace_text(text: str) -> bool:
+    """Whether text is a trace in JSON or CSV, and not a log that mentions the same words."""
+    start = text[:_LONGEST_PREAMBLE]
+    if json_file.recognises(start[:100].encode(errors="replace")):
+        return _TRACE_KEY.search(text) is not None
+    return has_header(start, _TABLES)
 
 
 def as_trace(trace: TraceOrPath) -> Trace:

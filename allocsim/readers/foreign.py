@@ -38,6 +38,10 @@ def recognises(head: bytes) -> bool:
     return _message_for(head) is not None
 
 
+def is_binary(head: bytes) -> bool:
+    return recognises(head) and not head.lstrip().startswith(b"<")
+
+
 def refuse(source: Source) -> NoReturn:
     raise InputError(_message_for(source.head))
 

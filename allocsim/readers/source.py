@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 
 from allocsim.errors import InputError
@@ -45,18 +45,18 @@ class _CountedFile:
 class Source:
     """A file being read from start to end."""
 
-    def __init__(self, file: BufferedReader, progress: Progress | None) -> None:
+    def __init__(self, file: BufferedReader, size: int, progress: Progress | None) -> None:
         self._file = _CountedFile(file)
         packed = file.peek(2).startswith(b"\x1f\x8b")
         self._content = gzip.GzipFile(fileobj=self._file, mode="rb") if packed else self._file
         self._progress = progress
         self._unpacked = 0
-        self._unread = b""
-        self.size = os.fstat(file.fileno()).st_size
+        self._unread = BytesIO()
+        self.size = size
         """On disk. A pipe has 0."""
         self.head = self.read(_HEAD)
         """The first bytes of the content."""
-        self._unread = self.head
+        self.put_back(self.head)
         if len(self.head) < _HEAD and not self.head.strip():
             raise InputError("the file is empty")
 
@@ -69,8 +69,7 @@ class Source:
 
     def read(self, size: int) -> bytes:
         """The next bytes, at most ``size`` of them, and none only at the end."""
-        if self._unread:
-            data, self._unread = self._unread[:size], self._unread[size:]
+        if data := self._unread.read(size):
             return data
         data = self._content.read(size)
         self._unpacked += len(data)
@@ -81,6 +80,10 @@ class Source:
         if self._progress:
             self._progress(self._file.consumed, self.size)
         return data
+
+    def put_back(self, data: bytes) -> None:
+        """Have what was just read come again."""
+        self._unread = BytesIO(data)
 
     def read_all(self, separators: bytes = b"") -> bytes:
         """The rest, for a parser that builds an object at each of these separators."""
@@ -95,10 +98,16 @@ class Source:
 
 
 @contextmanager
-def open_source(path: str | os.PathLike[str], progress: Progress | None) -> Iterator[Source]:
+def open_source(
+    path: str | os.PathLike[str] | bytes, progress: Progress | None
+) -> Iterator[Source]:
+    """Bytes are the content itself."""
     try:
+        if isinstance(path, bytes):
+            yield Source(BufferedReader(BytesIO(path)), len(path), progress)
+            return
         with Path(path).open("rb") as file:
-            yield Source(file, progress)
+            yield Source(file, os.fstat(file.fileno()).st_size, progress)
     except EOFError:
         raise InputError("the file is cut off: its gzip stream stops short") from None
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -90,6 +90,13 @@ def read_table(source: Source, kinds: Sequence[type[Table]]) -> Trace:
     return table.trace()
 
 
+def has_header(text: str, kinds: Sequence[type[Table]]) -> bool:
+    try:
+        return bool(_find_header(io.StringIO(text, newline=None), kinds))
+    except InputError:
+        return False
+
+
 def _find_header(lines: Iterator[str], kinds: Sequence[type[Table]]) -> tuple[int, Table]:
     headers = " or ".join(",".join(kind.required) for kind in kinds)
     problem = f"this is neither a PyTorch memory snapshot nor a CSV with the header {headers}"

@@ -8,7 +8,7 @@ from allocsim import _core
 from allocsim.allocators.direct import DirectModel
 from allocsim.gpus import Machine
 from allocsim.ledger import Ledger, Peak, Timeline
-from allocsim.replaying.result import Oom
+from allocsim.replaying.oom import Oom
 from allocsim.trace import DeviceTrace, Op, Rows, Totals, as_bytes, layout, new_rows
 
 

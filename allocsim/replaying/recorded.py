@@ -1,6 +1,8 @@
 """Running the model beside a recording."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from allocsim import _core
@@ -38,16 +40,14 @@ class Reproduction:
     unknowns: _core.Unknowns
     outcome: _core.Outcome
     comparison: _core.Comparison
+    subject_until: Callable[[int | None], _core.Subject]
 
     @classmethod
     def run(
         cls, part: DeviceTrace, recording: Recording, model: TorchModel, machine: Machine
     ) -> "Reproduction":
-        columns = (
-            *(part.requests, part.pools, part.start.segments, part.start.blocks),
-            *(recording.addresses, recording.calls, recording.final_blocks),
-        )
-        subject = _core.Subject(model.settings(), machine.rules(), *map(as_bytes, columns))
+        subject_until = partial(_subject, part, recording, model, machine)
+        subject = subject_until(None)
         try:
             unknowns = subject.first_guess()
             followed = subject.follow(unknowns, keep_timeline=False)
@@ -56,10 +56,26 @@ class Reproduction:
                 followed = subject.follow(unknowns, keep_timeline=False)
         except InputError as error:
             raise InputError(f"the recording of GPU {part.device} is damaged: {error}") from None
-        return cls(subject, unknowns, followed.outcome, followed.comparison)
+        return cls(subject, unknowns, followed.outcome, followed.comparison, subject_until)
 
-    def with_timeline(self) -> _core.Outcome:
-        return self.subject.follow(self.unknowns, keep_timeline=True).outcome
+    def in_detail(self, until: int | None) -> _core.Outcome:
+        """With the timeline and the layout, of so many requests or else of all."""
+        return self.subject_until(until).follow(self.unknowns, keep_timeline=True).outcome
+
+
+def _subject(
+    part: DeviceTrace,
+    recording: Recording,
+    model: TorchModel,
+    machine: Machine,
+    until: int | None = None,
+) -> _core.Subject:
+    final_blocks = recording.final_blocks if until is None else recording.final_blocks[:0]
+    columns = (
+        *(part.requests[:until], part.pools, part.start.segments, part.start.blocks),
+        *(recording.addresses[:until], recording.calls, final_blocks),
+    )
+    return _core.Subject(model.settings(), machine.rules(), *map(as_bytes, columns))
 
 
 def hides_pools(trace: Trace, part: DeviceTrace) -> bool:

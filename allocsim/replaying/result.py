@@ -1,5 +1,7 @@
 """What a replay finds."""
 
+import os
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -7,31 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from allocsim.allocators import Model
+from allocsim.allocators import Model, TorchModel
+from allocsim.display import Displayed
+from allocsim.errors import InputError
+from allocsim.files import write_atomically
 from allocsim.gpus import Gpu, Machine
 from allocsim.ledger import Ledger, Peak, Range, Timeline
-from allocsim.trace import DeviceTrace, Op
-
-
-@dataclass(frozen=True)
-class Oom:
-    """The first request that failed."""
-
-    event: int
-    """Its position among the file's events; -1 if the starting state itself doesn't fit."""
-    requested: int
-    ledger: Ledger
-    """The state once the allocator had given back all that it could."""
-    room: int | None
-    """The most that the allocator could have reserved."""
-    needed: int
-    """What even a perfect allocator must hold: in a what-if, the tensors at their highest in the
-    whole trace; in a recording, the live tensors and this request."""
-
-    @property
-    def is_too_big(self) -> bool:
-        """Whether no allocator could have done with that room."""
-        return self.room is not None and self.needed > self.room
+from allocsim.replaying.export import as_snapshot
+from allocsim.replaying.layout import Layout
+from allocsim.replaying.oom import Oom
+from allocsim.replaying.what_if import WhatIf
+from allocsim.trace import DeviceTrace, Op, Rows, Trace
 
 
 class Cost(NamedTuple):
@@ -70,6 +58,9 @@ class DeviceResult:
     """Counters under the names that ``torch.cuda.memory_stats()`` gives them."""
     trace: DeviceTrace = field(repr=False, compare=False)
     make_timeline: Callable[[], Timeline] = field(repr=False, compare=False)
+    make_layout: Callable[[int], Rows] = field(repr=False, compare=False)
+    """The pieces of reserved memory after so many requests."""
+    supposed: WhatIf | None = field(default=None, repr=False, compare=False)
 
     @property
     def capacity(self) -> int | None:
@@ -96,6 +87,28 @@ class DeviceResult:
     def timeline(self) -> Timeline:
         """The ledger after each request. It is computed on first use."""
         return self.make_timeline()
+
+    @property
+    def peak_position(self) -> int | None:
+        """Where in the timeline ``ledger`` was taken. None if nothing happened."""
+        line = self.timeline
+        if len(line) == 0:
+            return None
+        return int(np.argmax(np.where(line.reserved == line.reserved.max(), line.allocated, -1)))
+
+    @property
+    def oom_position(self) -> int | None:
+        line = self.timeline
+        if self.oom is None or self.oom.event < 0:
+            return None
+        is_allocation = np.isin(line.requests["op"], (Op.ALLOC, Op.ATTEMPT))
+        return int(np.flatnonzero(is_allocation & (line.event == self.oom.event))[-1])
+
+    def layout_at(self, position: int) -> Layout:
+        """The segments and blocks after that entry of the timeline. Only PyTorch's model has any,
+        and not for a log that is followed as recorded."""
+        has_start = int(self.timeline.event[0] < 0)
+        return Layout.of(self.make_layout(position + 1 - has_start), self.trace)
 
     def costs(self) -> Iterator[Cost]:
         """What each request cost, up to where the replay stopped."""
@@ -146,12 +159,13 @@ class DeviceResult:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Displayed):
     """The answers for each GPU of a trace, which are never added together."""
 
     devices: tuple[DeviceResult, ...]
     """Those that failed first, and otherwise by number."""
     model: Model
+    trace: Trace = field(repr=False, compare=False)
 
     @property
     def gpu(self) -> Gpu | None:
@@ -168,6 +182,18 @@ class Result:
         if not self.fits:
             return self.devices[0]
         return max(self.devices, key=lambda device: device.peak.committed)
+
+    def save_snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Save a what-if as the snapshot that PyTorch would have made, for its own viewer."""
+        what_ifs = [device.supposed for device in self.devices if device.supposed]
+        if len(what_ifs) < len(self.devices) or not isinstance(self.model, TorchModel):
+            raise InputError(
+                "only a what-if with PyTorch's native allocator can be saved as a snapshot; "
+                "--conf or --capacity makes one"
+            )
+        write_atomically(
+            path, pickle.dumps(as_snapshot(what_ifs, self.model, self.trace), protocol=4)
+        )
 
     def to_dict(self, events: bool = False) -> dict[str, Any]:
         """What ``allocsim replay --json`` prints. ``events`` adds each request's cost."""

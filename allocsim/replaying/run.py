@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.readers import TraceOrPath, as_trace
 from allocsim.replaying import assumptions
 from allocsim.replaying.logged import Logged
+from allocsim.replaying.oom import Oom
 from allocsim.replaying.recorded import (
     Reproduction,
     as_run,
@@ -20,7 +22,7 @@ from allocsim.replaying.recorded import (
     recorded_model,
     room_at_failure,
 )
-from allocsim.replaying.result import DeviceResult, Oom, Result
+from allocsim.replaying.result import DeviceResult, Result
 from allocsim.replaying.what_if import Run, WhatIf
 from allocsim.sizes import Size
 from allocsim.trace import DeviceTrace, Totals, Trace, layout, new_rows
@@ -68,7 +70,7 @@ def replay(
         job = _Job(trace, part, as_run(model, part), _machine_for(part, machine), notes)
         answers.append((None if overridden else job.reproduce()) or job.suppose())
     answers.sort(key=lambda answer: answer.oom is None)
-    return Result(tuple(answers), model)
+    return Result(tuple(answers), model, trace)
 
 
 def _choose(trace: Trace, name: str, conf: str | None, torch: str | None) -> Model:
@@ -119,7 +121,7 @@ class _Job:
         )
         return self._answer(
             Run(done.outcome, self.part.requests),
-            lambda: Run(done.with_timeline(), self.part.requests),
+            lambda until: Run(done.in_detail(until), self.part.requests),
             self.model.limit(at_failure) if at_failure else None,
             doubts,
             what_if=False,
@@ -150,6 +152,7 @@ class _Job:
             memory_stats=logged.memory_stats,
             trace=self.part,
             make_timeline=logged.timeline,
+            make_layout=lambda _: new_rows("piece"),
         )
 
     def suppose(self) -> DeviceResult:
@@ -181,9 +184,8 @@ class _Job:
             other = replace(what_if, machine=job.machine.with_addresses_reversed()).run()
             doubts.append(assumptions.about_ties(self.model.ties, run.outcome, other.outcome))
         limit = self.model.limit(job.machine)
-        return job._answer(
-            run, lambda: what_if.run(keep_timeline=True), limit, doubts, what_if=True
-        )
+        answer = job._answer(run, partial(what_if.run, True), limit, doubts, what_if=True)
+        return replace(answer, supposed=what_if)
 
     def _own_model(self) -> TorchModel:
         """Settings that can't be read, such as a newer release's, needn't stop a what-if."""
@@ -197,7 +199,7 @@ class _Job:
     def _answer(
         self,
         run: Run,
-        rerun: Callable[[], Run],
+        rerun: Callable[[int | None], Run],
         room: int | None,
         doubts: Iterable[str],
         *,
@@ -219,7 +221,8 @@ class _Job:
             assumptions=(*self.notes, *doubts),
             memory_stats=counters,
             trace=self.part,
-            make_timeline=lambda: _timeline(rerun(), has_start=self.part.start.reserved > 0),
+            make_timeline=lambda: _timeline(rerun(None), has_start=self.part.start.reserved > 0),
+            make_layout=lambda until: rerun(until).outcome.take_layout().view(layout("piece")),
         )
 
 

@@ -39,16 +39,22 @@ class WhatIf:
     def for_changed(self, part: DeviceTrace, keeps_start: bool) -> "WhatIf":
         return replace(self, part=part, same_rules=self.same_rules and keeps_start, is_changed=True)
 
-    def run(self, keep_timeline: bool = False) -> Run:
-        prelude = new_rows("request")
-        allocator = self._as_recorded()
-        if allocator is None:
-            allocator, prelude = self._empty(), _requests_for(self.part.start)
-        requests = self.program()
+    def run(self, keep_timeline: bool = False, until: int | None = None) -> Run:
+        """``until`` counts the program's requests to make. Left out, it is all of them."""
+        _, allocator, prelude = self.begin()
+        requests = self.program()[:until]
         if len(prelude):
             requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
         outcome = _core.run_requests(allocator, as_bytes(requests), keep_timeline)
         return Run(outcome, requests, len(prelude))
+
+    def begin(self) -> tuple[_core.Driver, _core.Allocator, Rows]:
+        """The models, and the requests that must still be made to reach the starting state."""
+        driver = self.machine.new_driver()
+        if allocator := self._as_recorded(driver):
+            return driver, allocator, new_rows("request")
+        driver = self.machine.new_driver()
+        return driver, self._empty(driver), _requests_for(self.part.start)
 
     def program(self) -> Rows:
         """The requests, with the empty_cache() calls that only the recorded choices revealed."""
@@ -63,17 +69,16 @@ class WhatIf:
         calls["op"], calls["event"] = Op.EMPTY_CACHE, requests["event"][places]
         return np.insert(requests, places, calls)
 
-    def _as_recorded(self) -> _core.Allocator | None:
+    def _as_recorded(self, driver: _core.Driver) -> _core.Allocator | None:
         if self.known is None or not self.same_rules:
             return None
-        driver = self.machine.new_driver()
         allocator = self.model.build(driver, self.machine)
         assert isinstance(allocator, _core.CachingAllocator)
         fits = self.known.subject.restore_start(self.known.unknowns, allocator, driver)
         return allocator if fits else None
 
-    def _empty(self) -> _core.Allocator:
-        allocator = self.model.build(self.machine.new_driver(), self.machine)
+    def _empty(self, driver: _core.Driver) -> _core.Allocator:
+        allocator = self.model.build(driver, self.machine)
         for number, (no_split, use_on_oom, own_allocator) in enumerate(self.part.pools.tolist()):
             no_split |= self.known is not None and self.known.unknowns.no_split(number)
             allocator.describe_pool(number, no_split, use_on_oom, own_allocator)

@@ -2,22 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from allocsim.ledger import Ledger, Range
+from allocsim.ledger import MEANINGS, Ledger, Range
 from allocsim.reports.layout import table
 from allocsim.sizes import MiB
-
-_LINES = (
-    (" ", "requested", "live tensors, as asked for"),
-    ("+", "rounding", "rounding and unsplit remainders"),
-    ("=", "allocated", "torch.cuda.memory_allocated()"),
-    ("+", "awaiting_streams", "freed, but a stream may still use it"),
-    ("+", "stranded", "free space that live blocks pin"),
-    ("+", "held_by_pools", "unused segments of private pools"),
-    ("+", "releasable", "what empty_cache() would hand back"),
-    ("=", "reserved", "torch.cuda.memory_reserved()"),
-    ("+", "driver_granularity", "the driver's chunks and pages"),
-    ("=", "committed", "what cudaMemGetInfo loses"),
-)
 
 
 def ledger_table(
@@ -27,7 +14,8 @@ def ledger_table(
     ledgers = list(columns.values())
     decimals = 1 if ledgers[0].committed >= 100 * MiB else 3
     rows = [["  MiB", *columns, ""]]
-    for sign, name, meaning in _LINES:
+    for sign, name, meaning in MEANINGS:
+        sign = sign if rows[1:] else " "
         amounts = [_exact(getattr(ledger, name), decimals) for ledger in ledgers]
         rows.append(
             [f"{sign} {name}", *amounts, meaning if torch or "torch" not in meaning else ""]

@@ -16,22 +16,22 @@ _NOTABLE_IDLE_SHARE = 0.1
 
 def report(result: Result) -> Iterator[str]:
     device = result.worst
-    yield from paragraph(_verdict(result, device))
-    yield from paragraph(_circumstances(result, device))
+    yield from paragraph(verdict(result, device))
+    yield from paragraph(circumstances(result, device))
     yield ""
     columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
     context = result.gpu.context if result.gpu else None
     yield from ledger_table(columns, context, torch=result.model.to_dict()["torch"] is not None)
-    if measured := " ".join(_measurements(device)):
+    if measured := " ".join(measurements(device)):
         yield from ("", *paragraph(measured))
-    if advice := " ".join(_advice(result, device)):
-        yield from ("", *paragraph(advice))
+    if words := " ".join(advice(result, device)):
+        yield from ("", *paragraph(words))
     others = [other for other in result.devices if other is not device]
-    yield from bullets("Other GPUs (--device N shows one in full):", map(_summary, others))
+    yield from bullets("Other GPUs (--device N shows one in full):", map(summary, others))
     yield from bullets("Not exact:", device.assumptions)
 
 
-def _verdict(result: Result, device: DeviceResult) -> str:
+def verdict(result: Result, device: DeviceResult) -> str:
     subject = f"GPU {device.device}" if len(result.devices) > 1 or device.device else "The job"
     if device.oom:
         verb = "runs" if device.what_if else "ran"
@@ -60,7 +60,7 @@ def _verdict(result: Result, device: DeviceResult) -> str:
     return f"{subject} {'only just ' if device.is_tight else ''}fits {place}: {amounts}."
 
 
-def _circumstances(result: Result, device: DeviceResult) -> str:
+def circumstances(result: Result, device: DeviceResult) -> str:
     totals = None if device.what_if else device.trace.totals
     facts = [
         totals.source if totals else result.model.describe(),
@@ -71,7 +71,7 @@ def _circumstances(result: Result, device: DeviceResult) -> str:
     return f"{'What-if' if device.what_if else 'As recorded'}: {', '.join(facts)}."
 
 
-def _measurements(device: DeviceResult) -> Iterator[str]:
+def measurements(device: DeviceResult) -> Iterator[str]:
     """What was read while the trace was recorded, to set beside the prediction."""
     card, measured = device.trace.card, device.measured_nvidia_smi
     if card and measured is not None:
@@ -84,7 +84,7 @@ def _measurements(device: DeviceResult) -> Iterator[str]:
         yield f"As recorded, reserved memory peaked at {format_size(reserved)}."
 
 
-def _summary(device: DeviceResult) -> str:
+def summary(device: DeviceResult) -> str:
     if device.oom:
         size = format_size(device.oom.requested)
         return (
@@ -95,7 +95,7 @@ def _summary(device: DeviceResult) -> str:
     return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved{caveat}"
 
 
-def _advice(result: Result, device: DeviceResult) -> Iterator[str]:
+def advice(result: Result, device: DeviceResult) -> Iterator[str]:
     ledger = device.ledger
     if device.oom:
         yield from _advice_after(device.oom, result, device)

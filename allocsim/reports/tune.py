@@ -25,8 +25,7 @@ def report(tuning: Tuning, everything: bool = False) -> Iterator[str]:
         yield from ("", *_ranks(tuning, everything))
     if tuning.cards:
         yield from ("", *_cards(tuning))
-    if tuning.shell_line or not tuning.fits:
-        yield from bullets("Beware:", cautions(tuning))
+    yield from bullets("Beware:", cautions(tuning))
     yield from bullets("Not read:", (f"{path}: {why}" for path, why in tuning.unreadable.items()))
     if tuning.conf is not None:
         yield from bullets("Not exact:", tuning.worst.assumptions)
@@ -139,15 +138,18 @@ def _amount(size: int, tuning: Tuning) -> str:
     return f"{size / unit:,.{2 if unit == GiB else 0}f}"
 
 
-def _candidates(tuning: Tuning, everything: bool) -> Iterator[str]:
+def shown_candidates(tuning: Tuning, everything: bool) -> list[Candidate]:
     device = tuning.worst
     shown = [*device.ranking, *([device.present] * (device.present not in device.ranking))]
-    if not everything:
-        chosen = (device.present, device.under(tuning.conf or ""))
-        few = (*device.candidates[:_SETTINGS_SHOWN], *device.changes[:_CHANGES_SHOWN], *chosen)
-        shown = [each for each in shown if each in few]
-    rows = [["needs", "no retry", "reserved", "retries", "calls"]]
-    for each in shown:
+    chosen = (device.present, device.under(tuning.conf or ""))
+    few = (*device.candidates[:_SETTINGS_SHOWN], *device.changes[:_CHANGES_SHOWN], *chosen)
+    return [each for each in shown if everything or each in few]
+
+
+def candidate_rows(tuning: Tuning, candidates: Sequence[Candidate]) -> list[list[str]]:
+    title = f"{_unit(tuning)[0]}, torch {tuning.worst.torch}"
+    rows = [["needs", "no retry", "reserved", "retries", "calls", title]]
+    for each in candidates:
         trial = each.trial
         price = [
             _amount(trial.peak.reserved, tuning),
@@ -155,18 +157,25 @@ def _candidates(tuning: Tuning, everything: bool) -> Iterator[str]:
             f"{trial.driver_calls:,}",
         ]
         sizes = [_amount(size, tuning) for size in (each.needs, each.needs_without_retries)]
-        rows.append([*sizes, *(price if trial.passed else ["OOM", "-", "-"])])
-    titles = [f"{_unit(tuning)[0]}, torch {device.torch}", *(label(each, device) for each in shown)]
-    yield from _beside(
-        table(rows, ">>>>>"), [re.sub("[ ,]", rf"\g<0>{_BREAK}", title) for title in titles]
-    )
+        rows.append(
+            [*sizes, *(price if trial.passed else ["OOM", "-", "-"]), label(each, tuning.worst)]
+        )
+    return rows
+
+
+def about_candidates(tuning: Tuning) -> str:
+    device = tuning.worst
     at = f"with {format_size(device.capacity)}" if device.capacity else "with just what each needs"
     whose = f" of {subject(tuning, device)}" if len(tuning.devices) > 1 else ""
-    settings = count_of(len(device.candidates), "setting")
-    yield from paragraph(
-        f"Reserved, retries and driver calls are those{whose} {at}."
-        + ("" if everything else f" --all lists {settings}.")
-    )
+    return f"Reserved, retries and driver calls are those{whose} {at}."
+
+
+def _candidates(tuning: Tuning, everything: bool) -> Iterator[str]:
+    rows = candidate_rows(tuning, shown_candidates(tuning, everything))
+    labels = [re.sub("[ ,]", rf"\g<0>{_BREAK}", printable(row[-1])) for row in rows]
+    yield from _beside(table([row[:-1] for row in rows], ">>>>>"), labels)
+    rest = f" --all lists {count_of(len(tuning.worst.candidates), 'setting')}."
+    yield from paragraph(about_candidates(tuning) + rest * (not everything))
 
 
 def _beside(lines: Iterator[str], texts: Sequence[str]) -> Iterator[str]:
@@ -175,18 +184,14 @@ def _beside(lines: Iterator[str], texts: Sequence[str]) -> Iterator[str]:
         row = f"{line}  "
         indent = len(row)
         for piece in text.split(_BREAK):
-            if len(row) + len(printable(piece).rstrip()) > WIDTH and len(row) > indent:
+            if len(row) + len(piece.rstrip()) > WIDTH and len(row) > indent:
                 yield row.rstrip()
                 row = " " * indent
-            row += printable(piece)
+            row += piece
         yield row.rstrip()
 
 
-def _ranks(tuning: Tuning, everything: bool) -> Iterator[str]:
-    devices = tuning.devices
-    if not everything and len(devices) > _RANKS_SHOWN:
-        neediest = sorted(devices[1:], key=lambda each: -each.present.needs)[: _RANKS_SHOWN - 1]
-        devices = (devices[0], *neediest)
+def rank_rows(tuning: Tuning, devices: Sequence[DeviceTuning]) -> list[list[str]]:
     rows = [[_unit(tuning)[0], "floor", "needs now", "", "at best", ""]]
     for each in devices:
         best = each.candidates[0] if tuning.conf is None else each.under(tuning.conf)
@@ -196,16 +201,31 @@ def _ranks(tuning: Tuning, everything: bool) -> Iterator[str]:
             cells += [_amount(candidate.needs, tuning), "" if candidate.trial.passed else "OOM"]
         rows.append(cells)
     rows[1][-1] = f"{rows[1][-1]} worst".strip()
-    yield from table(rows, "<>><><")
+    return rows
+
+
+def _ranks(tuning: Tuning, everything: bool) -> Iterator[str]:
+    devices = tuning.devices
+    if not everything and len(devices) > _RANKS_SHOWN:
+        neediest = sorted(devices[1:], key=lambda each: -each.present.needs)[: _RANKS_SHOWN - 1]
+        devices = (devices[0], *neediest)
+    yield from table(rank_rows(tuning, devices), "<>><><")
     if more := len(tuning.devices) - len(devices):
         yield f"{more:,} more need less now; --all lists them."
 
 
-def _cards(tuning: Tuning) -> Iterator[str]:
+def card_rows(tuning: Tuning) -> list[list[str]]:
+    """Cards that fare alike share a row."""
     is_partial = any(each.has_recorded_oom for each in tuning.devices)
-    rows, names = [["now", "best"]], ["cards, only up to the OOM" if is_partial else "cards"]
+    rows = [["now", "best", "cards, only up to the OOM" if is_partial else "cards"]]
     order = sorted(tuning.cards, key=lambda card: [-VERDICTS.index(word) for word in card[1:]])
     for verdicts, cards in groupby(order, key=lambda card: card[1:]):
-        rows.append([word.replace("fits", "past") if is_partial else word for word in verdicts])
-        names.append(f", {_BREAK}".join(card.card for card in cards))
-    yield from _beside((f"{now:<5}  {best:<5}" for now, best in rows), names)
+        words = [word.replace("fits", "past") if is_partial else word for word in verdicts]
+        rows.append([*words, ", ".join(card.card for card in cards)])
+    return rows
+
+
+def _cards(tuning: Tuning) -> Iterator[str]:
+    rows = card_rows(tuning)
+    names = [row[-1].replace(", ", f", {_BREAK}") for row in rows]
+    return _beside((f"{now:<5}  {best:<5}" for now, best, _ in rows), names)

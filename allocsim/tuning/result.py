@@ -1,12 +1,14 @@
 """What a tune finds. Sizes are in bytes."""
 
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from allocsim.display import Displayed
 from allocsim.gpus import Gpu
 from allocsim.ledger import Peak
+from allocsim.replaying import Result
 
 # Every release reads this name, and prefers it to the PYTORCH_ALLOC_CONF that came with 2.10.
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
@@ -137,7 +139,7 @@ class CardVerdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(Displayed):
     devices: tuple[DeviceTuning, ...]
     """The worst first, and then by file and number."""
     conf: str | None
@@ -146,6 +148,8 @@ class Tuning:
     cards: Sequence[CardVerdict]
     unreadable: Mapping[str, str]
     """By file, why."""
+    replay_best: Callable[[], Result] = field(repr=False, compare=False)
+    """Replays the worst GPU under the best settings."""
     cautions: tuple[str, ...] = ()
     """What the best settings clash with, and what was left out of the search."""
 

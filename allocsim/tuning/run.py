@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -68,6 +69,11 @@ def tune(
         return _Job(tasks, question, workers).run()
 
 
+def trace_files(names: Iterable[str]) -> list[str]:
+    """The files that some paths, folders and globs stand for."""
+    return [source for source in _expanded(names) if isinstance(source, str)]
+
+
 def _expanded(traces: TraceOrPath | Iterable[TraceOrPath]) -> Iterator[Trace | str]:
     for source in [traces] if isinstance(traces, Trace | str | os.PathLike) else traces:
         if isinstance(source, Trace):
@@ -120,12 +126,14 @@ class _Job:
         conclusions = [each for found in answers.values() for each in found]
         devices = [each.tuning for each in conclusions]
         worst = max(devices, key=lambda each: _badness(each, conf))
+        home = next(k for k, found in answers.items() if any(c.tuning is worst for c in found))
         return Tuning(
             devices=(worst, *(each for each in devices if each is not worst)),
             conf=None if self._unreadable else conf,
             gpu=self._question.machine.gpu,
             cards=() if self._unreadable else _cards(conclusions),
             unreadable=self._unreadable,
+            replay_best=partial(self._tasks[home].replay, worst, conf),
             cautions=() if self._unreadable else tuple(_cautions(conf, conclusions)),
         )
 

@@ -12,7 +12,7 @@ from allocsim.errors import InputError
 from allocsim.gpus import known_gpus
 from allocsim.readers import load
 from allocsim.readers.fields import within
-from allocsim.replaying import replay
+from allocsim.replaying import Result, replay
 from allocsim.trace import DeviceTrace, Op, Trace
 from allocsim.tuning.cards import verdict_on
 from allocsim.tuning.result import DeviceTuning
@@ -84,16 +84,7 @@ class Task:
                 columns[candidate.conf] = list(
                     search.map(lambda gpu: verdict_on(gpu, bench, unlimited), known_gpus())  # noqa: B023
                 )
-        asked = self.question.machine
-        at_needs = None if search.target else tuning.under(conf).needs
-        answer = replay(
-            trace,
-            gpu=asked.gpu,
-            capacity=asked.capacity or at_needs,
-            conf=conf,
-            torch=tuning.torch,
-            device=tuning.device,
-        )
+        answer = replace(self, source=trace).replay(tuning, conf)
         guessed = [_GUESSED_SETTINGS] * (trace.conf_is_guess and self.question.conf is None)
         assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions)
         return Conclusion(
@@ -102,6 +93,18 @@ class Task:
             columns[conf],
             ran_on_windows(trace),
             knows_release=bool(trace.torch or self.question.torch),
+        )
+
+    def replay(self, tuning: DeviceTuning, conf: str) -> Result:
+        """At the capacity that the candidate's figures are for."""
+        asked = self.question.machine
+        return replay(
+            self._trace(),
+            gpu=asked.gpu,
+            capacity=asked.capacity if tuning.capacity else tuning.under(conf).needs,
+            conf=conf,
+            torch=tuning.torch,
+            device=tuning.device,
         )
 
     @contextmanager

@@ -30,7 +30,14 @@ void bind_driver(nb::module_& module) {
           [](Driver* self, const DriverRules& rules, Bytes capacity, Bytes total) {
             new (self) Driver({rules, capacity, total});
           },
-          nb::arg("rules"), nb::arg("capacity"), nb::arg("total"));
+          nb::arg("rules"), nb::arg("capacity"), nb::arg("total"))
+      .def("take_calls", [](Driver& self) {
+        nb::list calls;
+        for (const DriverCall& call : self.take_calls()) {
+          calls.append(nb::make_tuple(call.action, call.address, call.size));
+        }
+        return calls;
+      });
 }
 
 void bind_allocator(nb::module_& module) {
@@ -61,6 +68,7 @@ void bind_allocator(nb::module_& module) {
             self.describe_pool(pool, {no_split, use_on_oom, own_allocator});
           },
           nb::arg("pool"), nb::arg("no_split"), nb::arg("use_on_oom"), nb::arg("own_allocator"))
+      .def("layout", [](const Allocator& self) { return to_numpy(self.layout()); })
       .def("counters", &Allocator::counters)
       .def("usage", &Allocator::usage, nb::rv_policy::copy)
       .def("peaks", &Allocator::peaks, nb::rv_policy::copy);

@@ -32,7 +32,8 @@ void bind_results(nb::module_& module) {
       .def_ro("counters", &Outcome::counters)
       .def_ro("failure", &Outcome::failure)
       .def_ro("address_ties", &Outcome::address_ties)
-      .def("take_timeline", [](Outcome& self) { return to_numpy(std::move(self.timeline)); });
+      .def("take_timeline", [](Outcome& self) { return to_numpy(std::move(self.timeline)); })
+      .def("take_layout", [](Outcome& self) { return to_numpy(std::move(self.layout)); });
   nb::class_<Step>(module, "Step")
       .def_ro("action", &Step::action)
       .def_ro("address", &Step::address)

@@ -59,6 +59,10 @@ void bind_enums(nb::module_& module) {
       .value("END_CAPTURE", Op::EndCapture)
       .value("RELEASE_POOL", Op::ReleasePool)
       .value("DESTROY_POOL", Op::DestroyPool);
+  nb::enum_<Use>(module, "Use", nb::is_arithmetic())
+      .value("FREE", Use::Free)
+      .value("LIVE", Use::Live)
+      .value("AWAITING", Use::Awaiting);
   nb::enum_<Action>(module, "Action", nb::is_arithmetic())
       .value("NEW_SEGMENT", Action::NewSegment)
       .value("MAP", Action::Map)
@@ -109,6 +113,12 @@ void bind_rows(nb::module_& module) {
        field("device_free", &RecordedFailure::device_free)});
   layouts["frame"] = layout<Frame>({field("filename", &Frame::filename),
                                     field("name", &Frame::name), field("line", &Frame::line)});
+  layouts["piece"] = layout<Piece>(
+      {field("address", &Piece::address), field("segment", &Piece::segment),
+       field("size", &Piece::size), field("idle", &Piece::idle), field("block", &Piece::block),
+       field("stream", &Piece::stream), field("pool", &Piece::pool), field("use", &Piece::use),
+       field("is_held", &Piece::is_held), field("small", &Piece::small),
+       field("expandable", &Piece::expandable)});
   layouts["sample"] =
       layout<Sample>({field("requested", &Usage::requested), field("allocated", &Usage::allocated),
                       field("awaiting_streams", &Usage::awaiting_streams),

@@ -49,6 +49,10 @@ ALLOCSIM_EXPORT int nvmlDeviceGetIndex(Handle /*card*/, unsigned* index) {
   return answer(index, 0);
 }
 
+ALLOCSIM_EXPORT int nvmlDeviceGetName(Handle /*card*/, char* name, unsigned capacity) {
+  return answer_text(name, capacity, settings().name);
+}
+
 ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle /*card*/, NvmlMemory* memory) {
   memory->used = 0;
   for (const Tenant& tenant : tenants()) memory->used += tenant.held;

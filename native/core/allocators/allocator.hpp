@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "core/allocators/usage.hpp"
 #include "core/trace.hpp"
@@ -14,6 +15,23 @@ using Counters = std::map<std::string, std::uint64_t>;
 
 // In place of an address. A plain integer comes back in a register, which an optional may not.
 inline constexpr Address kOutOfMemory = ~Address{0};
+
+enum class Use : std::uint8_t { Free, Live, Awaiting };
+
+// A stretch of reserved memory. A mapped range of an expandable segment counts as a segment.
+struct Piece {
+  Address address = 0;
+  Address segment = 0;  // Where that begins.
+  Bytes size = 0;
+  Bytes idle = 0;  // Of a free piece: the part that could go back to the driver.
+  BlockId block = 0;
+  StreamId stream = 0;
+  PoolId pool = kDefaultPool;
+  Use use = Use::Free;
+  bool is_held = false;  // A private pool keeps its idle part from empty_cache().
+  bool small = false;
+  bool expandable = false;
+};
 
 // What every allocator model answers to. A model overrides the calls that mean something to it.
 // Freeing a block that is not in use, or completing one that is not waiting, does nothing.
@@ -38,6 +56,9 @@ class Allocator {
 
   // How often the driver's addresses decided between equally good blocks.
   virtual std::uint64_t address_ties() const { return 0; }
+
+  // All that is reserved, by address. Empty for a model that doesn't draw its segments.
+  virtual std::vector<Piece> layout() const { return {}; }
 
   const Usage& usage() const { return usage_; }
   const Peaks& peaks() const { return peaks_; }

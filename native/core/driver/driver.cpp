@@ -21,7 +21,9 @@ Driver::Driver(Card card)
 
 std::optional<Address> Driver::malloc(Bytes size) {
   size = round_up(size, card_.rules.alignment);
-  return size > card_.rules.small_limit ? malloc_large(size) : malloc_small(size);
+  const auto address = size > card_.rules.small_limit ? malloc_large(size) : malloc_small(size);
+  if (address) note(Action::NewSegment, *address, size);
+  return address;
 }
 
 std::optional<Address> Driver::malloc_large(Bytes size) {
@@ -67,6 +69,7 @@ std::optional<Driver::Serial> Driver::open_region(Bytes size, Bytes shared_from,
 void Driver::free(Address address) {
   const auto [serial, size] = allocations_.at(address);
   allocations_.erase(address);
+  note(Action::Release, address, size);
   Region& region = regions_.at(serial);
   Holes& holes = holes_[region.size_class];
   if (size <= card_.rules.small_limit) {
@@ -95,12 +98,16 @@ void Driver::unreserve(Address address, Bytes size) {
   addresses_.add(mirrored(address, size), size);
 }
 
-bool Driver::map(Address /*address*/, Bytes size) {
+bool Driver::map(Address address, Bytes size) {
   if (size > card_.capacity - committed_) return false;
   committed_ += size;
+  note(Action::Map, address, size);
   return true;
 }
 
-void Driver::unmap(Address /*address*/, Bytes size) { committed_ -= size; }
+void Driver::unmap(Address address, Bytes size) {
+  committed_ -= size;
+  note(Action::Unmap, address, size);
+}
 
 }  // namespace allocsim

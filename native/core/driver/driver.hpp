@@ -4,11 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/driver/holes.hpp"
 #include "core/driver/upstream.hpp"
 #include "core/hashing.hpp"
+#include "core/trace.hpp"
 
 namespace allocsim {
 
@@ -31,6 +33,13 @@ struct Card {
   Bytes total = kUnlimited;     // That, and the context.
 };
 
+// A call that changed what is committed.
+struct DriverCall {
+  Action action = Action::NewSegment;
+  Address address = 0;
+  Bytes size = 0;
+};
+
 class Driver final : public Upstream {
  public:
   explicit Driver(Card card);
@@ -46,6 +55,11 @@ class Driver final : public Upstream {
 
   // For a card that others use too. It must not be less than what is committed.
   void set_capacity(Bytes capacity) { card_.capacity = capacity; }
+
+  // The calls since this was last asked. None is kept before the first time.
+  std::vector<DriverCall> take_calls() {
+    return std::exchange(calls_, std::vector<DriverCall>{}).value_or(std::vector<DriverCall>{});
+  }
 
  private:
   using Serial = std::uint64_t;
@@ -64,6 +78,9 @@ class Driver final : public Upstream {
     Bytes size = 0;
   };
 
+  void note(Action action, Address address, Bytes size) {
+    if (calls_) calls_->push_back({action, address, size});
+  }
   std::optional<Address> malloc_large(Bytes size);
   std::optional<Address> malloc_small(Bytes size);
   std::optional<Serial> open_region(Bytes size, Bytes shared_from, std::size_t size_class);
@@ -72,6 +89,7 @@ class Driver final : public Upstream {
 
   Card card_;
   Bytes committed_ = 0;
+  std::optional<std::vector<DriverCall>> calls_;
   Holes addresses_{Placement::FirstFit};
 
   // The regions of a class lie along one line, `stride_` apart and oldest first. So their holes

@@ -29,6 +29,7 @@ struct Outcome {
 
   // The starting state, then one sample a request. Kept only when asked for.
   std::vector<Sample> timeline;
+  std::vector<Piece> layout;  // At the end. Kept with the timeline.
 
   void open_timeline(const Allocator& allocator, std::size_t requests) {
     timeline.reserve(requests + 1);
@@ -39,6 +40,7 @@ struct Outcome {
     peaks = allocator.peaks();
     counters = allocator.counters();
     address_ties = allocator.address_ties();
+    if (!timeline.empty()) layout = allocator.layout();
   }
 };
 

@@ -27,6 +27,7 @@ class CachingAllocator final : public Allocator {
   void describe_pool(PoolId pool, PoolTraits traits) override;
   void release_pool(PoolId pool, bool empty_it) override;
   Counters counters() const override { return stats_.named(); }
+  std::vector<Piece> layout() const override { return heap_.layout(); }
   std::uint64_t address_ties() const override { return address_ties_; }
 
   // An allocation in its two halves, for a caller that wants to see the choice before it is made.

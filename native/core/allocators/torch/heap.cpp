@@ -1,5 +1,7 @@
 #include "core/allocators/torch/heap.hpp"
 
+#include <algorithm>
+
 #include "core/allocators/torch/settings.hpp"
 #include "core/errors.hpp"
 
@@ -64,6 +66,41 @@ void Heap::stop_holding(Owner& owner) {
   owner.shelf = &releasable_;
   owner.shelf_bytes = &usage_.releasable;
   for (Block* block : idle) note_idle(block);
+}
+
+std::vector<Piece> Heap::layout() const {
+  std::vector<const Block*> blocks;
+  for (const auto& slab : slabs_) {
+    for (const Block& block : slab) {
+      if (block.pool != nullptr && block.state != State::Unmapped) blocks.push_back(&block);
+    }
+  }
+  std::sort(blocks.begin(), blocks.end(),
+            [](const Block* a, const Block* b) { return a->address < b->address; });
+
+  std::vector<Piece> pieces;
+  for (const Block* block : blocks) {
+    const Pool& pool = *block->pool;
+    const bool goes_on =
+        !pieces.empty() && block->below != nullptr && !is(block->below, State::Unmapped);
+    Piece piece;
+    piece.address = block->address;
+    piece.segment = goes_on ? pieces.back().segment : block->address;
+    piece.size = block->size;
+    if (block->state == State::Free) {
+      piece.idle = block->idle;
+    } else {
+      piece.block = block->id;
+      piece.use = block->state == State::Live ? Use::Live : Use::Awaiting;
+    }
+    piece.stream = pool.stream;
+    piece.pool = pool.owner->id;
+    piece.is_held = pool.owner->shelf == &pool.owner->held;
+    piece.small = pool.small;
+    piece.expandable = block->expandable;
+    pieces.push_back(piece);
+  }
+  return pieces;
 }
 
 Block* Heap::block_at(Address address) {

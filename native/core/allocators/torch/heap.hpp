@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/allocators/allocator.hpp"
 #include "core/allocators/torch/free_list.hpp"
 #include "core/allocators/torch/roster.hpp"
 #include "core/allocators/usage.hpp"
@@ -162,6 +163,8 @@ class Heap {
   // every later split and merge until it is dropped.
   Block* block_at(Address address);
   void drop_index() { by_address_.reset(); }
+
+  std::vector<Piece> layout() const;
 
  private:
   using Index = std::set<std::pair<Address, Block*>>;

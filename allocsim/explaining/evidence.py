@@ -1,0 +1,70 @@
+"""Working out what was given."""
+
+import json
+import os
+from dataclasses import dataclass, field
+
+from allocsim.errors import InputError
+from allocsim.explaining import pasted
+from allocsim.explaining.message import Message
+from allocsim.explaining.messages import failures_in
+from allocsim.explaining.smi import CardState
+from allocsim.explaining.smi_readers import cards_in, merged
+from allocsim.explaining.summary import Summary, summaries_in
+from allocsim.readers import foreign, is_trace_text, read_trace, snapshot
+from allocsim.readers.fields import within
+from allocsim.readers.source import Progress, open_source
+from allocsim.sizes import GiB
+from allocsim.trace import Trace
+
+UNDERSTOOD = (
+    "explain understands out-of-memory messages (PyTorch, CuPy, TensorFlow, JAX, RMM, NCCL, vLLM), "
+    "nvidia-smi's output (its table, -q, -q -x, or --query-gpu as CSV with its header), "
+    "torch.cuda.memory_summary(), a trace, or the figures --allocated, --reserved and --nvidia-smi"
+)
+_LARGEST_TEXT = 2 * GiB
+
+
+@dataclass
+class Evidence:
+    failures: dict[Message, int] = field(default_factory=dict)
+    cards: list[CardState] = field(default_factory=list)
+    summaries: list[Summary] = field(default_factory=list)
+    trace: Trace | None = None
+
+    def add_trace(self, trace: Trace) -> None:
+        if self.trace is not None:
+            raise InputError("explain takes one trace at a time; 'allocsim tune' takes many")
+        self.trace = trace
+
+    def add_text(self, text: str) -> bool:
+        """Says whether it held anything."""
+        text = pasted.without_the_irrelevant(text)
+        cards = cards_in(pasted.uncoloured(text))
+        text = pasted.plain(text)
+        cards = cards or cards_in(text)
+        failures, summaries = failures_in(text), summaries_in(text)
+        for message, count in failures.items():
+            self.failures[message] = self.failures.get(message, 0) + count
+        self.cards = merged([*self.cards, *cards])
+        self.summaries += summaries
+        return bool(cards or failures or summaries)
+
+    def add_file(self, path: os.PathLike[str] | bytes, progress: Progress | None = None) -> None:
+        name = "the input" if isinstance(path, bytes) else os.fspath(path)
+        with within(name), open_source(path, progress) as source:
+            if snapshot.is_pickle(source.head) or foreign.is_binary(source.head):
+                return self.add_trace(read_trace(source))
+            if source.size > _LARGEST_TEXT:
+                raise InputError("text of over 2 GiB is past the limit; give the end of it")
+            data = source.read_all()
+            # A log may have a torn character anywhere, and all that matters in it is ASCII.
+            text = data.decode(json.detect_encoding(data), errors="replace")
+            if is_trace_text(text):
+                del text
+                source.put_back(data)
+                return self.add_trace(read_trace(source))
+            del data
+            if not self.add_text(text):
+                raise InputError(f"nothing in it is recognised; {UNDERSTOOD}")
+            return None

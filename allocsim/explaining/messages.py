@@ -1,0 +1,50 @@
+"""From all the messages in a log to its distinct failures."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from allocsim.explaining.message import Message
+from allocsim.explaining.wordings import messages_in
+
+MOST_KEPT = 1000
+
+_JAX = re.compile(r"jaxlib|XlaRuntimeError|JaxRuntimeError|\bjax[./]")
+
+
+def failures_in(text: str) -> dict[Message, int]:
+    """Each with how often it came. Errors are first, and otherwise the order is the log's."""
+    errors: Counter[Message] = Counter()
+    warnings: Counter[Message] = Counter()
+    stats: Message | None = None
+    for message in messages_in(text):
+        if message.wording == "stats":
+            stats = stats or message
+            continue
+        kept = warnings if message.is_warning else errors
+        if len(kept) < MOST_KEPT or message in kept:
+            kept[message] += 1
+
+    # Most failures also print a line with no figures, which adds nothing to one that has them.
+    found = {m: n for m, n in errors.items() if m.wording != "bare"}
+    if not any(message.requested is not None for message in found) and warnings:
+        found |= {m: n for m, n in errors.items() if m.framework not in (None, "cuda")}
+    found = (found | dict(warnings)) or dict(errors.most_common(1))
+    found = _with_allocators_state(found, stats)
+    if any(message.framework == "tensorflow" for message in found) and _JAX.search(text):
+        found = {
+            replace(m, framework="jax") if m.framework == "tensorflow" else m: n
+            for m, n in found.items()
+        }
+    return found
+
+
+def _with_allocators_state(found: dict[Message, int], stats: Message | None) -> dict[Message, int]:
+    """TensorFlow and JAX print their allocator's state in a block of its own, often far above."""
+    if stats is None:
+        return found
+    owner = next((m for m in found if m.framework in ("tensorflow", "jax")), None)
+    if owner is None:
+        return found | {stats: 1}
+    whole = replace(owner, allocated=stats.allocated, limit=stats.limit, is_warning=False)
+    return {whole if message is owner else message: count for message, count in found.items()}

@@ -1,0 +1,225 @@
+"""Putting the findings together."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from allocsim.errors import InputError
+from allocsim.explaining import reconcile
+from allocsim.explaining.causes import diagnose
+from allocsim.explaining.evidence import UNDERSTOOD, Evidence
+from allocsim.explaining.of_trace import holding_of, of_device
+from allocsim.explaining.reconcile import Holding
+from allocsim.explaining.result import Explanation, Finding
+from allocsim.explaining.smi import CardState
+from allocsim.explaining.smi_readers import cards_now
+from allocsim.gpus import Gpu, GpuOrName, find_gpu
+from allocsim.gpus.catalog import shipped_profile
+from allocsim.readers.fields import within
+from allocsim.readers.source import Progress
+from allocsim.replaying import Result, replay
+from allocsim.sizes import MiB, Size, format_size, parse_size
+from allocsim.trace import Trace
+
+Input = str | bytes | Trace | os.PathLike[str]
+
+
+def explain(
+    *inputs: Input,
+    allocated: Size | None = None,
+    reserved: Size | None = None,
+    nvidia_smi: Size | None = None,
+    gpu: GpuOrName | None = None,
+    pid: int | None = None,
+    device: int | None = None,
+    progress: Progress | None = None,
+) -> Explanation:
+    """Work out what was given, and explain it. With nothing, explain this machine's cards.
+
+    Args:
+        inputs: Text, files and at most one trace, which are reconciled with each other. A string
+            is text, unless it holds nothing recognisable and names a file.
+        allocated: ``torch.cuda.memory_allocated()``.
+        reserved: ``torch.cuda.memory_reserved()``.
+        nvidia_smi: The process's figure in nvidia-smi.
+        gpu: The card, where the input doesn't name it.
+        pid: Which of nvidia-smi's processes the allocator's figures belong to.
+        device: Only this GPU of a trace, and the GPU in nvidia-smi that other figures belong to.
+    """
+    profile = None if gpu is None else find_gpu(gpu)
+    given = _given(allocated, reserved, nvidia_smi)
+    evidence = Evidence()
+    for each in inputs:
+        _add(evidence, each, progress)
+    if not inputs and given == (None, None):
+        evidence.cards = cards_now()
+        if not evidence.cards:
+            raise InputError(f"there is no input, and NVML finds no GPU here; {UNDERSTOOD}")
+    return _Explainer(evidence, profile, pid, device).run(*given)
+
+
+def _add(evidence: Evidence, given: Input, progress: Progress | None) -> None:
+    if isinstance(given, Trace):
+        evidence.add_trace(given)
+    elif isinstance(given, os.PathLike | bytes):
+        evidence.add_file(given, progress)
+    elif not evidence.add_text(given):
+        if not os.path.isfile(given):  # noqa: PTH113 (Path raises on odd names)
+            raise InputError(f"nothing in the text is recognised; {UNDERSTOOD}")
+        evidence.add_file(Path(given), progress)
+
+
+def _given(
+    allocated: Size | None, reserved: Size | None, smi: Size | None
+) -> tuple[Holding | None, int | None]:
+    sizes = {}
+    for name, size in (("allocated", allocated), ("reserved", reserved), ("nvidia-smi", smi)):
+        with within(name):
+            sizes[name] = None if size is None else parse_size(size)
+            if name != "allocated" and 0 < (sizes[name] or 0) < MiB:
+                raise InputError(f"{size} would be bytes; write its unit, as in {size}MiB")
+    live, held = sizes["allocated"], sizes["reserved"]
+    if live is not None and held is not None and live > held:
+        raise InputError("allocated can't be more than reserved, which includes it")
+    if held is not None:
+        return Holding.of(None, live, held), sizes["nvidia-smi"]
+    return (None if live is None else Holding.of_tensors(live)), sizes["nvidia-smi"]
+
+
+class _Explainer:
+    def __init__(
+        self, evidence: Evidence, gpu: Gpu | None, pid: int | None, device: int | None
+    ) -> None:
+        self._evidence, self._gpu, self._pid, self._device = evidence, gpu, pid, device
+        self._unclaimed = {card.index: card for card in evidence.cards}
+        if pid is not None and not any(p.pid == pid for c in evidence.cards for p in c.processes):
+            raise InputError(f"nvidia-smi's output lists no process {pid}")
+
+    def run(self, holding: Holding | None, smi: int | None) -> Explanation:
+        evidence = self._evidence
+        findings = list(self._of_failures())
+        result = None
+        if evidence.trace is not None:
+            result = replay(evidence.trace, gpu=self._gpu, device=self._device)
+            findings += self._of_trace(result, smi)
+        for summary in evidence.summaries:
+            held = Holding(
+                summary.device, summary.allocated, summary.reserved, tuple(summary.lines())
+            )
+            peak = format_size(summary.peak["GPU reserved"])
+            found = self._reconciled(held, smi)
+            findings.append(
+                replace(
+                    found,
+                    arithmetic=(
+                        f"Reserved memory had peaked at {peak}, with {summary.retries:,} retries.",
+                    ),
+                )
+            )
+        if holding is not None:
+            findings.append(self._reconciled(holding, smi))
+        elif smi is not None and not (result or evidence.summaries):
+            findings.append(reconcile.of_row_alone(smi, self._gpu))
+        fullest_first = sorted(
+            self._unclaimed.values(), key=lambda card: -(card.used or 0) / (card.total or 1)
+        )
+        findings += [
+            reconcile.of_card(c, evidence.cards, None, self._profile(c)) for c in fullest_first
+        ]
+        return Explanation(findings, evidence.cards, result)
+
+    def _profile(self, card: CardState | None) -> Gpu | None:
+        return self._gpu or (shipped_profile(card.name, card.total or 0) if card else None)
+
+    def _card_for(self, device: int | None, held: int) -> CardState | None:
+        """A program numbers only the GPUs that it can see, so its number is only a first guess."""
+        cards = self._evidence.cards
+        if self._device is not None and self._evidence.trace is None:
+            cards = [card for card in cards if card.index == self._device]
+        holders = [card for card in cards if reconcile.own_process(card, held, self._pid)]
+        if self._pid is not None:
+            holders = (
+                [
+                    max(
+                        holders,
+                        key=lambda c: max(p.used or 0 for p in c.processes if p.pid == self._pid),
+                    )
+                ]
+                if holders
+                else []
+            )
+        choices = holders or [card for card in cards if (card.used or 0) >= held] or cards
+        return next((card for card in choices if card.index == device), next(iter(choices), None))
+
+    def _of_failures(self) -> Iterator[Finding]:
+        for message, count in self._evidence.failures.items():
+            card = self._card_for(message.device, 0)
+            yield replace(diagnose(message, self._profile(card)), times_seen=count)
+
+    def _of_trace(self, result: Result, smi: int | None) -> Iterator[Finding]:
+        devices = [result.worst, *(each for each in result.devices if each is not result.worst)]
+        for device in devices:
+            finding = of_device(result, device, self._gpu, may_tune=device is result.worst)
+            measured = None if device.what_if or device.oom else device.measured_nvidia_smi
+            row = smi if device is result.worst and smi is not None else measured
+            if row is None and not self._evidence.cards:
+                yield finding
+                continue
+            beside = self._reconciled(holding_of(device), row, device.machine.gpu)
+            moment = (
+                []
+                if row == measured and row
+                else ["nvidia-smi is taken to have been read at that moment."]
+            )
+            yield replace(
+                finding,
+                figures=replace(finding.figures, process=beside.figures.process),
+                verdict=f"{finding.verdict} {beside.verdict}",
+                next_steps=finding.next_steps + beside.next_steps,
+                accounts=(
+                    replace(beside.accounts[0], title=finding.accounts[0].title),
+                    *beside.accounts[1:],
+                ),
+                assumptions=(*finding.assumptions, *beside.assumptions, *moment),
+            )
+
+    def _reconciled(self, holding: Holding, smi: int | None, gpu: Gpu | None = None) -> Finding:
+        held = holding.lines[-1].size
+        card = self._card_for(holding.device, held)
+        gpu = self._profile(card) or gpu
+        if card is None:
+            return reconcile.of_process(holding, smi, gpu)
+        own = reconcile.own_process(card, held if smi is None else smi, self._pid)
+        assumptions: Sequence[str] = ()
+        row = smi if smi is not None else own.used if own else None
+        if row is None and card.used is not None:
+            row = card.used - sum(process.used or 0 for process in card.processes)
+            if row < held:
+                row = (
+                    max(process.used or 0 for process in card.processes)
+                    if card.processes
+                    else card.used
+                )
+            assumptions = (
+                "No listed process matches, so the figure for this one is a guess, and "
+                "may include others.",
+            )
+        elif own and self._pid is None and sum(not p.is_graphics for p in card.processes) > 1:
+            assumptions = (
+                f"Process {own.pid} is taken to be this one, by its size; --pid names another.",
+            )
+        self._unclaimed.pop(card.index, None)
+        process = reconcile.of_process(holding, row, gpu, is_own_row=True)
+        whole = reconcile.of_card(card, self._evidence.cards, own, gpu)
+        card_figures = {
+            name: getattr(whole.figures, name)
+            for name in ("device", "total", "free", "other_process")
+        }
+        return replace(
+            process,
+            figures=replace(process.figures, **card_figures),
+            next_steps=process.next_steps + whole.next_steps,
+            accounts=process.accounts + whole.accounts,
+            assumptions=tuple(assumptions),
+        )

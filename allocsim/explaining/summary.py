@@ -1,0 +1,68 @@
+"""The table that ``torch.cuda.memory_summary()`` prints."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from allocsim.explaining.result import Line
+
+_TITLE = re.compile(r"PyTorch CUDA memory summary, device ID (\d{1,4})")
+_CELL = r" *\| *(\d{1,18}) *([KMGTP]?)i?B"
+_ROW = re.compile(rf"(Allocated|Active|Requested|GPU reserved|Non-releasable) memory{_CELL}{_CELL}")
+_RETRIES = re.compile(r"cudaMalloc retries: *(\d{1,18})")
+_LONGEST_TABLE = 20_000
+
+
+class Summary(NamedTuple):
+    device: int
+    now: dict[str, int]
+    peak: dict[str, int]
+    retries: int
+
+    @property
+    def allocated(self) -> int:
+        return self.now["Allocated"]
+
+    @property
+    def reserved(self) -> int:
+        return self.now["GPU reserved"]
+
+    def lines(self) -> Iterator[Line]:
+        """Each figure is rounded to its unit, so a difference is kept within what it can be."""
+        now, allocated = self.now, self.allocated
+        idle = max(self.reserved - allocated, 0)
+        awaiting = min(max(now.get("Active", allocated) - allocated, 0), idle)
+        if "Requested" in now and not awaiting:
+            requested = min(now["Requested"], allocated)
+            yield Line("+", "requested", requested, "live tensors, as asked for")
+            yield Line("+", "rounding", allocated - requested, "rounding and unsplit remainders")
+            yield Line("=", "allocated", allocated, "torch.cuda.memory_allocated()")
+        else:
+            yield Line("+", "allocated", allocated, "torch.cuda.memory_allocated()")
+        yield Line("+", "awaiting_streams", awaiting, "freed, but a stream may still use it")
+        # With expandable segments PyTorch counts nothing as non-releasable.
+        if stranded := min(now.get("Non-releasable", 0), idle - awaiting):
+            yield Line("+", "stranded", stranded, "free space that live blocks pin")
+            yield Line("+", "releasable", idle - awaiting - stranded, "or held by private pools")
+        else:
+            yield Line("+", "idle", idle - awaiting, "reserved, but not allocated")
+        yield Line("=", "reserved", allocated + idle, "torch.cuda.memory_reserved()")
+
+
+def summaries_in(text: str) -> list[Summary]:
+    """The last of each GPU."""
+    found = {}
+    titles = list(_TITLE.finditer(text))
+    for title, end in zip(titles, [t.start() for t in titles[1:]] + [len(text)], strict=False):
+        table = text[title.end() : min(end, title.end() + _LONGEST_TABLE)]
+        now, peak = {}, {}
+        for name, *cells in reversed(_ROW.findall(table)):
+            now[name], peak[name] = (
+                int(n) << 10 * " KMGTP".index(u or " ") for n, u in (cells[:2], cells[2:])
+            )
+        retries = _RETRIES.search(table)
+        if "Allocated" in now and "GPU reserved" in now:
+            found[int(title[1])] = Summary(
+                int(title[1]), now, peak, int(retries[1]) if retries else 0
+            )
+    return list(found.values())

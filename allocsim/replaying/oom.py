@@ -1,0 +1,26 @@
+"""A replay's first failure."""
+
+from dataclasses import dataclass
+
+from allocsim.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Oom:
+    """The first request that failed."""
+
+    event: int
+    """Its position among the file's events; -1 if the starting state itself doesn't fit."""
+    requested: int
+    ledger: Ledger
+    """The state once the allocator had given back all that it could."""
+    room: int | None
+    """The most that the allocator could have reserved."""
+    needed: int
+    """What even a perfect allocator must hold: in a what-if, the tensors at their highest in the
+    whole trace; in a recording, the live tensors and this request."""
+
+    @property
+    def is_too_big(self) -> bool:
+        """Whether no allocator could have done with that room."""
+        return self.room is not None and self.needed > self.room
