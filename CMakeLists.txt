@@ -39,7 +39,21 @@ if(ALLOCSIM_PYTHON AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_libraries(virtual_gpu PRIVATE allocsim_core ${CMAKE_DL_LIBS})
   # Its calls to its own entry points must not reach another library's of the same name.
   target_link_options(virtual_gpu PRIVATE -Wl,-Bsymbolic)
+  # It is preloaded, and the system's C++ library would then hide a newer one, such as conda's.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ has_static_cxx)
+  if(has_static_cxx)
+    target_link_options(virtual_gpu PRIVATE -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL)
+  endif()
   install(TARGETS virtual_gpu LIBRARY DESTINATION allocsim)
+
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    file(GLOB guard_sources CONFIGURE_DEPENDS native/guard/*.cpp)
+    add_executable(allocsim-guard ${guard_sources})
+    target_include_directories(allocsim-guard PRIVATE native)
+    target_compile_options(allocsim-guard PRIVATE -Wall -Wextra -Wconversion -Wshadow)
+    install(TARGETS allocsim-guard RUNTIME DESTINATION allocsim)
+  endif()
 endif()
 
 if(ALLOCSIM_TESTS)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from allocsim.readings import Readings
     from allocsim.recorder import record, record_command
     from allocsim.tuning import Tuning, tune
+    from allocsim.virtual import Run, run
 
 # Imported on first use, so that a replay doesn't wait for them.
 _HOMES = {
@@ -35,6 +36,8 @@ _HOMES = {
     "Readings": "readings",
     "record": "recorder",
     "record_command": "recorder",
+    "Run": "virtual",
+    "run": "virtual",
     "tune": "tuning",
     "Tuning": "tuning",
 }
@@ -62,6 +65,7 @@ __all__ = [
     "Range",
     "Readings",
     "Result",
+    "Run",
     "Simulator",
     "Timeline",
     "Trace",
@@ -77,6 +81,7 @@ __all__ = [
     "record",
     "record_command",
     "replay",
+    "run",
     "tune",
     "verify",
 ]

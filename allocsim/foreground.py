@@ -22,19 +22,27 @@ class Ended(NamedTuple):
 
 
 def start(
-    command: Sequence[str], environment: Mapping[str, str] | None, stdout: int | None
+    command: Sequence[str],
+    environment: Mapping[str, str] | None,
+    stdout: int | None,
+    stderr: int | None = None,
 ) -> subprocess.Popen[bytes]:
     try:
-        return subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+        return subprocess.Popen(
+            command, env=environment, stdout=stdout, stderr=stderr, close_fds=False
+        )
     except OSError as error:
         raise InputError(f"{quote(command[0])} can't be run: {error.strerror}") from None
 
 
 def run_in_foreground(
-    command: Sequence[str], environment: Mapping[str, str], stdout: int | None
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    stdout: int | None,
+    stderr: int | None = None,
 ) -> Ended:
     with _Witness() as witness:
-        child = start(command, environment, stdout)
+        child = start(command, environment, stdout, stderr)
         signals = []
 
         def pass_on(number: int, _: object) -> None:

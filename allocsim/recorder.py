@@ -1,6 +1,5 @@
 """Capturing the trace of a PyTorch or CuPy program on a real GPU."""
 
-import importlib.util
 import json
 import os
 import re
@@ -13,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import pynvml
 
 from allocsim.capture import MAX_EVENTS
 from allocsim.capture.hooks import ImportWatch
@@ -88,17 +89,11 @@ def record_command(
     """Run a command, and save one trace for each of its Python processes that uses a GPU."""
     if not command:
         raise InputError("there is no command to record; put it after --")
-    pynvml, path = _check_ready(output, max_events, command), Path(output)
+    _check_ready(output, max_events, command)
+    path = Path(output)
     with TemporaryDirectory(prefix="allocsim-recording-") as folder:
         claimed, saved = Path(folder, CLAIMED), Path(folder, SAVED)
-        claimed.mkdir()
-        saved.mkdir()
-        settings = {"output": str(path.absolute()), "max_events": max_events, "pynvml": pynvml}
-        search_path = filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH")))
-        added = {
-            VARIABLE: json.dumps({**settings, "folder": folder}),
-            "PYTHONPATH": os.pathsep.join(search_path),
-        }
+        added = recording_environment(path, Path(folder), max_events)
         status, was_signalled = run_in_foreground(command, os.environ | added, stdout)
         # A shell dies of a signal at once, while the Python under it is still saving.
         deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS * was_signalled
@@ -106,6 +101,20 @@ def record_command(
             time.sleep(0.05)
         traces = sorted(path.with_name(each.name) for each in saved.iterdir())
         return Recorded(status, tuple(traces), tuple(map(path.with_name, running)))
+
+
+def recording_environment(
+    output: Path, folder: Path, max_events: int = MAX_EVENTS
+) -> dict[str, str]:
+    """The variables that make Python processes record themselves. They meet in ``folder``."""
+    (folder / CLAIMED).mkdir()
+    (folder / SAVED).mkdir()
+    settings = {"output": str(output.absolute()), "folder": str(folder), "max_events": max_events}
+    search_path = filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH")))
+    return {
+        VARIABLE: json.dumps({**settings, "pynvml": pynvml.__file__}),
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
 
 
 def _still_running(claimed: Path) -> list[str]:
@@ -120,8 +129,7 @@ def _still_running(claimed: Path) -> list[str]:
 
 def _check_ready(
     output: str | os.PathLike[str], max_events: int, inputs: Sequence[str] = ()
-) -> str | None:
-    """Returns where NVML's binding lies."""
+) -> None:
     check_output(output, inputs)
     if not 0 < max_events < 2**32:
         raise InputError("the number of events to keep must lie from 1 to about 4 billion")
@@ -131,7 +139,3 @@ def _check_ready(
     )
     if check.stdout:
         raise InputError(check.stdout.strip())
-    spec = importlib.util.find_spec("pynvml")
-    if spec is None:
-        raise InputError("NVML's binding is missing; run: pip install nvidia-ml-py")
-    return spec.origin

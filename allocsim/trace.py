@@ -2,7 +2,7 @@
 allocator made of that in the recording."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -158,6 +158,21 @@ class Card:
     is_virtual: bool = False
 
 
+@dataclass(frozen=True)
+class Played:
+    """How a run on the virtual GPU went."""
+
+    steps: int
+    was_stopped: bool
+    gpus: int
+    lag: int
+    communicators: int
+    workspaces: tuple[int, ...]
+    """The sizes that came from a model."""
+    invented: Mapping[str, tuple[str, ...]]
+    """The source lines that read a ``chosen`` or a ``guessed`` value."""
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceTrace:
     """What the program did on one GPU."""
@@ -171,6 +186,7 @@ class DeviceTrace:
     recording: Recording | None = None
     totals: Totals | None = None
     card: Card | None = None
+    played: Played | None = None
     has_every_empty_cache: bool = False
     """Also those calls that released nothing."""
     doubts: tuple[str, ...] = ()

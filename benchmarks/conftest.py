@@ -4,6 +4,7 @@ docs/figures.md says how to run them.
 """
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def big_snapshot():
 
 @pytest.fixture(scope="session")
 def torch_python():
-    return from_environment("ALLOCSIM_TORCH_PYTHON")
+    return os.environ.get("ALLOCSIM_TORCH_PYTHON", sys.executable)
 
 
 @pytest.fixture

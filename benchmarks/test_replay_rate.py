@@ -1,6 +1,6 @@
 """allocsim.replay against PyTorch's own allocator, on the same allocations and frees."""
 
-import shlex
+import os
 import subprocess
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import allocsim
+from allocsim.virtual import virtual_card
 
 REPLAYS = {
     "as recorded": lambda trace: allocsim.replay(trace),
@@ -28,8 +29,11 @@ def peer(trace, torch_python, tmp_path_factory):
     sizes = np.where(requests["op"] == allocsim.Op.ALLOC, requests["size"], 0)
     calls = tmp_path_factory.mktemp("peer") / "calls"
     np.column_stack([requests["block"], sizes]).astype(np.int64).tofile(calls)
-    command = [*shlex.split(torch_python), Path(__file__).with_name("torch_peer.py"), calls]
-    seconds, reserved = subprocess.check_output(command, text=True).split()
+    command = [torch_python, Path(__file__).with_name("torch_peer.py"), calls]
+    with virtual_card(allocsim.find_gpu("h200"), preloaded=True) as card:
+        seconds, reserved = subprocess.check_output(
+            command, env=os.environ | card, text=True
+        ).split()
     return float(seconds), int(reserved)
 
 

@@ -72,8 +72,10 @@ def plug_in(monkeypatch):
         pytest.skip("the virtual GPU runs on Linux only")
     with ExitStack() as cards:
 
-        def plug(gpu=None, rerouted=False):
-            for name, value in cards.enter_context(virtual_card(gpu or card_with())).items():
+        def plug(gpu=None, rerouted=False, **options):
+            for name, value in cards.enter_context(
+                virtual_card(gpu or card_with(), **options)
+            ).items():
                 monkeypatch.setenv(name, value)
             if rerouted:
                 monkeypatch.setenv("PYTHONPATH", REROUTING, prepend=os.pathsep)

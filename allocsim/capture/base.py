@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..nvml import Nvml
+
+Amend = Callable[[dict[str, Any]], None]
+"""Changes a snapshot before it is saved."""
 
 
 class Options(NamedTuple):
@@ -15,6 +18,7 @@ class Options(NamedTuple):
     on_start: Callable[[], None]
     """Called once the program first uses a GPU."""
     on_first_oom: Callable[[], None]
+    amend: Amend | None
 
 
 class Capture(Protocol):

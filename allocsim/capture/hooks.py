@@ -10,7 +10,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Collection, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -19,10 +19,12 @@ FRAMEWORKS = ("torch", "cupy")
 
 
 class ImportWatch:
-    def __init__(self, on_import: Callable[[ModuleType], None]) -> None:
-        self._on_import, self._awaited = on_import, set(FRAMEWORKS)
+    def __init__(
+        self, on_import: Callable[[ModuleType], None], names: Collection[str] = FRAMEWORKS
+    ) -> None:
+        self._on_import, self._awaited = on_import, set(names)
         sys.meta_path.insert(0, self)
-        for name in FRAMEWORKS:
+        for name in names:
             if sys.modules.get(name):
                 self._arrived(sys.modules[name])
 

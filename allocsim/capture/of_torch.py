@@ -141,6 +141,8 @@ class TorchCapture:
             sees_every_empty_cache=is_still and not self._torch.backends.cudnn.benchmark,
             devices=[self._about(d, snapshot, counts[d] if is_still else None) for d in used],
         )
+        if self._options.amend:
+            self._options.amend(snapshot)
         return pickle.dumps(snapshot, protocol=4)
 
     def _about(self, device: int, snapshot: Any, count: int | None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..nvml import Nvml
+from .base import Amend
 from .naming import labelled, rank
 from .session import Session
 
@@ -26,19 +27,21 @@ CLAIMED, SAVED = "claimed", "saved"
 
 def attach(framework: ModuleType) -> None:
     if VARIABLE in os.environ:
-        _this_process().session.attach(framework)
+        recording_process().session.attach(framework)
 
 
 @cache
-def _this_process() -> _Process:
-    return _Process(**json.loads(os.environ[VARIABLE]))
+def recording_process(amend: Amend | None = None) -> _Process:
+    return _Process(amend, **json.loads(os.environ[VARIABLE]))
 
 
 class _Process:
-    def __init__(self, output: str, folder: str, max_events: int, pynvml: str) -> None:
+    def __init__(
+        self, amend: Amend | None, output: str, folder: str, max_events: int, pynvml: str
+    ) -> None:
         self._output, self._folder, self._pynvml = Path(output), Path(folder), pynvml
         self._has_a_trace = False
-        self.session = Session(max_events, self._claim, self._on_saved, self._make_nvml)
+        self.session = Session(max_events, self._claim, self._on_saved, self._make_nvml, amend)
 
     def _make_nvml(self) -> Nvml:
         spec = importlib.util.spec_from_file_location("_allocsim.pynvml", self._pynvml)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..files import write_atomically
 from ..nvml import Nvml
-from .base import Capture, Options, warn
+from .base import Amend, Capture, Options, warn
 from .endings import Endings
 from .of_cupy import CupyCapture
 from .of_torch import TorchCapture
@@ -31,23 +31,26 @@ class Session:
         choose_path: Callable[[str], Path],
         on_saved: Callable[[Path], None],
         make_nvml: Callable[[], Nvml] = Nvml,
+        amend: Amend | None = None,
     ) -> None:
         """``choose_path`` is called with a framework's name when that first uses a GPU."""
-        self._max_events, self._make_nvml = max_events, make_nvml
+        self._max_events, self._make_nvml, self._amend = max_events, make_nvml, amend
         self._choose_path, self._on_saved = choose_path, on_saved
         self._captures: dict[str, Capture] = {}
         self._paths: dict[str, Path] = {}
         self._pid: int | None = None
         self._saving = threading.RLock()
         self._is_dying = False
-        self._endings = Endings(self._save_at_the_end)
+        self._endings = Endings(self.save_at_the_end)
 
     def attach(self, module: ModuleType) -> None:
         name = module.__name__
         try:
             self._endings.catch_signals()
             on_start = partial(self._on_start, name)
-            options = Options(self._make_nvml(), self._max_events, on_start, self._save_if_possible)
+            options = Options(
+                self._make_nvml(), self._max_events, on_start, self._save_if_possible, self._amend
+            )
             self._captures[name] = _CAPTURES[name](module, options)
         except Exception as error:  # The program matters more than its recording.
             warn(f"{name} can't be recorded: {error!r}")
@@ -73,7 +76,7 @@ class Session:
         except Exception as error:  # As above.
             warn(f"the trace can't be saved: {error}")
 
-    def _save_at_the_end(self) -> None:
+    def save_at_the_end(self) -> None:
         if self._pid != os.getpid():
             return
         with self._saving:

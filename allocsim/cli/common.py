@@ -50,6 +50,20 @@ def add_release_and_device(parser: ArgumentParser) -> None:
     add("--device", metavar="N", type=int, help="only this GPU of the trace")
 
 
+def add_virtual_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--gpu",
+        metavar="NAME|FILE",
+        required=True,
+        help="a card from 'allocsim gpus', or a profile's file",
+    )
+    add("--gpus", metavar="N", type=int, default=1, help="how many the job runs on (default: 1)")
+    add("--conf", metavar="TEXT", help="the text of PYTORCH_CUDA_ALLOC_CONF")
+    add("-o", "--output", metavar="TRACE", help="save the trace, for tune and explain")
+    add_html_argument(parser)
+
+
 def add_html_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write one page that works offline")
 

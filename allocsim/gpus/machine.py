@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from allocsim import _core
 from allocsim.errors import InputError
 from allocsim.gpus.catalog import GpuOrName, find_gpu, profile_of
+from allocsim.gpus.nccl import with_communicators
 from allocsim.gpus.profile import Figures, Gpu, driver_family
 from allocsim.ledger import Range
 from allocsim.sizes import Size, parse_size
@@ -71,6 +72,13 @@ class Machine:
             self.gpu, figures={**self.gpu.figures, "card": {}, "context": {}}
         )
         return Machine(gpu, capacity)
+
+    def with_communicators(self, count: int) -> "Machine":
+        """With NCCL's memory in the context. A capacity that was given or recorded stays."""
+        if self.gpu is None:
+            return self
+        gpu = with_communicators(self.gpu, count)
+        return replace(self, gpu=gpu, capacity=gpu.room if self.rooms else self.capacity)
 
     def with_addresses_reversed(self) -> "Machine":
         return replace(self, addresses_reversed=not self.addresses_reversed)

@@ -9,7 +9,8 @@ import numpy as np
 from allocsim.capture import FORMAT
 from allocsim.errors import InputError
 from allocsim.readers import fields
-from allocsim.trace import Card, DeviceTrace, Op, new_rows
+from allocsim.readers.played import doubts_about, read_played
+from allocsim.trace import Card, DeviceTrace, Op, Played, new_rows
 
 _BY_THE_PROGRAM = (Op.ALLOC, Op.ATTEMPT, Op.FREE, Op.FREE_LATER)
 
@@ -30,6 +31,7 @@ class Notes:
     conf: str
     sees_every_empty_cache: bool
     devices: Mapping[int, DeviceNotes]
+    played: Played | None
 
     def of(self, device: int) -> DeviceNotes:
         return self.devices.get(device, DeviceNotes())
@@ -43,11 +45,13 @@ def read_notes(content: Any) -> Notes:
             fields.checked(d, dict, "a device") for d in fields.field(record, "devices", list)
         )
         is_virtual = bool(fields.optional(record, "virtual", bool))
+        played = fields.optional(record, "played", dict)
         return Notes(
             version=fields.field(record, "version", str),
             conf=fields.field(record, "conf", str),
             sees_every_empty_cache=bool(fields.optional(record, "sees_every_empty_cache", bool)),
             devices={fields.amount(d, "device"): _device(d, is_virtual) for d in devices},
+            played=read_played(played) if played else None,
         )
 
 
@@ -107,6 +111,7 @@ def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
         requests=np.insert(requests, places, added),
         recording=replace(recording, addresses=addresses, calls=calls, failures=failures),
         card=card,
-        doubts=doubts,
+        played=notes.played,
+        doubts=(*doubts, *(doubts_about(notes.played, part) if notes.played else ())),
         has_every_empty_cache=notes.sees_every_empty_cache,
     )

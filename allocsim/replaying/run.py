@@ -84,9 +84,9 @@ def _choose(trace: Trace, name: str, conf: str | None, torch: str | None) -> Mod
 
 def _machine_for(part: DeviceTrace, asked: Machine) -> Machine:
     card = part.card
-    if card is None or asked != Machine():
-        return asked
-    return Machine.as_recorded(card.name, card.total, card.context, card.room)
+    if card is not None and asked == Machine():
+        asked = Machine.as_recorded(card.name, card.total, card.context, card.room)
+    return asked.with_communicators(part.played.communicators) if part.played else asked
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def circumstances(result: Result, device: DeviceResult) -> str:
     ]
     if device.retries:
         facts.append(count_of(device.retries, "retry"))
-    return f"{'What-if' if device.what_if else 'As recorded'}: {', '.join(facts)}."
+    origin = "On the virtual GPU" if device.trace.played else "As recorded"
+    return f"{'What-if' if device.what_if else origin}: {', '.join(facts)}."
 
 
 def measurements(device: DeviceResult) -> Iterator[str]:

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "virtual/board.hpp"
 #include "virtual/settings.hpp"
@@ -31,7 +32,7 @@ Context& Context::get() {
 }
 
 Context::Context()
-    : driver_({settings().rules, settings().total, settings().total}),
+    : driver_({settings().rules, settings().total, settings().total, kAddressesEnd}),
       pool_(driver_, {settings().rules.alignment, settings().pool_step}),
       overhead_(settings().bare_context) {
   post(overhead_);
@@ -45,7 +46,20 @@ Bytes Context::room() const {
 
 void Context::load_libraries() {
   const Call call(*this);
-  overhead_ = settings().bare_context + settings().libraries;
+  if (!std::exchange(has_libraries_, true)) overhead_ += settings().libraries;
+}
+
+Status Context::add_communicator() {
+  const Call call(*this);
+  if (room() - driver_.committed() < settings().communicator) return kNoMemory;
+  overhead_ += settings().communicator;
+  ++communicators_;
+  return kSuccess;
+}
+
+int Context::communicators() {
+  const std::scoped_lock lock(mutex_);
+  return communicators_;
 }
 
 Bytes Context::free_memory() {
@@ -119,6 +133,8 @@ Status Context::malloc_async(Address* address, Bytes size, Handle stream) {
   if (found == kOutOfMemory) return kNoMemory;
   pool_blocks_[*address = found] = spare_ids_.back();
   spare_ids_.pop_back();
+  pool_peak_.requested = std::max(pool_peak_.requested, pool_.usage().requested);
+  pool_peak_.reserved = std::max(pool_peak_.reserved, pool_.usage().reserved);
   return kSuccess;
 }
 
@@ -144,6 +160,12 @@ void Context::trim_pool(Bytes kept) {
 void Context::set_release_threshold(Bytes threshold) {
   const Call call(*this);
   pool_.set_release_threshold(threshold);
+}
+
+Usage Context::pool_peak(bool reset) {
+  const Call call(*this);
+  if (reset) pool_peak_ = pool_.usage();
+  return pool_peak_;
 }
 
 Usage Context::pool_usage() {

@@ -17,10 +17,19 @@ enum Status : std::uint16_t {
   kInvalidValue = 1,
   kNoMemory = 2,
   kInvalidDevice = 101,
+  kNotReady = 600,
   kNotSupported = 801,
 };
 
 using Handle = std::uint64_t;
+
+// No part of the host's memory lies among these addresses.
+inline constexpr Address kAddressesEnd = 3 * kFirstAddress;
+
+inline bool is_on_device(const void* pointer) {
+  const auto address = reinterpret_cast<Address>(pointer);
+  return address >= kFirstAddress && address < kAddressesEnd;
+}
 
 class Context {
  public:
@@ -28,6 +37,8 @@ class Context {
   static Context& get();
 
   void load_libraries();
+  Status add_communicator();
+  int communicators();
   Bytes free_memory();
   Handle new_handle();
 
@@ -45,6 +56,7 @@ class Context {
   void trim_pool(Bytes kept);
   void set_release_threshold(Bytes threshold);
   Usage pool_usage();
+  Usage pool_peak(bool reset);
 
  private:
   class Call;
@@ -55,7 +67,10 @@ class Context {
   std::mutex mutex_;
   Driver driver_;
   StreamOrderedPool pool_;
+  Usage pool_peak_;
   Bytes overhead_;
+  bool has_libraries_ = false;
+  int communicators_ = 0;
   Handle last_handle_ = 0x1000;
   std::unordered_set<Address> allocations_;
   IntegerMap<Bytes> reservations_;

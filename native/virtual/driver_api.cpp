@@ -1,9 +1,9 @@
 // libcuda.
-#include <dlfcn.h>
-
 #include <cstdint>
 #include <string>
 
+#include "virtual/coverage.hpp"
+#include "virtual/device.hpp"
 #include "virtual/entry_points.hpp"
 #include "virtual/settings.hpp"
 
@@ -13,34 +13,27 @@ namespace {
 constexpr Handle kPrimaryContext = 0x100;
 constexpr Handle kDefaultMemPool = 0x200;
 
-enum DeviceAttribute : std::uint8_t {
-  kMultiprocessors = 16,
-  kIntegrated = 18,
-  kThreadsPerMultiprocessor = 39,
-  kCapabilityMajor = 75,
-  kCapabilityMinor = 76,
-  kHasVirtualMemory = 102,
-  kHasMemoryPools = 115,
+enum PoolAttribute : std::uint8_t {
+  kReleaseThreshold = 4,
+  kReservedNow,
+  kReservedPeak,
+  kUsedNow,
+  kUsedPeak,
 };
+enum FunctionAttribute : std::uint8_t { kMostThreads = 0, kRegisters = 4 };
+constexpr int kDevicePointer = 3;
 
-enum PoolAttribute : std::uint8_t { kReleaseThreshold = 4, kReservedNow = 5, kUsedNow = 7 };
-
-void* own_symbol(const std::string& name) {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&own_symbol), &self);
-  return dlsym(dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD), name.c_str());
-}
-
-int check(int device) { return device == 0 ? kSuccess : kInvalidDevice; }
+int check(int device) { return device >= 0 && device < settings().gpus ? kSuccess : kInvalidDevice; }
 
 }  // namespace
 
 // Callers ask by the name without its version. Each entry point has one version here.
-ALLOCSIM_EXPORT int cuGetProcAddress_v2(const char* name, void** function, int /*version*/,
+int cuGetProcAddress_v2(const char* name, void** function, int /*version*/,
                                         std::uint64_t /*flags*/, int* not_found) {
   *function = own_symbol(name);
   if (*function == nullptr) *function = own_symbol(std::string(name) + "_v2");
-  if (not_found != nullptr) *not_found = *function == nullptr ? 1 : 0;
+  if (*function == nullptr) *function = stopping_stub(name);
+  if (not_found != nullptr) *not_found = 0;
   return kSuccess;
 }
 
@@ -49,10 +42,10 @@ ALLOCSIM_EXPORT int cuGetExportTable() { return kNotSupported; }
 
 ALLOCSIM_EXPORT int cuInit() { return kSuccess; }
 ALLOCSIM_EXPORT int cuDriverGetVersion(int* version) { return answer(version, kCudaVersion); }
-ALLOCSIM_EXPORT int cuDeviceGetCount(int* count) { return answer(count, 1); }
+ALLOCSIM_EXPORT int cuDeviceGetCount(int* count) { return answer(count, settings().gpus); }
 
 ALLOCSIM_EXPORT int cuDeviceGet(int* device, int ordinal) {
-  *device = 0;
+  *device = ordinal;
   return check(ordinal);
 }
 
@@ -66,17 +59,17 @@ ALLOCSIM_EXPORT int cuDeviceGetPCIBusId(char* id, unsigned capacity) {
 
 ALLOCSIM_EXPORT int cuDeviceTotalMem_v2(Bytes* total) { return answer(total, settings().total); }
 
-ALLOCSIM_EXPORT int cuDeviceGetAttribute(int* value, int attribute) {
-  switch (attribute) {
-    case kMultiprocessors: return answer(value, settings().multiprocessors);
-    case kThreadsPerMultiprocessor: return answer(value, settings().threads_per_multiprocessor);
-    case kCapabilityMajor: return answer(value, settings().capability_major);
-    case kCapabilityMinor: return answer(value, settings().capability_minor);
-    case kIntegrated: return answer(value, 0);
-    case kHasVirtualMemory:
-    case kHasMemoryPools: return answer(value, 1);
-    default: return kNotSupported;
-  }
+int cuDeviceGetAttribute(int* value, int attribute) {
+  return answer(value, device_attribute(attribute));
+}
+
+ALLOCSIM_EXPORT int cuGetErrorString(int status, const char** text) {
+  return answer(text, status == kNoMemory ? "out of memory" : "refused by the virtual GPU");
+}
+
+ALLOCSIM_EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  *flags = 0;
+  return answer(is_active, device == 0);
 }
 
 ALLOCSIM_EXPORT int cuDevicePrimaryCtxRetain(Handle* context, int device) {
@@ -85,9 +78,16 @@ ALLOCSIM_EXPORT int cuDevicePrimaryCtxRetain(Handle* context, int device) {
   return check(device);
 }
 
-ALLOCSIM_EXPORT int cuCtxSetCurrent() { return kSuccess; }
+ALLOCSIM_EXPORT int cuCtxGetCurrent(Handle* context) { return answer(context, kPrimaryContext); }
+ALLOCSIM_EXPORT int cuCtxGetDevice(int* device) { return answer(device, 0); }
+ALLOCSIM_EXPORT int cuCtxGetLimit(Bytes* limit) { return answer(limit, 0); }
+ALLOCSIM_ACCEPTS(cuCtxSetLimit)
+ALLOCSIM_ACCEPTS(cuLogsRegisterCallback)
+ALLOCSIM_ACCEPTS(cuLogsUnregisterCallback)
+ALLOCSIM_ACCEPTS(cuCtxSetCurrent)
 
 int cuCtxSynchronize() {
+  finish_all_work();
   Context::get().synchronize();
   return kSuccess;
 }
@@ -124,8 +124,9 @@ ALLOCSIM_EXPORT int cuMemCreate(Handle* pages, Bytes size) {
 ALLOCSIM_EXPORT int cuMemRelease(Handle pages) { return Context::get().release_pages(pages); }
 
 // Pages are charged when they are created, and no address is ever touched.
-ALLOCSIM_EXPORT int cuMemMap() { return kSuccess; }
-ALLOCSIM_EXPORT int cuMemUnmap() { return kSuccess; }
+ALLOCSIM_ACCEPTS(cuMemMap)
+ALLOCSIM_ACCEPTS(cuMemUnmap)
+ALLOCSIM_ACCEPTS(cuMemSetAccess)
 
 int cuDeviceGetDefaultMemPool(Handle* pool, int device) {
   *pool = kDefaultMemPool;
@@ -144,8 +145,8 @@ int cuMemPoolTrimTo(Handle /*pool*/, Bytes kept) {
 }
 
 int cuMemPoolSetAttribute(Handle /*pool*/, int attribute, const Bytes* value) {
-  if (attribute != kReleaseThreshold) return kNotSupported;
-  Context::get().set_release_threshold(*value);
+  if (attribute == kReleaseThreshold) Context::get().set_release_threshold(*value);
+  if (attribute == kReservedPeak || attribute == kUsedPeak) Context::get().pool_peak(true);
   return kSuccess;
 }
 
@@ -153,7 +154,43 @@ int cuMemPoolGetAttribute(Handle /*pool*/, int attribute, Bytes* value) {
   const Usage usage = Context::get().pool_usage();
   if (attribute == kReservedNow) return answer(value, usage.reserved);
   if (attribute == kUsedNow) return answer(value, usage.requested);
+  const Usage peak = Context::get().pool_peak(false);
+  if (attribute == kReservedPeak) return answer(value, peak.reserved);
+  if (attribute == kUsedPeak) return answer(value, peak.requested);
   return kNotSupported;
+}
+
+// What Triton and run-time compiled operators need to load and launch their kernels.
+ALLOCSIM_CREATES(cuModuleLoad)
+ALLOCSIM_CREATES(cuModuleLoadData)
+ALLOCSIM_CREATES(cuModuleLoadDataEx)
+ALLOCSIM_CREATES(cuModuleGetFunction)
+ALLOCSIM_ACCEPTS(cuModuleUnload)
+ALLOCSIM_ACCEPTS(cuFuncSetAttribute)
+ALLOCSIM_ACCEPTS(cuFuncSetCacheConfig)
+ALLOCSIM_ACCEPTS(cuTensorMapEncodeTiled)
+ALLOCSIM_ACCEPTS(cuTensorMapEncodeIm2col)
+ALLOCSIM_LAUNCHES(cuLaunchKernel)
+ALLOCSIM_LAUNCHES(cuLaunchKernelEx)
+ALLOCSIM_LAUNCHES(cuLaunchCooperativeKernel)
+ALLOCSIM_LAUNCHES(cuMemsetD32Async)
+ALLOCSIM_LAUNCHES(cuStreamWriteValue32_v2)
+
+ALLOCSIM_EXPORT int cuFuncGetAttribute(int* value, int attribute) {
+  if (attribute == kMostThreads) return answer(value, kThreadsPerBlock);
+  return answer(value, attribute == kRegisters ? kRegistersPerThread : 0);
+}
+
+ALLOCSIM_EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle /*kernel*/, int threads) {
+  return answer(blocks, resident_blocks(threads));
+}
+
+ALLOCSIM_EXPORT int cuOccupancyMaxActiveClusters(int* clusters) {
+  return answer(clusters, settings().multiprocessors);
+}
+
+ALLOCSIM_EXPORT int cuPointerGetAttribute(void** value, int attribute, void* pointer) {
+  return attribute == kDevicePointer ? answer(value, pointer) : kNotSupported;
 }
 
 }  // namespace allocsim::virtual_gpu

@@ -7,8 +7,18 @@
 #include <string>
 
 #include "virtual/context.hpp"
+#include "virtual/work.hpp"
 
 #define ALLOCSIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+// The three commonest kinds of call. One changes nothing that is modelled, one counts as a kernel's
+// launch, and one makes a handle for its first argument.
+#define ALLOCSIM_ACCEPTS(name) \
+  ALLOCSIM_EXPORT int name() { return kSuccess; }
+#define ALLOCSIM_LAUNCHES(name) \
+  ALLOCSIM_EXPORT int name() { return launch(); }
+#define ALLOCSIM_CREATES(name) \
+  ALLOCSIM_EXPORT int name(Handle* out) { return answer_handle(out); }
 
 namespace allocsim::virtual_gpu {
 
@@ -37,5 +47,7 @@ ALLOCSIM_EXPORT int cuMemPoolGetAttribute(Handle pool, int attribute, Bytes* val
 ALLOCSIM_EXPORT int cuMemPoolSetAttribute(Handle pool, int attribute, const Bytes* value);
 ALLOCSIM_EXPORT int cuMemPoolTrimTo(Handle pool, Bytes kept);
 ALLOCSIM_EXPORT int cuCtxSynchronize();
+ALLOCSIM_EXPORT int cuDeviceGetAttribute(int* value, int attribute);
+ALLOCSIM_EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t flags, int* not_found);
 
 }  // namespace allocsim::virtual_gpu

@@ -11,8 +11,21 @@ namespace allocsim::virtual_gpu {
 namespace {
 
 constexpr Handle kCard = 0x300;
+constexpr int kNvmlNotSupported = 3;
 constexpr int kNvmlInsufficientSize = 7;
 constexpr unsigned kNoInstance = ~0U;
+
+template <class Process>
+int list_tenants(unsigned* count, Process* processes) {
+  const std::vector<Tenant> found = tenants();
+  const unsigned capacity = *count;
+  *count = static_cast<unsigned>(found.size());
+  if (found.size() > capacity) return kNvmlInsufficientSize;
+  std::transform(found.begin(), found.end(), processes, [](const Tenant& tenant) {
+    return Process{static_cast<unsigned>(tenant.pid), tenant.held};
+  });
+  return kSuccess;
+}
 
 }  // namespace
 
@@ -21,14 +34,38 @@ struct NvmlMemory {
   Bytes total, reserved, free, used;
 };
 
+struct OlderNvmlMemory {
+  Bytes total, free, used;
+};
+
+struct OlderNvmlProcess {
+  unsigned pid;
+  Bytes used;
+};
+
 struct NvmlProcess {
   unsigned pid;
   Bytes used;
-  unsigned gpu_instance, compute_instance;
+  unsigned gpu_instance = kNoInstance, compute_instance = kNoInstance;
 };
 
-ALLOCSIM_EXPORT int nvmlInitWithFlags() { return kSuccess; }
-ALLOCSIM_EXPORT int nvmlShutdown() { return kSuccess; }
+ALLOCSIM_ACCEPTS(nvmlInit)
+ALLOCSIM_ACCEPTS(nvmlInit_v2)
+ALLOCSIM_ACCEPTS(nvmlInitWithFlags)
+ALLOCSIM_ACCEPTS(nvmlShutdown)
+
+// The card has no links to others.
+ALLOCSIM_EXPORT int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
+ALLOCSIM_EXPORT int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
+ALLOCSIM_EXPORT int nvmlDeviceGetGpuFabricInfoV() { return kNvmlNotSupported; }
+
+ALLOCSIM_EXPORT int nvmlDeviceGetUtilizationRates(Handle /*card*/, std::uint64_t* rates) {
+  return answer(rates, 0);
+}
+
+ALLOCSIM_EXPORT int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return answer(version, kCudaVersion);
+}
 
 // allocsim/nvml.py knows this version, so that no reading from here passes for a card's.
 ALLOCSIM_EXPORT int nvmlSystemGetDriverVersion(char* version, unsigned capacity) {
@@ -62,16 +99,20 @@ ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle /*card*/, NvmlMemory* memo
   return kSuccess;
 }
 
+ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo(Handle card, OlderNvmlMemory* memory) {
+  NvmlMemory newer{};
+  nvmlDeviceGetMemoryInfo_v2(card, &newer);
+  return answer(memory, OlderNvmlMemory{newer.total, newer.free, newer.used + newer.reserved});
+}
+
 ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(Handle /*card*/, unsigned* count,
                                                             NvmlProcess* processes) {
-  const std::vector<Tenant> found = tenants();
-  const unsigned capacity = *count;
-  *count = static_cast<unsigned>(found.size());
-  if (found.size() > capacity) return kNvmlInsufficientSize;
-  std::transform(found.begin(), found.end(), processes, [](const Tenant& tenant) {
-    return NvmlProcess{static_cast<unsigned>(tenant.pid), tenant.held, kNoInstance, kNoInstance};
-  });
-  return kSuccess;
+  return list_tenants(count, processes);
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses(Handle /*card*/, unsigned* count,
+                                                         OlderNvmlProcess* processes) {
+  return list_tenants(count, processes);
 }
 
 }  // namespace allocsim::virtual_gpu

@@ -40,6 +40,9 @@ Settings read() {
   card.driver_reserve = number("DRIVER_RESERVE");
   card.bare_context = number("BARE_CONTEXT");
   card.libraries = number("LIBRARIES");
+  card.communicator = number("COMMUNICATOR");
+  card.lag = number("LAG");
+  card.gpus = small_number("GPUS");
   card.capability_major = small_number("CAPABILITY_MAJOR");
   card.capability_minor = small_number("CAPABILITY_MINOR");
   card.multiprocessors = small_number("MULTIPROCESSORS");

@@ -1,4 +1,4 @@
-// The card to play, which allocsim/virtual.py passes in the environment.
+// The card to play, which allocsim/virtual/card.py passes in the environment.
 #pragma once
 
 #include <string>
@@ -16,6 +16,9 @@ struct Settings {
   Bytes driver_reserve = 0;
   Bytes bare_context = 0;
   Bytes libraries = 0;  // What cuBLAS adds to the context.
+  Bytes communicator = 0;  // What NCCL adds for each group.
+  Bytes lag = 0;  // In kernel launches, before an event completes.
+  int gpus = 0;  // Only the first has memory.
   int capability_major = 0;
   int capability_minor = 0;
   int multiprocessors = 0;

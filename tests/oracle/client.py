@@ -1,18 +1,23 @@
 """Our end of real_allocator.py."""
 
 import json
-import shlex
+import os
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 from allocsim.allocators.torch_release import parse_release
+from allocsim.virtual import virtual_card
+from tests.support.cards import card_with
 
 
 class RealAllocator:
-    def __init__(self, command):
-        script = Path(__file__).with_name("real_allocator.py")
+    def __init__(self, python):
+        self.cards = ExitStack()
+        card = self.cards.enter_context(virtual_card(card_with(expected=0, low=0), preloaded=True))
         self.process = subprocess.Popen(
-            [*shlex.split(command), str(script)],
+            [python, Path(__file__).with_name("real_allocator.py")],
+            env=os.environ | card,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -22,6 +27,7 @@ class RealAllocator:
 
     def close(self):
         self.process.communicate()
+        self.cards.close()
 
     def ask(self, **job):
         print(json.dumps({"environment": {}, **job}), file=self.process.stdin, flush=True)
@@ -39,5 +45,8 @@ class RealAllocator:
             record_from=record_from,
             stop_at_oom=stop_at_oom,
             history={"max_entries": 10**6, **history},
-            environment={"NULLCUDA_CAPACITY": str(capacity), "NULLCUDA_LAG": str(lag)},
+            environment={
+                "ALLOCSIM_VIRTUAL_CUDA_TOTAL": str(capacity),
+                "ALLOCSIM_VIRTUAL_LAG": str(lag),
+            },
         )

@@ -1,6 +1,6 @@
 """Saves runs of the real allocator in tests/data, so that tests without torch can replay them.
 
-Usage, from the repository's root: python -m tests.oracle.record 'COMMAND THAT STARTS PYTHON'
+Usage, from the repository's root: python -m tests.oracle.record PYTHON
 """
 
 import gzip

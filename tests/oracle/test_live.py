@@ -1,7 +1,6 @@
-"""Random programs through PyTorch's real allocator, live.
+"""Random programs through PyTorch's real allocator, on the virtual GPU.
 
-Opt-in: ALLOCSIM_TORCH_PYTHON is a command that starts a Python with a CUDA build of torch over a
-stand-in runtime (see docs/development.md). ALLOCSIM_SEEDS sets how many programs are run.
+ALLOCSIM_SEEDS sets how many programs are run.
 """
 
 import os
@@ -14,17 +13,16 @@ from allocsim.allocators.torch_conf import parse_conf
 from tests.oracle.client import RealAllocator
 from tests.support.agreement import assert_model_agrees
 from tests.support.programs import MiB, random_conf, random_program
+from tests.support.torch_python import PYTHON, needs_torch
 from tests.support.training import training_steps
 
-pytestmark = pytest.mark.skipif(
-    "ALLOCSIM_TORCH_PYTHON" not in os.environ, reason="ALLOCSIM_TORCH_PYTHON is not set"
-)
+pytestmark = needs_torch
 SEEDS = range(int(os.environ.get("ALLOCSIM_SEEDS", "50")))
 
 
 @pytest.fixture(scope="module")
 def real():
-    allocator = RealAllocator(os.environ["ALLOCSIM_TORCH_PYTHON"])
+    allocator = RealAllocator(PYTHON)
     yield allocator
     allocator.close()
 

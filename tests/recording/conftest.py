@@ -10,9 +10,9 @@ import pytest
 def record(tmp_path):
     """Records a program. Gives the finished process, and the names of the traces."""
 
-    def run(program, *options, output="trace.out", python=(sys.executable,), launcher=(), **more):
+    def run(program, *options, output="trace.out", python=(sys.executable,), **more):
         (tmp_path / "program.py").write_text(textwrap.dedent(program))
-        allocsim = [*launcher, sys.executable, "-Pm", "allocsim", "record", "-o", output, *options]
+        allocsim = [sys.executable, "-Pm", "allocsim", "record", "-o", output, *options]
         done = subprocess.run(
             [*allocsim, "--", *python, "program.py"],
             cwd=tmp_path,

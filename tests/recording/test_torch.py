@@ -1,12 +1,7 @@
-"""`record` on PyTorch's real allocator, over a stand-in runtime.
-
-Opt-in: ALLOCSIM_TORCH_PYTHON is a launcher and then a Python (see docs/development.md).
-"""
+"""`record` on PyTorch's real allocator, on the virtual GPU."""
 
 import json
-import os
 import pickle
-import shlex
 import subprocess
 import textwrap
 
@@ -14,12 +9,11 @@ import pytest
 
 import allocsim
 from allocsim import Op
+from tests.support.cards import card_with
 from tests.support.programs import MiB
+from tests.support.torch_python import PYTHON, needs_torch
 
-pytestmark = pytest.mark.skipif(
-    "ALLOCSIM_TORCH_PYTHON" not in os.environ, reason="ALLOCSIM_TORCH_PYTHON is not set"
-)
-*LAUNCHER, PYTHON = shlex.split(os.environ.get("ALLOCSIM_TORCH_PYTHON", "python"))
+pytestmark = needs_torch
 PREAMBLE = """
 import os, signal, sys, time
 import torch
@@ -28,10 +22,10 @@ new = lambda mebibytes: torch.empty(int(mebibytes * 2**20), dtype=torch.uint8, d
 
 
 @pytest.fixture
-def record_torch(record):
-    def run(text, *options, **more):
-        program = PREAMBLE + textwrap.dedent(text)
-        return record(program, *options, launcher=LAUNCHER, python=[PYTHON], **more)
+def record_torch(record, plug_in):
+    def run(text, *options, total=80 << 30, **more):
+        plug_in(card_with(cuda_total=total, low=0, expected=0), preloaded=True)
+        return record(PREAMBLE + textwrap.dedent(text), *options, python=[PYTHON], **more)
 
     return run
 
@@ -57,7 +51,7 @@ def test_training_replays_exactly_with_no_assumptions(record_torch, tmp_path):
         assert [line for line in device.assumptions if "Before torch 2.12" not in line] == []
         assert device.capacity == trace.devices[0].card.total
 
-    viewer = [*LAUNCHER, PYTHON, "-m", "torch.cuda._memory_viz"]
+    viewer = [PYTHON, "-m", "torch.cuda._memory_viz"]
     for view in ("stats", "trace"):
         assert subprocess.run([*viewer, view, tmp_path / "trace.out"], capture_output=True).stdout
 
@@ -112,7 +106,7 @@ def test_however_the_program_ends(record_torch, tmp_path, ending, status):
 
 def test_a_memory_fraction_that_the_program_set(record_torch, tmp_path):
     program = "torch.cuda.set_per_process_memory_fraction(0.5)\na = new(300)\nnew(300)"
-    done, _ = record_torch(program, NULLCUDA_CAPACITY=str(1000 * MiB))
+    done, _ = record_torch(program, total=1000 * MiB)
     assert done.returncode == 1
     for options in ({}, {"conf": "expandable_segments:True"}):
         assert allocsim.replay(tmp_path / "trace.out", **options).worst.oom.room == 500 * MiB

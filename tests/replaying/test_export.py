@@ -1,14 +1,13 @@
 """A what-if, saved as a snapshot."""
 
-import os
 import pickle
-import shlex
 import subprocess
 
 import pytest
 
 import allocsim
 from tests.support.recordings import CASES, case
+from tests.support.torch_python import PYTHON, needs_torch
 
 
 @pytest.mark.parametrize("conf", ["max_split_size_mb:64", "expandable_segments:True"])
@@ -31,11 +30,11 @@ def test_what_is_no_what_if_is_refused(command_line, tmp_path):
     assert allocsim.verify(tmp_path / "saved").exact
 
 
-@pytest.mark.skipif("ALLOCSIM_TORCH_PYTHON" not in os.environ, reason="it needs torch")
+@needs_torch
 @pytest.mark.parametrize("view", ["stats", "trace"])
 def test_pytorchs_viewer_opens_it(load, tmp_path, view):
     allocsim.replay(load(case("streams").snapshot), conf="").save_snapshot(tmp_path / "saved")
-    viewer = [*shlex.split(os.environ["ALLOCSIM_TORCH_PYTHON"]), "-m", "torch.cuda._memory_viz"]
+    viewer = [PYTHON, "-m", "torch.cuda._memory_viz"]
     assert subprocess.run(
         [*viewer, view, tmp_path / "saved"], capture_output=True, check=True
     ).stdout

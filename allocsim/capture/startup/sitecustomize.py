@@ -11,6 +11,9 @@ def _watch_imports() -> None:
     # Under another name, so that the package's own __init__, which needs NumPy, never runs.
     package = sys.modules["_allocsim"] = type(sys)("_allocsim")
     package.__path__ = [_HERE.rsplit(os.sep, 2)[0]]
+    if "ALLOCSIM_PLAY" in os.environ:
+        importlib.import_module("_allocsim.playing.startup").begin()
+        return
     importlib.import_module("_allocsim.capture.hooks").ImportWatch(
         lambda module: importlib.import_module("_allocsim.capture.process").attach(module)
     )

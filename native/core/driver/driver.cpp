@@ -4,17 +4,10 @@
 #include <utility>
 
 namespace allocsim {
-namespace {
-
-// Far wider than a real address space, so that a replay with no limit never runs out of it.
-constexpr Address kLowest = Address{1} << 44;
-constexpr Address kHighest = Address{1} << 62;
-
-}  // namespace
 
 Driver::Driver(Card card)
     : card_(std::move(card)), stride_(2 * std::max(card_.rules.chunk, card_.rules.page)) {
-  addresses_.add(kLowest, kHighest - kLowest);
+  addresses_.add(kFirstAddress, card_.addresses_end - kFirstAddress);
   const std::size_t classes = card_.rules.class_limits.size() + 1;
   for (std::size_t i = 0; i <= classes; ++i) holes_.emplace_back(card_.rules.placement);
 }
@@ -85,7 +78,7 @@ void Driver::free(Address address) {
 
 // Falling addresses are rising ones seen in a mirror. Applied twice, it gives the position back.
 Address Driver::mirrored(Bytes position, Bytes size) const {
-  return card_.rules.falling_addresses ? kLowest + kHighest - position - size : position;
+  return card_.rules.falling_addresses ? kFirstAddress + card_.addresses_end - position - size : position;
 }
 
 std::optional<Address> Driver::reserve(Bytes size) {

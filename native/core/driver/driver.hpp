@@ -27,10 +27,14 @@ struct DriverRules {
   bool falling_addresses = true;
 };
 
+inline constexpr Address kFirstAddress = Address{1} << 44;
+
 struct Card {
   DriverRules rules;
   Bytes capacity = kUnlimited;  // The room for allocations.
   Bytes total = kUnlimited;     // That, and the context.
+  // Far wider than a real address space, so that a replay with no limit never runs out of it.
+  Address addresses_end = Address{1} << 62;
 };
 
 // A call that changed what is committed.

@@ -1,0 +1,67 @@
+"""Run an unmodified PyTorch CUDA script with no GPU, and see whether it fits.
+
+The script gets a virtual card, on which memory is real and nothing is computed.
+Its changes to files are diverted, and uploads are off. It takes Linux and a
+CUDA build of torch. The command's output and exit status are passed on.
+
+Examples:
+  allocsim run --gpu h100 -- python train.py
+  allocsim run --gpu a100-80gb --gpus 8 -o trace.pickle -- python fsdp.py
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from allocsim.cli import common
+from allocsim.errors import InputError
+from allocsim.playing import DEFAULT_LAG, DEFAULT_STEPS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    common.add_virtual_arguments(parser)
+    add(
+        "--steps",
+        metavar="N",
+        type=int,
+        default=DEFAULT_STEPS,
+        help="stop after so many optimizer steps, or with 0 run to the end (default: %(default)s)",
+    )
+    add(
+        "--lag",
+        metavar="N",
+        type=int,
+        default=DEFAULT_LAG,
+        help="the kernel launches that pass before an event completes (default: %(default)s)",
+    )
+    add("--unprotected", action="store_true", help="let the command change real files")
+    add("--online", action="store_true", help="let it send HTTP requests other than downloads")
+    common.add_command_argument(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from allocsim import virtual
+    from allocsim.reports.run import report
+
+    command = common.command_of(arguments)
+    common.check_outputs(arguments, command, "output", "html")
+    done = virtual.run(
+        command,
+        gpu=arguments.gpu,
+        gpus=arguments.gpus,
+        steps=arguments.steps,
+        output=arguments.output,
+        conf=arguments.conf,
+        lag=arguments.lag,
+        unprotected=arguments.unprotected,
+        online=arguments.online,
+        stdout=common.child_output(arguments),
+    )
+    if arguments.html and done.result and done.fits is not None:
+        done.result.save_html(arguments.html)
+    if arguments.json:
+        common.print_json(done.to_dict())
+    else:
+        common.print_lines(report(done))
+    if done.problem:
+        raise InputError(done.problem)
+    return done.status

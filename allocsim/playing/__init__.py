@@ -1,0 +1,13 @@
+"""The part of ``run`` that works inside the user's program.
+
+Like ``capture``, it runs in any Python from 3.9 on. It uses the standard library and the program's
+own torch, and imports the rest of allocsim relatively.
+"""
+
+VARIABLE = "ALLOCSIM_PLAY"
+"""Holds the fields of ``journal.Orders``, as JSON."""
+
+DEFAULT_STEPS = 3
+"""The first step makes the optimizer's state, and the next two show how the cache settles."""
+
+DEFAULT_LAG = 100

@@ -1,0 +1,32 @@
+"""Ending the run from inside it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from .journal import tell
+
+before_the_end: list[Callable[[], None]] = []
+
+
+def give_up(reason: str) -> NoReturn:
+    tell("problem", f"the run was stopped, as {reason}")
+    end(2)
+
+
+def end(status: int) -> NoReturn:
+    """At once, as the program's own handlers could go on to save or evaluate its model."""
+    for act in before_the_end:
+        act()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    if guard := os.environ.get("ALLOCSIM_GUARD"):
+        os.kill(int(guard), signal.SIGALRM)
+        signal.pause()  # A launcher that saw this process end would act on that.
+    os._exit(status)

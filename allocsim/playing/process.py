@@ -1,0 +1,68 @@
+"""Setting a process up to play on the virtual GPU, once it has imported torch."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any
+
+from ..capture.process import recording_process
+from . import native
+from .ending import before_the_end, give_up
+from .journal import OWN_FILES, current_line, orders
+
+_OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
+
+
+@native.StopHandler  # type: ignore[untyped-decorator]
+def _on_stop(reason: bytes) -> None:
+    give_up(f"{reason.decode()} (at {current_line()})")
+
+
+def attach(torch: Any) -> None:
+    cuda, release = torch.version.cuda, torch.__version__
+    if cuda is None:
+        give_up(
+            f"torch {release} was built without CUDA. The virtual GPU runs a CUDA build, which "
+            "installs without a GPU too: pip install --force-reinstall torch"
+        )
+    if release < _OLDEST_TORCH or int(cuda.partition(".")[0]) < _OLDEST_CUDA:
+        give_up(f"torch {release} is too old; it takes 2.4 or later, built for CUDA 12 or 13")
+    from .ranks import play_alone
+    from .steps import Steps
+    from .values.operators import track_values
+
+    native.cover(_on_stop)
+    # NVML's count would be cut down by any CUDA_VISIBLE_DEVICES that the script sets.
+    torch.cuda._device_count_nvml = lambda: -1
+    play_alone(orders().gpus)
+    if orders().tracks_values:
+        track_values()
+    session = recording_process(partial(_amend, Steps(orders().steps))).session
+    session.attach(torch)
+    before_the_end.append(session.save_at_the_end)
+
+
+def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
+    from .values.reads import invented_reads
+
+    workspaces = set(itertools.takewhile(bool, map(native.workspace, itertools.count())))
+    events = list(itertools.chain(*snapshot["device_traces"]))
+    blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
+    rounded = {-(-size // 512) * 512 for size in workspaces}
+    refused = [e for e in events if e["action"] == "oom" and e["size"] in rounded]
+    for event in refused:
+        event["action"] = "snapshot"  # PyTorch went on with an engine that needs no workspace.
+    for holder in (*events, *blocks):
+        frames = holder.get("frames")
+        while frames and frames[0]["filename"].startswith(OWN_FILES):
+            del frames[0]
+    snapshot["allocsim"]["played"] = {
+        "steps": steps.taken,
+        "was_stopped": steps.was_stopped,
+        "gpus": orders().gpus,
+        "lag": orders().lag,
+        "communicators": native.communicators(),
+        "workspaces": sorted(workspaces),
+        "invented": invented_reads(),
+    }

@@ -1,0 +1,35 @@
+"""What happens as each Python process starts. See capture/hooks.py on imports."""
+
+import importlib
+import os
+
+from ..capture.hooks import ImportWatch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+# What to do once a module is imported: a module of this package, and its function.
+_ON_IMPORT = {
+    "torch": "process.attach",
+    "torch._dynamo": "values.operators.hide_from_dynamo",
+    "http.client": "uploads.guard_http_client",
+    "httpx": "uploads.guard_httpx",
+    "httpx2": "uploads.guard_httpx",
+    "aiohttp": "uploads.guard_aiohttp",
+    "huggingface_hub.hf_api": "uploads.silence_hub",
+    "mlflow": "uploads.silence_mlflow",
+    "wandb": "uploads.silence_wandb",
+}
+
+
+def begin() -> None:
+    # A launcher starts every rank, and only the first is played.
+    if any(os.environ.get(name, "0") not in ("0", "-1", "") for name in ("RANK", "LOCAL_RANK")):
+        os._exit(0)
+    ImportWatch(_act_on, _ON_IMPORT)
+
+
+def _act_on(module: "ModuleType") -> None:
+    home, _, function = _ON_IMPORT[module.__name__].rpartition(".")
+    getattr(importlib.import_module(f".{home}", __package__), function)(module)

@@ -1,0 +1,52 @@
+"""What operators choose by unknown numbers, made up so as not to understate memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Optional
+
+import torch
+
+from .calls import Call
+from .contents import Standing, Tensor, Value, is_small
+
+Invented = Optional[Value]
+
+# Choices begin this far along. Special tokens lie at a vocabulary's ends, and this stays clear of
+# them also where several beams' vocabularies are laid end to end.
+_FIRST_CHOICE = (math.sqrt(5) - 1) / 2
+
+
+def _spread(call: Call, indices: Tensor) -> Invented:
+    """Each row takes the next few, so every expert gets its share, and no text ends early."""
+    scores = call["self"]
+    if indices.dtype != torch.int64 or not is_small(indices) or not indices.numel() * scores.dim():
+        return None
+    dim = -1 if call.operator.name == "multinomial" else call["dim"]
+    choices = scores.numel() if dim is None else scores.shape[dim]
+    first = int(choices * _FIRST_CHOICE)
+    if dim is None or indices.dim() < scores.dim():
+        spread = torch.arange(indices.numel()).view(indices.shape)
+    else:
+        rows = indices.shape[: dim % scores.dim()] + indices.shape[dim % scores.dim() + 1 :]
+        each = indices.shape[dim]
+        starts = torch.arange(math.prod(rows)).view(*rows, 1) * (each if each < choices else 1)
+        spread = (starts + torch.arange(each)).movedim(-1, dim)
+    return Value((spread + first) % choices, Standing.CHOSEN)
+
+
+def _either_is_larger(call: Call, _: Tensor) -> Invented:
+    """As when a search asks whether it could still do better."""
+    return Value(torch.tensor(True), Standing.GUESSED) if call.unknown == 2 else None
+
+
+def _nothing_overflowed(call: Call, output: Tensor) -> Invented:
+    return Value(torch.zeros(()), Standing.GUESSED) if output is call["found_inf"] else None
+
+
+INVENTIONS: dict[str, Callable[[Call, Tensor], Invented]] = {
+    **dict.fromkeys(("argmax", "argmin", "max", "min", "multinomial", "sort", "topk"), _spread),
+    **dict.fromkeys(("gt", "lt"), _either_is_larger),
+    "_amp_foreach_non_finite_check_and_unscale_": _nothing_overflowed,
+}

@@ -1,0 +1,52 @@
+"""What ``allocsim run`` adds to a recording, and what that leaves uncertain."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from allocsim.readers import fields
+from allocsim.text import count_of, printable
+from allocsim.trace import DeviceTrace, Op, Played
+
+_INVENTED = {
+    "chosen": "Tokens, experts or other picks were spread evenly, and read at",
+    "guessed": "Values were made up, as if each unknown number were 1, and read at",
+}
+
+
+def read_played(record: Mapping[str, Any]) -> Played:
+    invented = fields.field(record, "invented", dict)
+    return Played(
+        steps=fields.amount(record, "steps"),
+        was_stopped=fields.field(record, "was_stopped", bool),
+        gpus=fields.amount(record, "gpus"),
+        lag=fields.amount(record, "lag"),
+        communicators=fields.bounded(record.get("communicators"), "'communicators'", most=1 << 16),
+        workspaces=tuple(
+            fields.bounded(size, "a workspace") for size in fields.field(record, "workspaces", list)
+        ),
+        invented={
+            kind: tuple(
+                fields.checked(line, str, "a line") for line in fields.field(invented, kind, list)
+            )
+            for kind in _INVENTED
+        },
+    )
+
+
+def doubts_about(played: Played, part: DeviceTrace) -> Iterator[str]:
+    if played.was_stopped:
+        yield (
+            f"The run was stopped after {count_of(played.steps, 'optimizer step')}. Longer batches "
+            "or an evaluation later on can need more."
+        )
+    if played.gpus > 1:
+        yield (
+            f"This is the first of {played.gpus:,} ranks, which are taken to be alike. NCCL's own "
+            f"memory, for {count_of(played.communicators, 'group')}, is part of the context's "
+            "range; an all-to-all has been seen to take 3.3 GB."
+        )
+    if part.count(Op.FREE_LATER):
+        yield f"Work on another stream is taken to last {played.lag:,} kernel launches."
+    for kind, lines in played.invented.items():
+        if lines:
+            yield f"{_INVENTED[kind]} {printable(', '.join(lines))}."

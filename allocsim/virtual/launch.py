@@ -1,0 +1,149 @@
+"""Starting a command on the virtual GPU, and gathering what it leaves."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from allocsim import playing
+from allocsim.capture.naming import labelled
+from allocsim.errors import InputError
+from allocsim.files import check_output, write_atomically
+from allocsim.foreground import run_in_foreground
+from allocsim.gpus import GpuOrName, find_gpu
+from allocsim.playing.journal import Orders
+from allocsim.readers import load
+from allocsim.recorder import recording_environment
+from allocsim.text import quote
+from allocsim.virtual.card import BOARD, virtual_card
+from allocsim.virtual.protection import Guard, sheltered
+from allocsim.virtual.result import Run, answer
+
+_MOST_GPUS = 1 << 16
+_NO_TRACE = (
+    "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
+    "chooses CUDA, and that Python runs without -I, -E or -S"
+)
+
+
+def run(
+    command: Sequence[str],
+    *,
+    gpu: GpuOrName,
+    gpus: int = 1,
+    steps: int = playing.DEFAULT_STEPS,
+    output: str | os.PathLike[str] | None = None,
+    conf: str | None = None,
+    lag: int = playing.DEFAULT_LAG,
+    unprotected: bool = False,
+    online: bool = False,
+    tracks_values: bool = True,
+    stdout: int | None = None,
+    stderr: int | None = None,
+) -> Run:
+    """Run a PyTorch program against a card that isn't there, and tell whether it fits.
+
+    Args:
+        command: Such as ``["python", "train.py"]``. That Python needs a CUDA build of torch.
+        gpu: A card's name, a profile or a profile's path.
+        gpus: How many ranks the job has. The first is played.
+        steps: Stop after so many optimizer steps, or with 0 run to the end.
+        output: Where to save the trace.
+        conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, this process's own.
+        lag: How many kernel launches pass before a recorded event completes.
+        unprotected: Let the command change real files.
+        online: Let it send HTTP requests that can change things.
+        tracks_values: With False, every value on the device reads as 0.
+        stdout, stderr: Descriptors for the command's output.
+    """
+    card = find_gpu(gpu)
+    _check(command, gpus, steps, lag, output)
+    with (
+        virtual_card(card, gpus=gpus, lag=lag, preloaded=True) as settings,
+        TemporaryDirectory(prefix="allocsim-", ignore_cleanup_errors=True) as name,
+    ):
+        folder = Path(name).resolve()
+        open_to_all = folder / "open"
+        (traces := open_to_all / "traces").mkdir(parents=True)
+        orders = Orders(str(open_to_all / "journal"), steps, gpus, lag, online, tracks_values)
+        environment = {
+            **sheltered(os.environ, open_to_all),
+            **settings,
+            **recording_environment(traces / "trace.pickle", open_to_all),
+            **_ranks(gpus, command),
+            **({} if conf is None else {"PYTORCH_CUDA_ALLOC_CONF": conf}),
+            playing.VARIABLE: json.dumps(orders._asdict()),
+        }
+        _check_backend(environment)
+        guard = None if unprotected else Guard(folder, [open_to_all, Path(settings[BOARD]).parent])
+        words = guard.around(command) if guard else command
+        status = run_in_foreground(words, environment, stdout, stderr).status
+
+        told = _read_journal(Path(orders.journal))
+        problem = next(iter(told["problem"]), None)
+        status = 2 if problem else 0 if told["stopped"] else status
+        results = {path: answer(load(path), card) for path in sorted(traces.glob("trace*"))}
+        order = sorted(results, key=lambda p: (results[p].fits, -results[p].worst.peak.committed))
+        if not order and (problem or not status):
+            raise InputError(problem or _NO_TRACE)
+        return Run(
+            status=status,
+            result=results[order[0]] if order else None,
+            problem=problem,
+            diverted=guard.changes() if guard else (),
+            blocked=tuple(dict.fromkeys(told["blocked"])),
+            traces=_save(order, Path(output)) if output else (),
+            processes=len(order),
+        )
+
+
+def _check(
+    command: Sequence[str], gpus: int, steps: int, lag: int, output: str | os.PathLike[str] | None
+) -> None:
+    if not command:
+        raise InputError("there is no command to run; put it after --")
+    if shutil.which(command[0]) is None:
+        raise InputError(f"{quote(command[0])} can't be run: there is no such program")
+    if not 0 < gpus <= _MOST_GPUS:
+        raise InputError(f"the number of GPUs must lie from 1 to {_MOST_GPUS:,}")
+    if min(steps, lag) < 0:
+        raise InputError("neither the steps nor the lag can be below 0")
+    if output:
+        check_output(output, command)
+
+
+def _check_backend(environment: Mapping[str, str]) -> None:
+    settings = (environment.get(f"PYTORCH{kind}_ALLOC_CONF", "") for kind in ("_CUDA", ""))
+    if "cudaMallocAsync" in "".join(settings):
+        raise InputError(
+            "PyTorch records nothing with that backend. Run without it and with -o TRACE, and "
+            "replay with --conf backend:cudaMallocAsync"
+        )
+
+
+def _ranks(gpus: int, command: Sequence[str]) -> Mapping[str, str]:
+    """What torchrun would set, unless the command is a launcher that does so itself."""
+    launchers = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed"}
+    if gpus == 1 or launchers & {Path(word).name for word in command[:3]}:
+        return {}
+    place = {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    return place | {"WORLD_SIZE": str(gpus), "LOCAL_WORLD_SIZE": str(gpus)}
+
+
+def _read_journal(path: Path) -> dict[str, list[Any]]:
+    told: dict[str, list[Any]] = {"problem": [], "stopped": [], "blocked": []}
+    for line in path.read_text("utf-8").splitlines() if path.exists() else ():
+        kind, value = json.loads(line)
+        told[kind].append(value)
+    return told
+
+
+def _save(traces: Sequence[Path], output: Path) -> tuple[Path, ...]:
+    """The one that the result is for gets the name itself."""
+    names = [labelled(output, [f"process{i + 1}"] * bool(i)) for i in range(len(traces))]
+    for trace, name in zip(traces, names, strict=True):
+        write_atomically(name, trace.read_bytes())
+    return tuple(names)

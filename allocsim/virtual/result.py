@@ -1,0 +1,83 @@
+"""What a run on the virtual GPU finds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from allocsim.gpus import Gpu
+from allocsim.replaying import Result, replay
+from allocsim.sizes import format_size
+from allocsim.trace import Played, Trace
+from allocsim.virtual.protection import Change
+
+# Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
+_LARGEST_WORKSPACE_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Run:
+    status: int
+    """The command's. A stop after enough steps is 0, and one with a ``problem`` is 2."""
+    result: Result | None
+    """For the process that failed or took most. None if the command failed before any did."""
+    problem: str | None
+    """Why the run had to be stopped."""
+    diverted: tuple[Change, ...]
+    blocked: tuple[str, ...]
+    """The uploads that were not made."""
+    traces: tuple[Path, ...]
+    processes: int
+    """How many used the GPU."""
+
+    @property
+    def fits(self) -> bool | None:
+        """None if the command failed for another reason, so that nothing can be said."""
+        if self.result is not None and not self.result.fits:
+            return False
+        return True if self.status == 0 else None
+
+    @property
+    def played(self) -> Played | None:
+        return self.result.worst.trace.played if self.result else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **(self.result.to_dict() if self.result else {"devices": []}),
+            "fits": self.fits,
+            "status": self.status,
+            "problem": self.problem,
+            "steps": self.played.steps if self.played else 0,
+            "diverted": [change._asdict() for change in self.diverted],
+            "blocked": list(self.blocked),
+            "traces": list(map(str, self.traces)),
+        }
+
+
+def answer(trace: Trace, gpu: Gpu) -> Result:
+    played = trace.devices[0].played
+    assert played is not None
+    result = replay(trace, gpu=gpu)
+    device = result.worst
+    doubts = (*device.assumptions, *_about_workspaces(trace, played))
+    return replace(result, devices=(replace(device, assumptions=doubts),))
+
+
+def _about_workspaces(trace: Trace, played: Played) -> Iterator[str]:
+    part = trace.devices[0]
+    is_workspace = np.isin(part.requests["size"], played.workspaces)
+    if not is_workspace.any():
+        return
+    peaks = []
+    for factor in (0, 1, _LARGEST_WORKSPACE_FACTOR):
+        requests = part.requests.copy()
+        requests["size"][is_workspace] = np.maximum(requests["size"][is_workspace] * factor, 1)
+        other = replace(part, requests=requests, recording=None, card=None)
+        peaks.append(replay(replace(trace, devices=(other,))).worst.peak.reserved)
+    yield (
+        "The workspaces of cuDNN and cuFFT come from a model. With none, and with up to "
+        f"{_LARGEST_WORKSPACE_FACTOR} times its sizes, reserved memory peaks between "
+        f"{format_size(min(peaks))} and {format_size(max(peaks))}."
+    )

@@ -1,0 +1,78 @@
+"""The virtual GPU's speed, and how near it comes to runs that others measured on real cards."""
+
+import json
+import os
+import statistics
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import allocsim
+from allocsim.virtual import virtual_card
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+# Peak allocated and reserved, on torch 2.11, from highwaterlabs/torch-preflight.
+T4 = {
+    "gpt2 4 128": (2_705_153_536, 3_042_967_552),
+    "gpt2 8 256": (5_736_883_712, 6_092_226_560),
+    "resnet50 16": (1_119_203_840, 1_195_376_640),
+}
+# NVML's rise and xMem's prediction, probably on torch 2.6, from Stone-ResearchLife/xMem.
+RTX_3060 = {
+    "convnext_tiny 200 AdamW": (3_468_689_408, 3_680_501_760),
+    "convnext_tiny 600 SGD": (9_437_184_000, 9_567_207_424),
+    "mnasnet1_0 200 Adam": (2_246_049_792, 1_929_379_840),
+    "mobilenet_v3_large 500 AdamW": (4_580_179_968, 4_500_488_192),
+}
+
+
+@pytest.fixture
+def play(torch_python, capfd):
+    def run(script, *arguments, gpu="a100-80gb"):
+        done = allocsim.run([torch_python, str(SCRIPTS / script), *arguments], gpu=gpu, steps=0)
+        printed = capfd.readouterr()
+        assert done.fits, printed.err
+        return done, printed.out
+
+    return run
+
+
+@pytest.mark.parametrize("job", T4)
+def test_t4(play, report, job):
+    ours = json.loads(play("measured.py", "t4", *job.split(), gpu="t4")[1])
+    for name, found, real in zip(("allocated", "reserved"), ours, T4[job], strict=True):
+        report(f"T4, {job}, % off in {name}", 100 * (found / real - 1), "within 1", f"{found:,} B")
+
+
+def test_rtx_3060(play, report):
+    errors = {"reserved": [], "with the context": [], "xMem": []}
+    for job, (real, xmem) in RTX_3060.items():
+        device = play("measured.py", "rtx-3060", *job.split(), gpu="rtx-3060")[0].result.worst
+        for name, found in zip(
+            errors, (device.peak.reserved, device.nvidia_smi.expected, xmem), strict=True
+        ):
+            errors[name].append(100 * (found / real - 1))
+    for name, each in errors.items():
+        listed = ", ".join(f"{error:+.1f}" for error in each)
+        report(
+            f"RTX 3060, median % off, {name}", statistics.median(map(abs, each)), "xMem's", listed
+        )
+
+
+def test_three_steps_of_an_8b_model(play, report):
+    seconds, memory = map(float, play("steps.py", "8b", "virtual")[1].split())
+    report("An 8B model built and stepped three times, seconds", seconds, "under 15", "LoRA")
+    report("The host's memory for it, GB", memory / 1e9, "under 2", "before the trace is saved")
+
+
+def test_a_small_model_against_memtracker(play, report, torch_python):
+    ours = float(play("steps.py", "small", "virtual")[1].split()[0])
+    # Fake CUDA tensors still need a card for their backward pass. This one tracks nothing.
+    with virtual_card(allocsim.find_gpu("a100-80gb"), preloaded=True) as card:
+        command = [torch_python, SCRIPTS / "steps.py", "small", "tracker"]
+        peer = float(subprocess.check_output(command, env=os.environ | card).split()[0])
+    report(
+        "Steps, as fast as MemTracker's", peer / ours, "10 or more", f"{ours:.2f} s, {peer:.2f} s"
+    )

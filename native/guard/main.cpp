@@ -1,0 +1,150 @@
+// allocsim-guard FOLDER CHANGES [PATTERN...] -- COMMAND...
+//
+// Runs the command with all its changes to files diverted into the folder, and then lists them in
+// the file CHANGES. It traces system calls, so it holds for any language and needs no privilege.
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <fstream>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "guard/calls.hpp"
+
+namespace allocsim::guard {
+namespace {
+
+constexpr int kCannotGuard = 125, kCannotRun = 127, kKilledBy = 128;
+constexpr int kCallReturned = SIGTRAP | 0x80;
+
+pid_t command = 0;
+
+[[noreturn]] void give_up(const char* what, int status) {
+  std::perror(what);
+  std::_Exit(status);
+}
+
+// A signal from anywhere but allocsim went to the whole group, and the command has it already.
+void pass_on(int number, siginfo_t* about, void* /*context*/) {
+  if (about->si_pid == getppid()) kill(command, number);
+}
+
+// allocsim/playing sends this when the run has gone far enough.
+void end_command(int /*number*/) { kill(command, SIGKILL); }
+
+void start(char** words) {
+  std::array<int, 2> ready{};
+  if (pipe(ready.data()) != 0 || (command = fork()) < 0) give_up("fork", kCannotGuard);
+  if (command == 0) {
+    close(ready[1]);
+    char go = 0;
+    if (read(ready[0], &go, 1) != 1) std::_Exit(kCannotGuard);
+    close(ready[0]);
+    setenv("ALLOCSIM_GUARD", std::to_string(getppid()).c_str(), 1);
+    if (!watch_calls()) give_up("seccomp", kCannotGuard);
+    execvp(words[0], words);
+    give_up(words[0], kCannotRun);
+  }
+  const long options = PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC;
+  if (ptrace(PTRACE_SEIZE, command, nullptr, options) != 0) give_up("ptrace", kCannotGuard);
+
+  struct sigaction passing{};
+  passing.sa_sigaction = pass_on;
+  passing.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) sigaction(number, &passing, nullptr);
+  std::signal(SIGALRM, end_command);
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (write(ready[1], "", 1) != 1) give_up("write", kCannotGuard);
+}
+
+class Tracer {
+ public:
+  explicit Tracer(Shadow& shadow) : shadow_(shadow) {}
+
+  // Gives the command's status. What it leaves running is ended with it.
+  int follow() {
+    int result = -1;
+    int status = 0;
+    for (pid_t thread = 0; (thread = waitpid(-1, &status, __WALL)) > 0;) {
+      if (WIFSTOPPED(status)) {
+        threads_.insert(thread);
+        result < 0 ? resume(thread, status) : static_cast<void>(kill(thread, SIGKILL));
+        continue;
+      }
+      threads_.erase(thread);
+      diverted_.erase(thread);
+      if (thread != command) continue;
+      result = WIFEXITED(status) ? WEXITSTATUS(status) : kKilledBy + WTERMSIG(status);
+      for (const pid_t other : threads_) kill(other, SIGKILL);
+    }
+    return result;
+  }
+
+ private:
+  void resume(pid_t thread, int status) {
+    const int event = status >> 16;
+    const int number = WSTOPSIG(status);
+    auto request = PTRACE_CONT;
+    if (event == PTRACE_EVENT_SECCOMP) {
+      Tracee call(thread);
+      divert(call, shadow_);
+      if (call.let_run()) {
+        diverted_.insert_or_assign(thread, call);
+        request = PTRACE_SYSCALL;
+      }
+    } else if (number == kCallReturned) {
+      if (const auto call = diverted_.extract(thread)) call.mapped().restore_arguments();
+    } else if (event == PTRACE_EVENT_EXEC) {
+      // A thread that calls exec takes its leader's number.
+      unsigned long former = 0;
+      ptrace(PTRACE_GETEVENTMSG, thread, nullptr, &former);
+      threads_.erase(static_cast<pid_t>(former));
+      threads_.insert(thread);
+    } else if (event == PTRACE_EVENT_STOP && number != SIGTRAP) {
+      request = PTRACE_LISTEN;
+    }
+    const long delivered = event == 0 && number != kCallReturned ? number : 0;
+    ptrace(request, thread, nullptr, delivered);
+  }
+
+  Shadow& shadow_;
+  std::set<pid_t> threads_;
+  std::map<pid_t, Tracee> diverted_;
+};
+
+int run(int count, char** words) {
+  const std::vector<std::string> arguments(words, words + count);
+  const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
+  if (dashes - arguments.begin() < 3 || arguments.end() - dashes < 2) {
+    std::fputs("This is a part of 'allocsim run'.\n", stderr);
+    return kCannotGuard;
+  }
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  start(words + (dashes - arguments.begin()) + 1);
+  Shadow shadow(arguments[1], {arguments.begin() + 3, dashes});
+  const int status = Tracer(shadow).follow();
+  std::ofstream changes(arguments[2]);
+  shadow.list_changes(changes);
+  return status;
+}
+
+}  // namespace
+}  // namespace allocsim::guard
+
+int main(int count, char** words) try {
+  return allocsim::guard::run(count, words);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "allocsim-guard: %s\n", error.what());
+  return allocsim::guard::kCannotGuard;
+}

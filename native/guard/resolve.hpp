@@ -1,0 +1,30 @@
+// Following a path name as the kernel would, but through the shadow.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+#include "guard/shadow.hpp"
+
+namespace allocsim::guard {
+
+struct Lookup {
+  pid_t thread;
+  int folder;  // A descriptor, or AT_FDCWD.
+  std::string name;
+  bool follows_link;  // If the last name is one.
+  bool writes;
+};
+
+struct Resolved {
+  Path path;
+  bool kernel_agrees;  // It would come to that same path among the real files.
+};
+
+Resolved resolve(const Shadow& shadow, const Lookup& lookup);
+
+// Where a thread's descriptor, or its working folder, really leads.
+std::string place_of(pid_t thread, int descriptor);
+
+}  // namespace allocsim::guard

@@ -1,0 +1,20 @@
+// What happens to a call that this library doesn't answer. Left alone it would reach NVIDIA's real
+// library with a made-up handle, and crash there.
+#pragma once
+
+#include <string>
+
+namespace allocsim::virtual_gpu {
+
+[[noreturn]] void stop_run(const std::string& reason);
+
+// Null if this library has no such entry point.
+void* own_symbol(const std::string& name);
+
+// A function that stops the run with that name.
+void* stopping_stub(const std::string& name);
+
+// Points each loaded library's calls to other entry points of NVIDIA's at such stubs.
+void cover_loaded_libraries();
+
+}  // namespace allocsim::virtual_gpu

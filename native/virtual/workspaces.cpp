@@ -1,0 +1,39 @@
+#include "virtual/workspaces.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <vector>
+
+#include "virtual/entry_points.hpp"
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+struct Noted {
+  std::mutex mutex;
+  std::vector<Bytes> sizes;
+};
+
+Noted& noted() {
+  static auto* const the = new Noted;
+  return *the;
+}
+
+}  // namespace
+
+Bytes modelled_workspace(Bytes size) {
+  if (size == 0) return 0;
+  size = (size / 512 * 512) + 509;
+  const std::scoped_lock lock(noted().mutex);
+  auto& sizes = noted().sizes;
+  if (std::find(sizes.begin(), sizes.end(), size) == sizes.end()) sizes.push_back(size);
+  return size;
+}
+
+// For allocsim/playing. It gives 0 after the last.
+ALLOCSIM_EXPORT Bytes allocsim_workspace(std::size_t index) {
+  const std::scoped_lock lock(noted().mutex);
+  return index < noted().sizes.size() ? noted().sizes[index] : 0;
+}
+
+}  // namespace allocsim::virtual_gpu

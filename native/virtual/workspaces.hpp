@@ -1,0 +1,12 @@
+// The scratch memory that libraries ask their caller for. Its size is modelled and not known, so
+// each is noted, and the result can say how much depends on them.
+#pragma once
+
+#include "core/bytes.hpp"
+
+namespace allocsim::virtual_gpu {
+
+// About `size`, changed a little so that a trace's tensors are most unlikely to share it.
+Bytes modelled_workspace(Bytes size);
+
+}  // namespace allocsim::virtual_gpu

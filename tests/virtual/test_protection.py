@@ -1,0 +1,176 @@
+"""A run leaves the user's files and services as they were. None of this needs torch."""
+
+import http.server
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import allocsim
+from allocsim.virtual import protection
+
+pytestmark = pytest.mark.skipif(not protection.GUARD.exists(), reason="it takes Linux on x86-64")
+
+
+@pytest.fixture
+def guarded(folder, capfd):
+    """Runs a command that leaves no trace. Gives its changes, and what it printed."""
+
+    def run(*command, **options):
+        done = allocsim.run(["sh", "-c", '"$@" && exit 9', "sh", *command], gpu="t4", **options)
+        printed = capfd.readouterr()
+        assert done.status == 9, printed.err
+        return done, printed.out
+
+    return run
+
+
+def furnish(folder):
+    for name in ("a", "b", "d/a", "d/b", "d/d/a", "e/a", "e/e/b"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    (folder / "link").symlink_to("d")
+    (folder / "e/link").symlink_to("../a")
+
+
+def state_of(folder):
+    def state(path):
+        status = path.lstat()
+        return status.st_mode, status.st_ctime_ns, path.is_file() and path.read_bytes()
+
+    return {path: state(path) for path in (folder, *folder.rglob("*"))}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ALLOCSIM_SEEDS", "25"))))
+def test_a_script_sees_what_it_would_and_changes_nothing(guarded, folder, tmp_path, seed):
+    command = [
+        sys.executable,
+        "-S",
+        str(Path(__file__).with_name("scripts") / "file_calls.py"),
+        str(seed),
+    ]
+    furnish(folder)
+    furnish(tmp_path / "copy")
+    before = state_of(folder)
+    assert guarded(*command)[1] == subprocess.check_output(
+        command, cwd=tmp_path / "copy", text=True
+    )
+    assert state_of(folder) == before
+
+
+RAW_CALLS = r"""
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int main() {
+  write(syscall(SYS_open, "a", O_WRONLY | O_TRUNC), "new", 3);
+  write(syscall(SYS_openat, AT_FDCWD, "/proc/self/cwd/b", O_WRONLY | O_APPEND), "+", 1);
+  return syscall(SYS_rename, "d", "moved") + syscall(SYS_unlink, "e/a");
+}
+"""
+
+
+def test_native_code_with_no_c_library_in_between(guarded, folder, tmp_path):
+    program = tmp_path / "program"
+    subprocess.run(
+        ["c++", "-static", "-xc++", "-", "-o", program], input=RAW_CALLS, text=True, check=True
+    )
+    furnish(folder)
+    before = state_of(folder)
+    script = f"{program} && ln b hard && echo ! >>hard && cat a b moved/d/a && ls e"
+    done, printed = guarded("sh", "-c", script)
+    assert printed == "newb+!\nd/d/ae\nlink\n"
+    assert state_of(folder) == before
+    assert [(kind, Path(path).name) for kind, path in done.diverted] == [
+        *(("changed", "a"), ("changed", "b"), ("removed", "d")),
+        *(("removed", "a"), ("created", "hard"), ("created", "moved")),
+    ]
+
+
+def test_workers_sockets_and_shared_memory(guarded):
+    program = """
+from multiprocessing import Manager, shared_memory
+with Manager() as manager:
+    print(manager.list([1, 2])[:])
+memory = shared_memory.SharedMemory(create=True, size=9)
+print(shared_memory.SharedMemory(memory.name).size)
+memory.unlink()
+"""
+    done, printed = guarded(sys.executable, "-c", program)
+    assert (printed, done.diverted) == ("[1, 2]\n9\n", ())
+
+
+def test_downloads_are_kept_and_other_caches_are_not(guarded, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    guarded(
+        "sh", "-c", 'cd "$HF_HOME" && mkdir -p hub/model datasets && touch hub/model/x datasets/x'
+    )
+    assert list((tmp_path / "hf").glob("*/**/x")) == [tmp_path / "hf/hub/model/x"]
+
+
+def test_a_cache_that_holds_the_working_folder_is_no_cache(guarded, folder, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", ".")
+    guarded("touch", "checkpoint")
+    assert list(folder.iterdir()) == []
+
+
+def test_without_protection_it_refuses_unless_told(guarded, folder, monkeypatch):
+    monkeypatch.setattr(protection, "GUARD", Path(shutil.which("false")))
+    with pytest.raises(allocsim.InputError, match=r"can't be protected.*--unprotected"):
+        guarded("touch", "x")
+    assert list(folder.iterdir()) == []
+    guarded("touch", "x", unprotected=True)
+    assert list(folder.iterdir()) == [folder / "x"]
+
+
+def test_a_signal_reaches_the_command_and_nothing_is_left(folder, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    script = "trap 'exit 5' TERM; sleep 60 & echo $!; wait"
+    command = [sys.executable, "-m", "allocsim", "run", "--gpu", "t4", "sh", "-c", script]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as launcher:
+        straggler = Path("/proc", launcher.stdout.readline().decode().strip(), "cmdline")
+        launcher.send_signal(signal.SIGTERM)
+        launcher.communicate()
+    assert (launcher.returncode, list(scratch.iterdir())) == (5, [])
+    assert not straggler.exists() or not straggler.read_bytes()
+
+
+@pytest.fixture
+def server():
+    seen = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.command)
+            self.send_response(200)
+            self.end_headers()
+
+        do_POST = do_GET  # noqa: N815
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
+        threading.Thread(target=listening.serve_forever).start()
+        yield f"http://127.0.0.1:{listening.server_port}", seen
+        listening.shutdown()
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_downloads_pass_and_uploads_do_not(guarded, server, online):
+    address, seen = server
+    program = f"""
+import contextlib, os, urllib.request
+open_url = urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open
+open_url("{address}")
+with contextlib.suppress(RuntimeError):
+    open_url("{address}", b"loss=1")
+print(os.environ["WANDB_MODE"])
+"""
+    done, printed = guarded(sys.executable, "-c", program, online=online)
+    assert (printed, seen) == ("disabled\n", ["GET", "POST"][: 1 + online])
+    assert done.blocked == (() if online else ("a POST request to 127.0.0.1",))
