@@ -3,8 +3,18 @@
 import html
 import importlib
 import os
+from contextlib import suppress
 
-from allocsim.files import write_atomically
+from allocsim.errors import InputError
+from allocsim.files import check_output, write_atomically
+
+
+def check_page_output(path: str | os.PathLike[str]) -> None:
+    """In ``--html job/*`` the shell makes a trace the page's name, so only a page is replaced."""
+    target = check_output(path)
+    with suppress(OSError), target.open("rb") as file:
+        if file.read(1) and not target.name.lower().endswith((".html", ".htm", ".html.gz")):
+            raise InputError(f"{os.fspath(path)}: the page would overwrite a file that is no page")
 
 
 class Displayed:
@@ -15,6 +25,7 @@ class Displayed:
         return page
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
+        check_page_output(path)
         write_atomically(path, self.to_html().encode(errors="replace"))
 
     def _repr_html_(self) -> str:

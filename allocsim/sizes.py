@@ -103,6 +103,16 @@ def round_up(size: Sizes, step: int) -> Sizes:
     return (size + step - 1) // step * step
 
 
+def parse_memory(size: Size) -> int:
+    """For a card's or a process's memory, where a small bare number has lost its unit."""
+    parsed = parse_size(size)
+    if isinstance(size, str) and size.strip()[-1].isdigit() and 0 < parsed < MiB:
+        raise InputError(
+            f"{parsed} would be bytes; write its unit, as in {parsed}MiB or {parsed}GiB"
+        )
+    return parsed
+
+
 def format_size(size: int) -> str:
     """Write a size for a sentence: ``15.58 GiB``, ``414 MiB``, ``600 B``."""
     if size >= GiB:

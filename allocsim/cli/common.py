@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from allocsim.display import check_page_output
 from allocsim.errors import InputError
 from allocsim.files import check_output
 from allocsim.readers import load
@@ -74,6 +75,8 @@ def check_outputs(arguments: Namespace, inputs: Iterable[str], *names: str) -> N
     for path in filter(None, (getattr(arguments, name) for name in names)):
         check_output(path, taken)
         taken.append(path)
+    if arguments.html:
+        check_page_output(arguments.html)
 
 
 def add_command_argument(parser: ArgumentParser) -> None:

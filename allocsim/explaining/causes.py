@@ -31,7 +31,8 @@ _NEXT_STEPS: dict[Cause, tuple[str, ...]] = {
     "other_process": ("Stop the other processes, or choose another GPU. " + _LOOK,),
     "non_torch_memory": (
         "Look for what allocates outside the framework: NCCL's communicators, CUDA graphs, another "
-        "framework in the same process, or eager loading (CUDA_MODULE_LOADING).",
+        "framework in the same process, or eager loading (CUDA_MODULE_LOADING). If the message "
+        "lists no process, nvidia-smi shows whether another holds the memory.",
     ),
     "memory_fraction": ("Raise or remove the limit, or use less at once.",),
     "absurd_request": (
@@ -57,6 +58,7 @@ _BY_WORDING = {
         "throw_on_cudamalloc_oom refused it without a retry, at the memory fraction.",
     ),
     "capped": _Reason("memory_fraction", "The pool has reached the most that it was allowed."),
+    "garbled": _Reason("unknown", "The figures contradict each other, so the text is damaged."),
     "library": _Reason(
         "non_torch_memory", "A CUDA library, which allocates for itself, found no room."
     ),
@@ -78,12 +80,19 @@ def diagnose(message: Message, gpu: Gpu | None = None) -> Finding:
     assumptions: tuple[str, ...] = ()
     if message.process_is_guess:
         assumptions = ("One listed process is taken to be this one, seen from a container.",)
+    steps = reason.next_steps or _NEXT_STEPS[reason.cause]
+    if reason.cause == "fragmentation" and message.in_private_pools:
+        steps = (
+            f"{format_size(message.in_private_pools)} is in private pools, as of CUDA graphs, whose "
+            "idle memory serves nothing else. Capture fewer graphs, or let them share a pool.",
+            *steps,
+        )
     return Finding(
         figures=message,
         cause=reason.cause,
         verdict=f"{_what_happened(message)} {reason.words}",
         arithmetic=reason.arithmetic,
-        next_steps=reason.next_steps or _NEXT_STEPS[reason.cause],
+        next_steps=steps,
         accounts=tuple(_account(message)),
         assumptions=assumptions,
     )
@@ -205,6 +214,12 @@ def _segment_for(size: int) -> int:
 
 
 def _in_pytorch(m: Message) -> _Reason:
+    if m.allocated is None and (m.other_process or 0) > max(
+        m.process or m.total or 0, m.requested or 0
+    ):
+        return _Reason(
+            "other_process", f"Other processes hold {format_size(m.other_process or 0)}."
+        )
     if m.requested is None or m.total is None or m.free is None or m.allocated is None:
         return _cut_short()
     held = m.allocated if m.reserved is None else m.reserved
@@ -269,7 +284,9 @@ def _on_a_full_card(m: Message, total: int, free: int, allocated: int, short: in
     if m.reserved is None:
         gains["unknown"] = (
             excess,
-            "{} more than a context lies in the driver's pool, or with other processes.",
+            "{} more than a context lies in the driver's pool, or with other processes."
+            if m.wording == "async"
+            else "The message stops before it says how much of the other {} was reserved.",
         )
     elif own is None and not others and excess > held:
         gains["other_process"] = (
@@ -280,7 +297,8 @@ def _on_a_full_card(m: Message, total: int, free: int, allocated: int, short: in
     else:
         gains["non_torch_memory"] = (
             excess,
-            "{} more than a context is in use outside PyTorch's allocator.",
+            "{} more than a context is in use outside PyTorch's allocator"
+            + (", by this process or by others." if own is None and not others else "."),
         )
 
     shortfall = (
@@ -320,9 +338,9 @@ def _account(m: Message) -> Iterator[Account]:
         yield Account("At the failure", tuple(lines))
         return
     if m.process is not None:
-        lines.append(
-            Line("+", "outside_allocator", m.process - held, "the context, libraries, NCCL")
-        )
+        meaning = "the cache, " * (m.reserved is None) + "the context, libraries, NCCL"
+        name = "not_allocated" if m.reserved is None else "outside_allocator"
+        lines.append(Line("+", name, m.process - held, meaning))
         lines.append(Line("=", "nvidia_smi", held := m.process, "this process"))
     if m.other_process:
         lines.append(Line("+", "other_processes", m.other_process))

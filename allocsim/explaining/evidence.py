@@ -3,13 +3,14 @@
 import json
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from allocsim.errors import InputError
 from allocsim.explaining import pasted
 from allocsim.explaining.message import Message
 from allocsim.explaining.messages import failures_in
-from allocsim.explaining.smi import CardState
-from allocsim.explaining.smi_readers import cards_in, merged
+from allocsim.explaining.smi import CardState, merged
+from allocsim.explaining.smi_readers import cards_in
 from allocsim.explaining.summary import Summary, summaries_in
 from allocsim.readers import foreign, is_trace_text, read_trace, snapshot
 from allocsim.readers.fields import within
@@ -28,9 +29,14 @@ _LARGEST_TEXT = 2 * GiB
 @dataclass
 class Evidence:
     failures: dict[Message, int] = field(default_factory=dict)
-    cards: list[CardState] = field(default_factory=list)
+    readings: list[CardState] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
     trace: Trace | None = None
+
+    @cached_property
+    def cards(self) -> list[CardState]:
+        """Once all input is in."""
+        return merged(self.readings)
 
     def add_trace(self, trace: Trace) -> None:
         if self.trace is not None:
@@ -46,7 +52,7 @@ class Evidence:
         failures, summaries = failures_in(text), summaries_in(text)
         for message, count in failures.items():
             self.failures[message] = self.failures.get(message, 0) + count
-        self.cards = merged([*self.cards, *cards])
+        self.readings += cards
         self.summaries += summaries
         return bool(cards or failures or summaries)
 

@@ -20,6 +20,7 @@ class Message:
     other_process: int | None = None
     limit: int | None = None
     """Set by a memory fraction, or on a pool."""
+    in_private_pools: int | None = None
     planned: int | None = None
     """What a compiled program would hold in all."""
     is_warning: bool = False

@@ -8,7 +8,9 @@ from allocsim.explaining.message import Message
 from allocsim.explaining.wordings import messages_in
 
 MOST_KEPT = 1000
+_ROUNDING = 256
 
+_ON_XLA = ("tensorflow", "jax")
 _JAX = re.compile(r"jaxlib|XlaRuntimeError|JaxRuntimeError|\bjax[./]")
 
 
@@ -16,11 +18,13 @@ def failures_in(text: str) -> dict[Message, int]:
     """Each with how often it came. Errors are first, and otherwise the order is the log's."""
     errors: Counter[Message] = Counter()
     warnings: Counter[Message] = Counter()
-    stats: Message | None = None
+    states: list[tuple[Message | None, Message]] = []
+    latest = None
     for message in messages_in(text):
         if message.wording == "stats":
-            stats = stats or message
+            states = [*states[-MOST_KEPT:], (latest, message)]
             continue
+        latest = message
         kept = warnings if message.is_warning else errors
         if len(kept) < MOST_KEPT or message in kept:
             kept[message] += 1
@@ -30,20 +34,31 @@ def failures_in(text: str) -> dict[Message, int]:
     if not any(message.requested is not None for message in found) and warnings:
         found |= {m: n for m, n in errors.items() if m.framework not in (None, "cuda")}
     found = (found | dict(warnings)) or dict(errors.most_common(1))
-    found = _with_allocators_state(found, stats)
-    if any(message.framework == "tensorflow" for message in found) and _JAX.search(text):
-        found = {
-            replace(m, framework="jax") if m.framework == "tensorflow" else m: n
-            for m, n in found.items()
-        }
-    return found
-
-
-def _with_allocators_state(found: dict[Message, int], stats: Message | None) -> dict[Message, int]:
-    """TensorFlow and JAX print their allocator's state in a block of its own, often far above."""
-    if stats is None:
+    found = _with_allocators_state(found, states)
+    # The two share XLA, and so its messages.
+    if not any(message.framework in _ON_XLA for message in found):
         return found
-    owner = next((m for m in found if m.framework in ("tensorflow", "jax")), None)
+    name = "jax" if _JAX.search(text) else "tensorflow" if "tensorflow.python" in text else None
+    return {
+        replace(m, framework=name) if name and m.framework in _ON_XLA else m: n
+        for m, n in found.items()
+    }
+
+
+def _with_allocators_state(
+    found: dict[Message, int], states: list[tuple[Message | None, Message]]
+) -> dict[Message, int]:
+    """TensorFlow and JAX print their allocator's state in a block of its own, often far above."""
+    if not states:
+        return found
+    owner = next((m for m in found if m.framework in _ON_XLA), None)
+    # Each block follows a warning about its own request.
+    own = (
+        s
+        for m, s in states
+        if m and owner and abs((m.requested or 0) - (owner.requested or 0)) <= _ROUNDING
+    )
+    stats = next(own, states[-1][1])
     if owner is None:
         return found | {stats: 1}
     whole = replace(owner, allocated=stats.allocated, limit=stats.limit, is_warning=False)

@@ -15,6 +15,8 @@ _COLOUR = re.compile(
 _LINE_BREAK = re.compile(r"\\{1,4}[nr]|<br ?/?>|#012|\r\n?")
 _ESCAPED_SPACE = re.compile(r"\\{1,4}(?:t|x[0-9a-f]{2})")
 _ESCAPED_CHARACTER = re.compile(r"\\{1,4}u([0-9a-fA-F]{4})")
+_DOCKER_RECORD = re.compile(r'^\{"log": ?"(.*?)(?:\\n)?", ?"stream":.*', re.MULTILINE)
+_BETWEEN_QUOTED_LINES = re.compile(r"""(?:\\n)?['"],?\r?\n {0,40}['"]""")
 # A message has several of these, so one line break can't hide them all.
 _CLUE = re.compile(
     r"out.?of.?memory|oom\b|tried to alloc|total capac|failed to (?:cuda )?.?alloc|inuse:|bad_alloc"
@@ -31,7 +33,7 @@ _HINTS = (
 )
 _STRETCH = 1 << 15
 _OPENING = re.compile(
-    r"(?<![\w.])[\w.]*(?:error|exception):|(?:cuda |hip )?out of memory|tried to "
+    r"(?<![\w.])[\w.]+(?:error|exception):|(?:cuda |hip )?out of memory|tried to "
     r"alloc|inuse:|limit:|stats:"
 )
 _TOKEN = re.compile(r"[0-9]+|[a-z]+|\s+|.")
@@ -72,7 +74,8 @@ def uncoloured(text: str) -> str:
 
 def plain(text: str) -> str:
     """Also with escapes undone, which would break a Windows path such as ``C:\\new``."""
-    text = _ESCAPED_CHARACTER.sub(lambda escape: chr(int(escape[1], 16)), uncoloured(text))
+    text = _BETWEEN_QUOTED_LINES.sub("\n", _DOCKER_RECORD.sub(r"\1", uncoloured(text)))
+    text = _ESCAPED_CHARACTER.sub(lambda escape: chr(int(escape[1], 16)), text)
     text = _TAG.sub("", _LINE_BREAK.sub("\n", text))
     return html.unescape(_ESCAPED_SPACE.sub(" ", text)).replace("\xa0", " ").replace("\0", "")
 
@@ -144,14 +147,14 @@ class _Stream:
 
     def _without_prefix(self, line: str) -> str:
         length = kept = 0
-        has_symbol = False
+        has_symbol = not any(map(str.isalpha, self._prefix))  # Such as a line's number.
         for ours, theirs in zip(self._prefix, _TOKEN.finditer(line), strict=False):
             token = theirs[0]
             is_alike = (ours.isdigit() and token.isdigit()) or (ours.isspace() and token.isspace())
             if not (is_alike or ours == token):
                 break
             length += len(token)
-            has_symbol |= not (token.isalnum() or token.isspace())
+            has_symbol |= "\t" in token or not (token.isalnum() or token.isspace())
             if has_symbol and (token.isspace() or token in "]:|)>"):
                 kept = length
         return line[kept:]

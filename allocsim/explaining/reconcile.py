@@ -4,7 +4,7 @@ What is left over gets a line of its own, and is never folded into another.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 from allocsim.explaining.message import Message
@@ -169,6 +169,18 @@ def own_process(card: CardState, reserved: int, pid: int | None) -> Process | No
     return min(fitting, key=lambda process: process.used or 0, default=None)
 
 
+def with_processes(message: Message, card: CardState, pid: int | None) -> Message:
+    """A message that lists no process gets the card's, if they agree with its figures."""
+    if message.process or message.other_process or message.reserved is None:
+        return message
+    own = own_process(card, message.reserved, pid)
+    if own and pid is None and (own.used or 0) > message.reserved + _LARGEST_BARE_CONTEXT:
+        own = None  # The one that failed has gone.
+    others = _held([process for process in card.processes if process is not own])
+    outside = (message.total or 0) - (message.free or 0) - message.reserved
+    return replace(message, other_process=others) if 0 < others <= outside else message
+
+
 def of_card(
     card: CardState, cards: Sequence[CardState], own: Process | None, gpu: Gpu | None
 ) -> Finding:
@@ -289,6 +301,9 @@ def _about_card(
     if card.used is None:
         listed = f"its processes hold {_mebibytes(_held(card.processes))}"
         silent = "nvidia-smi gives no figure for what is in use"
+        if card.free is not None:
+            of_total = f" of {_mebibytes(card.total)}" if card.total else ""
+            silent = f"{_mebibytes(card.free)}{of_total} is free"
         yield f"{title}: {listed if _held(card.processes) else silent}."
         return
     of_total = "" if card.total is None else f" of {_mebibytes(card.total)}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 from allocsim.errors import InputError
@@ -19,10 +20,12 @@ from allocsim.gpus.catalog import shipped_profile
 from allocsim.readers.fields import within
 from allocsim.readers.source import Progress
 from allocsim.replaying import Result, replay
-from allocsim.sizes import MiB, Size, format_size, parse_size
+from allocsim.sizes import GiB, Size, format_size, parse_memory
 from allocsim.trace import Trace
 
 Input = str | bytes | Trace | os.PathLike[str]
+
+_RANKS_DIFFER_BY = 2 * GiB
 
 
 def explain(
@@ -45,7 +48,7 @@ def explain(
         nvidia_smi: The process's figure in nvidia-smi.
         gpu: The card, where the input doesn't name it.
         pid: Which of nvidia-smi's processes the allocator's figures belong to.
-        device: Only this GPU of a trace, and the GPU in nvidia-smi that other figures belong to.
+        device: Only this GPU: of a trace, or else of nvidia-smi, or else of the messages.
     """
     profile = None if gpu is None else find_gpu(gpu)
     given = _given(allocated, reserved, nvidia_smi)
@@ -53,7 +56,7 @@ def explain(
     for each in inputs:
         _add(evidence, each, progress)
     if not inputs and given == (None, None):
-        evidence.cards = cards_now()
+        evidence.readings = cards_now()
         if not evidence.cards:
             raise InputError(f"there is no input, and NVML finds no GPU here; {UNDERSTOOD}")
     return _Explainer(evidence, profile, pid, device).run(*given)
@@ -76,9 +79,7 @@ def _given(
     sizes = {}
     for name, size in (("allocated", allocated), ("reserved", reserved), ("nvidia-smi", smi)):
         with within(name):
-            sizes[name] = None if size is None else parse_size(size)
-            if name != "allocated" and 0 < (sizes[name] or 0) < MiB:
-                raise InputError(f"{size} would be bytes; write its unit, as in {size}MiB")
+            sizes[name] = None if size is None else parse_memory(size)
     live, held = sizes["allocated"], sizes["reserved"]
     if live is not None and held is not None and live > held:
         raise InputError("allocated can't be more than reserved, which includes it")
@@ -92,9 +93,22 @@ class _Explainer:
         self, evidence: Evidence, gpu: Gpu | None, pid: int | None, device: int | None
     ) -> None:
         self._evidence, self._gpu, self._pid, self._device = evidence, gpu, pid, device
-        self._unclaimed = {card.index: card for card in evidence.cards}
+        self._cards = self._chosen(evidence.cards)
+        self._unclaimed = {card.index: card for card in self._cards}
         if pid is not None and not any(p.pid == pid for c in evidence.cards for p in c.processes):
             raise InputError(f"nvidia-smi's output lists no process {pid}")
+
+    def _chosen(self, cards: list[CardState]) -> list[CardState]:
+        if self._device is None or self._evidence.trace is not None:
+            return cards
+        chosen = [card for card in cards if card.index == self._device]
+        if cards and not chosen:
+            raise InputError(f"nvidia-smi's output has no GPU {self._device}")
+        return chosen
+
+    def _is_chosen(self, device: int | None) -> bool:
+        """Beside nvidia-smi's output the option means that one's number, and not the program's."""
+        return bool(self._cards) or None in (device, self._device) or device == self._device
 
     def run(self, holding: Holding | None, smi: int | None) -> Explanation:
         evidence = self._evidence
@@ -103,7 +117,7 @@ class _Explainer:
         if evidence.trace is not None:
             result = replay(evidence.trace, gpu=self._gpu, device=self._device)
             findings += self._of_trace(result, smi)
-        for summary in evidence.summaries:
+        for summary in (each for each in evidence.summaries if self._is_chosen(each.device)):
             held = Holding(
                 summary.device, summary.allocated, summary.reserved, tuple(summary.lines())
             )
@@ -121,12 +135,9 @@ class _Explainer:
             findings.append(self._reconciled(holding, smi))
         elif smi is not None and not (result or evidence.summaries):
             findings.append(reconcile.of_row_alone(smi, self._gpu))
-        fullest_first = sorted(
-            self._unclaimed.values(), key=lambda card: -(card.used or 0) / (card.total or 1)
-        )
-        findings += [
-            reconcile.of_card(c, evidence.cards, None, self._profile(c)) for c in fullest_first
-        ]
+        findings += self._of_other_cards()
+        if not findings:
+            raise InputError(f"the input has nothing on GPU {self._device}")
         return Explanation(findings, evidence.cards, result)
 
     def _profile(self, card: CardState | None) -> Gpu | None:
@@ -134,28 +145,39 @@ class _Explainer:
 
     def _card_for(self, device: int | None, held: int) -> CardState | None:
         """A program numbers only the GPUs that it can see, so its number is only a first guess."""
-        cards = self._evidence.cards
-        if self._device is not None and self._evidence.trace is None:
-            cards = [card for card in cards if card.index == self._device]
-        holders = [card for card in cards if reconcile.own_process(card, held, self._pid)]
-        if self._pid is not None:
-            holders = (
-                [
-                    max(
-                        holders,
-                        key=lambda c: max(p.used or 0 for p in c.processes if p.pid == self._pid),
-                    )
-                ]
-                if holders
-                else []
-            )
-        choices = holders or [card for card in cards if (card.used or 0) >= held] or cards
+        owners = [(reconcile.own_process(card, held, self._pid), card) for card in self._cards]
+        sizes = [(own.used or 0, card) for own, card in owners if own]
+        if sizes and self._pid is not None:
+            return max(sizes, key=itemgetter(0))[1]
+        sizes.sort(key=itemgetter(0))
+        alike = [card for size, card in sizes if size <= sizes[0][0] + _RANKS_DIFFER_BY]
+        choices = alike or [c for c in self._cards if (c.used or 0) >= held] or self._cards
         return next((card for card in choices if card.index == device), next(iter(choices), None))
+
+    def _of_other_cards(self) -> list[Finding]:
+        owners = [
+            (reconcile.own_process(card, 0, self._pid) if self._pid else None, card)
+            for card in self._unclaimed.values()
+        ]
+        owners.sort(
+            key=lambda o: (-(o[0].used or 0) if o[0] else 1, -(o[1].used or 0) / (o[1].total or 1))
+        )
+        return [
+            reconcile.of_card(card, self._evidence.cards, own, self._profile(card))
+            for own, card in owners
+        ]
 
     def _of_failures(self) -> Iterator[Finding]:
         for message, count in self._evidence.failures.items():
-            card = self._card_for(message.device, 0)
-            yield replace(diagnose(message, self._profile(card)), times_seen=count)
+            if not self._is_chosen(message.device):
+                continue
+            card = next((c for c in self._cards if c.index == message.device), None)
+            card = card or self._card_for(None, message.reserved or 0)
+            filled = reconcile.with_processes(message, card, self._pid) if card else message
+            finding = diagnose(filled, self._profile(card))
+            moment = ("nvidia-smi's processes are taken to be those at the failure.",)
+            assumptions = finding.assumptions + moment * (filled != message)
+            yield replace(finding, times_seen=count, assumptions=assumptions)
 
     def _of_trace(self, result: Result, smi: int | None) -> Iterator[Finding]:
         devices = [result.worst, *(each for each in result.devices if each is not result.worst)]
@@ -205,7 +227,11 @@ class _Explainer:
                 "No listed process matches, so the figure for this one is a guess, and "
                 "may include others.",
             )
-        elif own and self._pid is None and sum(not p.is_graphics for p in card.processes) > 1:
+        elif (
+            own
+            and self._pid is None
+            and sum(not p.is_graphics for c in self._cards for p in c.processes) > 1
+        ):
             assumptions = (
                 f"Process {own.pid} is taken to be this one, by its size; --pid names another.",
             )

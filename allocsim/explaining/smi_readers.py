@@ -26,35 +26,19 @@ _PROCESS_ROW = re.compile(
     r"\| *(\d{1,3}) +(?:(N/A|\d{1,3}) +(?:N/A|\d{1,3}) +)?(\d{1,10}) +([CGMO](?:\+[CG])?) "
     r"+(.*?) +(\d{1,9} ?Mi?B|N/A) *\|"
 )
-_QUERY_CARD = re.compile(r"\s*GPU [0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d\s*")
+_QUERY_CARD = re.compile(r"(\S+: |)\s*GPU ([0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.\d)\s*")
 _CSV_HEADER = re.compile(r"memory\.(?:used|total|free)|used_(?:gpu_)?memory", re.IGNORECASE)
+_IDENTITIES = ("uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id")
+_SIZES = ("memory.total", "memory.used", "memory.reserved", "memory.free")
+_TIME = re.compile(r"(\d\d):(\d\d):(\d\d(?:\.\d+)?)")
+_SECONDS_WITHIN_A_READING = 0.5
 
 
 def cards_in(text: str) -> list[CardState]:
     if not any(clue in text for clue in ("MiB", "MB", "emory.", "Not Supported")):
         return []
     lines = [line for line in text.splitlines() if len(line) < _LONGEST_LINE]
-    return merged([*_table(lines), *_query(lines), *_xml(text), *_csv(lines)])
-
-
-def merged(readings: Iterable[CardState]) -> list[CardState]:
-    """Of several readings of a card the fullest is kept, and the others fill in what it lacks."""
-    cards: dict[int, CardState] = {}
-    for reading in sorted(readings, key=lambda card: -(card.used or 0)):
-        card = cards.setdefault(reading.index, reading)
-        card.driver_reserve = _either(card.driver_reserve, reading.driver_reserve)
-        card.name = max(card.name, reading.name, key=lambda name: ("..." not in name, len(name)))
-        if reading.used in (card.used, None):
-            card.total, card.free = (
-                _either(card.total, reading.total),
-                _either(card.free, reading.free),
-            )
-            card.processes = card.processes or reading.processes
-    return sorted(cards.values(), key=lambda card: card.index)
-
-
-def _either(first: int | None, second: int | None) -> int | None:
-    return second if first is None else first
+    return [*_table(lines), *_query(lines), *_xml(text), *_csv(lines)]
 
 
 def _amount(text: str | None) -> int | None:
@@ -87,7 +71,7 @@ def _table(lines: Iterable[str]) -> Iterator[CardState]:
             card.used, card.total = _amount(cell[1]), _amount(cell[2])
             card = None
         elif row := _PROCESS_ROW.search(line):
-            process = Process(int(row[3]), row[5], _amount(row[6]), "G" in row[4], _number(row[2]))
+            process = Process(int(row[3]), row[5], _amount(row[6]), row[4] == "G", _number(row[2]))
             card_numbered(row[1]).processes.append(process)
     return iter(found)
 
@@ -101,13 +85,15 @@ def _add_slice(card: CardState, piece: Slice) -> None:
 def _query(lines: Iterable[str]) -> Iterator[CardState]:
     cards: list[CardState] = []
     numbers: dict[str, int] = {}
-    section, instance = "", None
+    section, instance, host = "", None, ""
     for line in lines:
-        if _QUERY_CARD.fullmatch(line):
-            cards.append(CardState(numbers.setdefault(line.strip(), len(numbers))))
-            section, instance = "", None
+        if title := _QUERY_CARD.fullmatch(line):
+            cards.append(
+                CardState(numbers.setdefault(title[0].strip(), len(numbers)), identities={title[2]})
+            )
+            section, instance, host = "", None, title[1]
         elif cards:
-            key, colon, value = (part.strip() for part in line.partition(":"))
+            key, colon, value = (part.strip() for part in line.removeprefix(host).partition(":"))
             section = section if colon else key
             if key.lower() == "gpu instance id":
                 instance = _number(value)
@@ -134,7 +120,7 @@ def _take_query_row(
         last = card.processes[-1]
         card.processes[-1] = replace(
             last,
-            is_graphics="G" in value if key == "Type" else last.is_graphics,
+            is_graphics=value == "G" if key == "Type" else last.is_graphics,
             name=value if key == "Name" else last.name,
             used=_amount(value) if key == "Used GPU Memory" else last.used,
         )
@@ -172,7 +158,7 @@ def _xml_card(index: int, gpu: ElementTree.Element) -> CardState:
             _number(info.findtext("pid")) or 0,
             info.findtext("process_name", "").strip(),
             _amount(info.findtext("used_memory")),
-            "G" in info.findtext("type", ""),
+            info.findtext("type") == "G",
             _number(info.findtext("gpu_instance_id")),
         )
         for info in gpu.iterfind("processes/process_info")
@@ -182,42 +168,48 @@ def _xml_card(index: int, gpu: ElementTree.Element) -> CardState:
 
 def _csv(lines: Iterable[str]) -> Iterator[CardState]:
     """``--query-gpu`` and ``--query-compute-apps``, with their header."""
-    names: list[str] = []
-    delimiter, rows = ",", 0
-    apps: dict[str, CardState] = {}
-    numbers: dict[str, int] = {}
-    for line in lines:
-        if _CSV_HEADER.search(line) and "=" not in line and "<" not in line:
-            delimiter, rows = max(",;\t", key=line.count), 0
-            names = [re.sub(r" ?\[.*", "", cell).lower() for cell in _cells(line, delimiter)]
-            continue
-        if not names or not line.strip():
-            continue
-        cells = _cells(line, delimiter)
-        row = dict(zip(names, cells, strict=False)) if len(cells) == len(names) else {}
-        identity = next(
-            (row[k] for k in ("uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id") if k in row), ""
-        )
-        sizes = [
-            _amount(row.get(f"memory.{name}")) for name in ("total", "used", "reserved", "free")
-        ]
+    apps: dict[frozenset[str], dict[int, Process]] = {}
+    numbers: dict[frozenset[str], int] = {}
+    for position, row in _csv_rows(lines):
+        identities = frozenset(row[name] for name in _IDENTITIES if name in row)
         if (pid := _number(row.get("pid"))) is not None:
             used = _amount(row.get("used_gpu_memory", row.get("used_memory")))
-            card = apps.setdefault(identity, CardState(numbers.setdefault(identity, len(numbers))))
-            card.processes.append(Process(pid, row.get("process_name", row.get("name", "")), used))
-        elif any(size is not None for size in sizes):
-            index = (
-                _either(
-                    _number(row.get("index")), numbers.get(identity, rows) if identity else rows
-                )
-                or 0
-            )
-            numbers[identity] = index
-            yield CardState(index, row.get("name", row.get("gpu_name", "")), *sizes)  # type: ignore[arg-type]
-            rows += 1
-        else:
+            seen = apps.setdefault(identities, {})
+            if pid not in seen or (used or 0) > (seen[pid].used or 0):
+                seen[pid] = Process(pid, row.get("process_name", row.get("name", "")), used)
+            continue
+        index = _number(row.get("index"))
+        if index is None:
+            index = numbers.setdefault(identities, len(numbers)) if identities else position
+        total, used, reserve, free = (_amount(row.get(name)) for name in _SIZES)
+        name = row.get("name", row.get("gpu_name", ""))
+        yield CardState(index, name, total, used, reserve, free, identities=set(identities))
+    for index, (identities, seen) in enumerate(apps.items()):
+        yield CardState(
+            index, processes=[*seen.values()], identities=set(identities), is_placed=False
+        )
+
+
+def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each with its position in its reading. With ``-l``, only the time tells readings apart."""
+    names: list[str] = []
+    delimiter, position, before = ",", 0, 0.0
+    for line in filter(str.strip, lines):
+        if _CSV_HEADER.search(line) and "=" not in line and "<" not in line:
+            delimiter, position = max(",;\t", key=line.count), 0
+            names = [re.sub(r" ?\[.*", "", cell).lower() for cell in _cells(line, delimiter)]
+            continue
+        cells = _cells(line, delimiter) if names else []
+        row = dict(zip(names, cells, strict=True)) if len(cells) == len(names) else {}
+        if _number(row.get("pid")) is None and all(_amount(row.get(n)) is None for n in _SIZES):
             names = []
-    yield from apps.values()
+            continue
+        if time := _TIME.search(row.get("timestamp", "")):
+            now = int(time[1]) * 3600 + int(time[2]) * 60 + float(time[3])
+            position *= abs(now - before) < _SECONDS_WITHIN_A_READING
+            before = now
+        yield position, row
+        position += 1
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -236,8 +228,9 @@ def cards_now() -> list[CardState]:
             card.total, card.used, card.free = sample.total, sample.used, sample.free
             card.driver_reserve = sample.driver_reserve
         graphics = nvml.processes(meter.card, "Graphics")
-        for pid, used in (nvml.processes(meter.card) | graphics).items():
+        compute = nvml.processes(meter.card)
+        for pid, used in (graphics | compute).items():
             name = nvml.ask("nvmlSystemGetProcessName", pid) or ""
-            card.processes.append(Process(pid, name, used, pid in graphics))
+            card.processes.append(Process(pid, name, used, pid not in compute))
         cards.append(card)
     return cards

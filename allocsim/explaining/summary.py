@@ -50,8 +50,8 @@ class Summary(NamedTuple):
 
 
 def summaries_in(text: str) -> list[Summary]:
-    """The last of each GPU."""
-    found = {}
+    """The fullest of each GPU."""
+    found: dict[int, Summary] = {}
     titles = list(_TITLE.finditer(text))
     for title, end in zip(titles, [t.start() for t in titles[1:]] + [len(text)], strict=False):
         table = text[title.end() : min(end, title.end() + _LONGEST_TABLE)]
@@ -62,7 +62,6 @@ def summaries_in(text: str) -> list[Summary]:
             )
         retries = _RETRIES.search(table)
         if "Allocated" in now and "GPU reserved" in now:
-            found[int(title[1])] = Summary(
-                int(title[1]), now, peak, int(retries[1]) if retries else 0
-            )
+            new = Summary(int(title[1]), now, peak, int(retries[1]) if retries else 0)
+            found[new.device] = max(new, found.get(new.device, new), key=lambda s: s.reserved)
     return list(found.values())

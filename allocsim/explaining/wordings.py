@@ -14,6 +14,7 @@ from allocsim.explaining.pasted import passages
 
 _NUMBER = r"[0-9]{1,3}(?:,[0-9]{3}){1,8}|[0-9]{1,25}(?:[.,][0-9]{1,9})?"
 _UNIT = r"bytes?|[kmgtpe]i?b|b"
+_CAPACITY = r"gpu[0-9]{1,3}hasatotalcapac"
 _LONGEST_MESSAGE = 3000
 _NOT_AVAILABLE = 2**63  # 2^64 bytes, or nearly, stands for no figure or for no limit.
 _ELEMENT_SIZES = {
@@ -67,7 +68,10 @@ def _torch(text: str) -> Message:
         allocated=allocated,
         reserved=_first(_size("#reservedintotal", text), reserved),
         limit=_size(r"[;.]#allowed", text),
+        in_private_pools=_size("#allocatedinprivatepools", text),
     )
+    if message.total and (message.free or 0) > message.total:
+        return Message("pytorch", "garbled", requested=message.requested)
     return _with_processes(message, text)
 
 
@@ -160,7 +164,7 @@ def _xla(text: str) -> Message:
     return Message(
         "jax",
         device=_count("deviceordinal#", text),
-        requested=_first(exact, _size("(?:toallocate|requestfor)#", text)),
+        requested=_first(exact, _size("(?:toallocate|allocating|requestfor)#", text)),
         planned=_size("totalallocation:#", text),
     )
 
@@ -170,7 +174,7 @@ def _rmm(text: str) -> Message:
     is_capped = re.search("maximumpoolsizeexceeded|exceededmemorylimit", text[:400])
     return Message(
         "rmm",
-        "capped" if is_capped else "",
+        "capped" if is_capped and "cudaerror" not in text[:500] else "",
         requested=_first(_size("failedtoallocate#", text), _size("trysize=.{0,60}b,#(?!,)", text)),
         reserved=_bytes(pool[1], pool[2]) if pool else None,
         limit=_bytes(pool[3], pool[4]) if pool else None,
@@ -199,31 +203,40 @@ _WORDINGS: dict[str, Callable[[str], Message]] = {
     r"defaultcpuallocator:(?:can'?tallocate|notenough)memory:youtriedtoallocate": _only(
         "pytorch", "host", "toallocate#"
     ),
-    r"triedtoallocate(?=[0-9]|morethan)": _torch,
+    rf"triedtoallocate(?=[0-9][0-9.,]*(?:{_UNIT})|morethan)(?:.{{0,30}}?{_CAPACITY})?": _torch,
+    _CAPACITY: _torch,
     r"allocationwaspreemptivelyrejected": _only("pytorch", "rejected", "requestedsize:#"),
     r"allocationondevice": _torch_async,
     r"failedwithoomondevice": _torch_warning,
+    r"resource_exhausted:outofmemoryallocating": _xla,
     r"outofmemory(?:allocating|toallocate)(?=[0-9])": _cupy,
     r"oomwhenallocatingtensor": _tensor,
+    r"allocator\((?:mkl)?cpu\)ranoutofmemory": _only("tensorflow", "host", "toallocate#"),
+    r"failedtoallocatememory\[op:": _only("tensorflow", "bare"),
     r"ranoutofmemorytryingtoallocate": _bfc,
     r"limit:[0-9]{1,19}inuse:": _bfc_stats,
     r"failedtoallocate[0-9.]{1,12}[a-z]{1,3}\([0-9]{1,19}bytes\)fromdevice": _only(
         "tensorflow", "region", r"\(#\)", is_warning=True
     ),
     r"outofmemorywhiletryingtoallocate|failedtoallocaterequestfor": _xla,
+    r"std::bad_alloc:out_of_memory:rmm.{0,400}?\):std::bad_alloc:out_of_memory:cudaerror": _rmm,
     r"std::bad_alloc:(?:out_of_memory|rmm|cuda)|rmm::out_of_memory": _rmm,
     r"failedtocudac?m?alloc(?:async)?(?=[0-9])": _only("nccl", "", "#"),
     r"ncclwarncudafailure[0-9]{0,3}'?outofmemory|cudafailure[0-9]{0,3}'outofmemory": _only(
         "nccl", "bare"
     ),
     r"freememoryondevice(?=(?:cuda:[0-9]{1,3})?\()": _vllm,
-    r"noavailablememoryforthecacheblocks|kvcacheisneeded": _only("vllm", "cache"),
+    r"noavailablememoryforthecacheblocks|kvcacheisneeded|canbestoredinkvcache": _only(
+        "vllm", "cache"
+    ),
     r"cu(?:blas|dnn|solver|sparse)_status_(?:internal_error_device_)?alloc(?:ation)?_failed": _only(
         "pytorch", "library"
     ),
-    r"(?:cuda|hip)(?:runtime)?error(?:\(2\))?:outofmemory": _only("pytorch", "bare"),
+    r"error:(?:cuda|hip)(?:runtime)?error(?:\(2\))?:outofmemory": _only("pytorch", "bare"),
     r"(?:cuda|hip|xpu)outofmemory|torch[a-z.]{1,6}outofmemoryerror": _only("pytorch", "bare"),
-    r"cudaerrormemoryallocation|cuda_error_out_of_memory": _only("cuda", "bare"),
+    r"(?:cuda|hip)error:outofmemory|cudaerrormemoryallocation|cuda_error_out_of_memory": _only(
+        "cuda", "bare"
+    ),
 }
 _ANY = re.compile("|".join(f"({opening})" for opening in _WORDINGS))
 _READERS = tuple(_WORDINGS.values())

@@ -13,7 +13,7 @@ from allocsim.gpus.catalog import GpuOrName, find_gpu, profile_of
 from allocsim.gpus.nccl import with_communicators
 from allocsim.gpus.profile import Figures, Gpu, driver_family
 from allocsim.ledger import Range
-from allocsim.sizes import Size, parse_size
+from allocsim.sizes import Size, parse_memory
 
 _SMALL_RULES = ("class_limits", "placement", "release_empty_chunks", "reuse_tails")
 
@@ -35,7 +35,7 @@ class Machine:
         if capacity is None:
             return cls(profile, profile.room if profile else None)
         try:
-            room = parse_size(capacity)
+            room = parse_memory(capacity)
         except InputError as error:
             raise InputError(f"capacity: {error}") from None
         if room == 0:

@@ -101,10 +101,14 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
     needs, before = format_size(best.needs), format_size(present.needs)
     retries = count_of(best.trial.retries, "retry") if best.trial.retries else "no retries"
     if device.has_recorded_oom:
-        setting = "The present settings get" if tuning.is_already_best else "This setting gets"
+        passes_now = tuning.is_already_best or (device.capacity and present.trial.passed)
+        needs = before if passes_now else needs
+        setting = "The present settings get" if passes_now else "This setting gets"
         room = f", in {format_size(device.capacity)}" if device.capacity else ""
         yield f"{setting} {who} past the request that failed{room}. The recording can't show what"
         yield f"would follow, so it may need more than the {needs} that it needs up to there."
+        if passes_now and not tuning.is_already_best:
+            yield f"The setting below brings that down to {format_size(best.needs)}."
     elif tuning.is_already_best:
         yield "The present settings are already the best of those tried:"
         fit = f"fits {_place(tuning)} with {retries}, and " if device.capacity else ""

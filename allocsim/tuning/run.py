@@ -89,6 +89,7 @@ def _expanded(traces: TraceOrPath | Iterable[TraceOrPath]) -> Iterator[Trace | s
 def _files(pattern: str) -> list[str]:
     """In the order in which people count: rank2 before rank10."""
     found = [path for path in glob.glob(pattern, recursive=True) if not Path(path).is_dir()]  # noqa: PTH207
+    found = [path for path in found if not path.endswith(".html")]  # Such as an earlier report.
     return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), path))
 
 

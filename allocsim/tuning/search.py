@@ -30,7 +30,7 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 _LEADERS = 4
 _MOST_REFINING_ROUNDS = 3
-_WINDOWS_PATH = re.compile(rb"[A-Za-z]:\\")
+_WINDOWS_PATH = re.compile(rb"[A-Za-z]:\\|[^/]*\\[^/]*\.py$")
 
 
 @dataclass(frozen=True)

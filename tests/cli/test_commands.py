@@ -157,3 +157,18 @@ def test_failed_output_never_looks_like_a_verdict(pytestconfig, ending, status):
         ["bash", "-c", command, sys.executable], cwd=pytestconfig.rootpath, capture_output=True
     )
     assert (done.returncode, len(done.stderr.splitlines())) == (status, status == 2)
+
+
+def test_a_page_never_replaces_a_trace_and_is_no_rank(command_line, tmp_path):
+    for rank in "01":
+        (tmp_path / f"rank{rank}.csv").write_text("op,id,size\nalloc,a,1\n")
+    assert "no page" in command_line("tune", "--html", *sorted(tmp_path.iterdir()), status=2)
+    for _ in range(2):
+        command_line("tune", tmp_path, "--html", tmp_path / "report.html")
+
+
+@pytest.mark.parametrize(
+    "words", [["explain", "--allocated", "8000"], ["replay", "x", "--capacity", "24"]]
+)
+def test_a_size_that_lost_its_unit(command_line, words):
+    assert "write its unit" in command_line(*words, status=2)

@@ -253,3 +253,54 @@ def test_a_logs_text_cannot_drive_the_terminal(command_line):
         "explain", input=TABLE.replace("python train.py", "\x1b]0;x\x07\u202e").encode()
     )
     assert "\\x1b]0;x\\x07\\u202e" in flowing(text)
+
+
+@pytest.mark.parametrize("kind", ["  C  ", "C+G  "])
+def test_this_process_is_the_nearest_on_any_card(kind):
+    table = TABLE.replace("train.py                  8200MiB", "serve.py  40000MiB", 1)
+    table = table.replace("101      C  ", f"101    {kind}")
+    first = allocsim.explain(table, reserved="8000MiB").findings[0]
+    assert (first.figures.device, first.figures.process) == (1, 8200 * MiB)
+    assert "Process 101 is taken to be this one" in first.assumptions[0]
+
+
+def test_device_and_pid_choose_the_card():
+    assert [f.figures.device for f in allocsim.explain(TABLE, device=1).findings] == [1]
+    assert allocsim.explain(TABLE, pid=101).findings[0].figures.device == 1
+    with pytest.raises(allocsim.InputError, match="no GPU 7"):
+        allocsim.explain(TABLE, device=7, reserved="1GiB")
+
+
+def test_processes_from_another_query_find_their_card():
+    gpus = "index, uuid, memory.used [MiB]\n0, GPU-a, 9000 MiB\n1, GPU-b, 9010 MiB\n"
+    apps = "gpu_uuid, pid, used_gpu_memory [MiB]\nGPU-b, 222, 9000 MiB\n"
+    for inputs in ((gpus, apps), (apps, gpus)):
+        assert [len(card["processes"]) for card in cards(*inputs)] == [0, 1]
+    with pytest.raises(allocsim.InputError, match="which GPU process 222 is on"):
+        cards(gpus, "pid, used_gpu_memory [MiB]\n222, 9000 MiB\n")
+
+
+def test_readings_in_a_loop_are_not_more_cards_or_processes():
+    times = [f"2024/05/01 10:00:0{second}.00{gpu}" for second in range(3) for gpu in range(2)]
+    used = "\n".join(f"{time}, {index} MiB" for index, time in enumerate(times))
+    found = cards("timestamp, memory.used [MiB]\n" + used)
+    assert [card["used_bytes"] for card in found] == [4 * MiB, 5 * MiB]
+    (card,) = cards("pid, used_gpu_memory [MiB]\n7, 1 MiB\n7, 9 MiB\n7, 2 MiB")
+    assert [process["used_bytes"] for process in card["processes"]] == [9 * MiB]
+
+
+def test_a_query_with_its_hosts_name_on_each_line():
+    assert cards("".join(f"node1: {line}\n" for line in QUERY.splitlines())) == cards(QUERY)
+
+
+def test_the_fullest_summary_counts():
+    later = SUMMARY.replace("8000 MiB", "6500 MiB")
+    assert allocsim.explain(SUMMARY + later).findings[0].figures.reserved == 8000 * MiB
+
+
+def test_a_message_that_lists_no_process_gets_the_tables():
+    message = (
+        "CUDA out of memory. Tried to allocate 256.00 MiB (GPU 0; 14.74 GiB total capacity; 6.00 "
+        "GiB already allocated; 100.00 MiB free; 6.10 GiB reserved in total by PyTorch)"
+    )
+    assert allocsim.explain(message, TABLE).findings[0].figures.other_process == 8400 * MiB

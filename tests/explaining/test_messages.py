@@ -349,3 +349,79 @@ def test_any_jumble_gets_an_answer_or_a_message(words):
 def test_deep_in_a_long_log():
     filler = "step 1: loss 2.0, memory 5 GiB\n" * 60_000
     assert figures(findings(filler + modern() + filler)[0]) == FIGURES
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 120])
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda lines: [f"{50 + i:6}\t{line}" for i, line in enumerate(lines)],
+        lambda lines: [f"2024-05-01 10:00:00,123 ERROR: {line}" for line in lines],
+        lambda lines: [f"ERROR:root:{line}" for line in lines],
+        lambda lines: [json.dumps({"log": line + "\n", "stream": "stderr"}) for line in lines],
+        lambda lines: [f" {line!r}" for line in lines],
+        lambda lines: [f"    {json.dumps(line + chr(10))}," for line in lines],
+    ],
+)
+def test_each_line_numbered_logged_or_quoted(dress, width):
+    (finding,) = findings("\n".join(dress(textwrap.wrap(modern(), width))))
+    assert (figures(finding), finding["device"]) == (FIGURES, 3)
+
+
+BFC = "Allocator ({}) ran out of memory trying to allocate {}GiB\nLimit: {}\nInUse: {}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "framework", "cause"),
+    [
+        (
+            "JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 99 bytes.",
+            "jax",
+            "unknown",
+        ),
+        (
+            "tensorflow.python.Error: Out of memory while trying to allocate 99 bytes.",
+            "tensorflow",
+            "unknown",
+        ),
+        ("ResourceExhaustedError: failed to allocate memory [Op:Mul]", "tensorflow", "unknown"),
+        (BFC.format("mklcpu", 1, 10 * GiB, 10 * GiB), "tensorflow", "unknown"),
+        (
+            BFC.format("GPU_0_bfc", 1, 10 * GiB, 2 * GiB)
+            + BFC.format("GPU_0_bfc", 2, 10 * GiB, 9 * GiB)
+            + "OOM when allocating tensor with shape[512,1024,1024] and type float",
+            "tensorflow",
+            "too_big",
+        ),
+        (
+            "std::bad_alloc: out_of_memory: RMM failure: Maximum pool size exceeded (failed to "
+            "allocate 7 GiB): std::bad_alloc: out_of_memory: CUDA error: cudaErrorMemoryAllocation",
+            "rmm",
+            "unknown",
+        ),
+        ("more than the tokens that can be stored in KV cache (14448)", "vllm", "too_big"),
+        ("ggml: CUDA error: out of memory", "cuda", "unknown"),
+        (modern(free="99 GiB"), "pytorch", "unknown"),
+        (
+            modern(clauses=process("22 GiB") + own("1 GiB")).split("Of the")[0],
+            "pytorch",
+            "other_process",
+        ),
+    ],
+)
+def test_who_raised_it_and_why(text, framework, cause):
+    first, *rest = findings(text)
+    assert (first["framework"], first["cause"]) == (framework, cause)
+    assert all(finding["is_warning"] for finding in rest)
+
+
+def test_only_the_chosen_gpus_message():
+    both = modern(gpu=0) + "\n" + modern(gpu=1)
+    assert [finding["device"] for finding in findings(both, device=1)] == [1]
+    with pytest.raises(allocsim.InputError, match="nothing on GPU 7"):
+        findings(both, device=7)
+
+
+def test_other_things_are_allocated_too():
+    with pytest.raises(allocsim.InputError, match="nothing in the text is recognised"):
+        findings("tried to allocate 5 workers, no room left")

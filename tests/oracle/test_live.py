@@ -27,7 +27,8 @@ def real():
     allocator.close()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+# In 372 several pools could lend a block.
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 372}))
 def test_every_address_and_counter(real, seed, tmp_path):
     rng = random.Random(seed)
     options = {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "core/allocators/allocator.hpp"
@@ -88,7 +89,8 @@ class CachingAllocator final : public Allocator {
   Heap heap_;
   BlockTable<Block*> blocks_;
   Roster awaiting_;
-  std::vector<PoolId> lenders_;  // The pools made with use_on_oom.
+  std::uint64_t mem_pools_ = 0;
+  std::multimap<std::uint64_t, PoolId> lenders_;  // The pools made with use_on_oom.
   Stats stats_;
   std::uint64_t next_rank_ = 1;
   std::uint64_t delayed_frees_ = 0;

@@ -32,7 +32,7 @@ Block* CachingAllocator::grow(Pool& pool, Bytes rounded) {
 
 Block* CachingAllocator::borrow(const Pool& pool, Bytes rounded) {
   if (pool.owner->id != kDefaultPool) return nullptr;
-  for (const PoolId lender : lenders_) {
+  for (const auto& [hash, lender] : lenders_) {
     if (Block* block = best_fit(heap_.pool(lender, pool.stream, pool.small), rounded, false)) {
       return block;
     }
