@@ -17,6 +17,7 @@ from allocsim.trace import Op, Trace
 from allocsim.verification import Verification, verify
 
 if TYPE_CHECKING:
+    from allocsim.estimating import Estimate, Job, estimate, rough_estimate
     from allocsim.explaining import Explanation, explain
     from allocsim.fitting import Fit, fit
     from allocsim.probing import footprint, probe
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a replay doesn't wait for them.
 _HOMES = {
+    **dict.fromkeys(("Estimate", "Job", "estimate", "rough_estimate"), "estimating"),
     "Explanation": "explaining",
     "explain": "explaining",
     "Fit": "fitting",
@@ -52,10 +54,12 @@ def __getattr__(name: str) -> Any:
 __all__ = [
     "Block",
     "DeviceResult",
+    "Estimate",
     "Explanation",
     "Fit",
     "Gpu",
     "InputError",
+    "Job",
     "Ledger",
     "Oom",
     "Op",
@@ -71,6 +75,7 @@ __all__ = [
     "Trace",
     "Tuning",
     "Verification",
+    "estimate",
     "explain",
     "find_gpu",
     "fit",
@@ -81,6 +86,7 @@ __all__ = [
     "record",
     "record_command",
     "replay",
+    "rough_estimate",
     "run",
     "tune",
     "verify",

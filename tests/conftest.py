@@ -1,7 +1,9 @@
+import http.server
 import os
 import pickle
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -81,3 +83,29 @@ def plug_in(monkeypatch):
                 monkeypatch.setenv("PYTHONPATH", REROUTING, prepend=os.pathsep)
 
         yield plug
+
+
+@pytest.fixture
+def serve():
+    """Starts a local server with one answer. Gives its address, and the methods it has seen."""
+    with ExitStack() as servers:
+
+        def start(status, headers):
+            seen = []
+
+            class Handler(http.server.BaseHTTPRequestHandler):
+                def do_GET(self):
+                    seen.append(self.command)
+                    self.send_response(status)
+                    for header in headers.items():
+                        self.send_header(*header)
+                    self.end_headers()
+
+                do_POST = do_HEAD = do_GET  # noqa: N815
+
+            server = servers.enter_context(http.server.HTTPServer(("127.0.0.1", 0), Handler))
+            threading.Thread(target=server.serve_forever).start()
+            servers.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}", seen
+
+        yield start

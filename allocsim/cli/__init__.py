@@ -14,13 +14,13 @@ import signal
 import sys
 from typing import NoReturn
 
-from allocsim.cli import explain, fit, gpus, probe, record, replay, run, tune, verify
+from allocsim.cli import estimate, explain, fit, gpus, probe, record, replay, run, tune, verify
 from allocsim.errors import InputError
 from allocsim.text import printable
 
 # A command is a module with add_arguments() and run(). Its docstring is its help. What only its
 # run() needs is imported there, so that no command waits for another's modules.
-_COMMANDS = (replay, verify, tune, explain, run, record, probe, fit, gpus)
+_COMMANDS = (replay, verify, tune, explain, run, estimate, record, probe, fit, gpus)
 
 
 class _Parser(argparse.ArgumentParser):

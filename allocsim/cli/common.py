@@ -56,13 +56,18 @@ def add_virtual_arguments(parser: ArgumentParser) -> None:
     add(
         "--gpu",
         metavar="NAME|FILE",
-        required=True,
         help="a card from 'allocsim gpus', or a profile's file",
     )
-    add("--gpus", metavar="N", type=int, default=1, help="how many the job runs on (default: 1)")
+    add("--gpus", metavar="N", type=int, help="how many the job runs on (default: 1)")
     add("--conf", metavar="TEXT", help="the text of PYTORCH_CUDA_ALLOC_CONF")
     add("-o", "--output", metavar="TRACE", help="save the trace, for tune and explain")
     add_html_argument(parser)
+
+
+def required_gpu(arguments: Namespace) -> str:
+    if arguments.gpu is None:
+        raise InputError("name the card with --gpu; 'allocsim gpus' lists them")
+    return str(arguments.gpu)
 
 
 def add_html_argument(parser: ArgumentParser) -> None:
@@ -94,7 +99,7 @@ def child_output(arguments: Namespace) -> int | None:
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[str, int, int], None]]:
+def progress_bar(title: str) -> Iterator[Callable[[str, int, int | None], None]]:
     """Gives a function that takes what is under way, how much is done, and the total."""
     if not sys.stderr.isatty():
         yield lambda *_: None

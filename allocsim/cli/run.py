@@ -46,8 +46,8 @@ def run(arguments: Namespace) -> int:
     common.check_outputs(arguments, command, "output", "html")
     done = virtual.run(
         command,
-        gpu=arguments.gpu,
-        gpus=arguments.gpus,
+        gpu=common.required_gpu(arguments),
+        gpus=1 if arguments.gpus is None else arguments.gpus,
         steps=arguments.steps,
         output=arguments.output,
         conf=arguments.conf,

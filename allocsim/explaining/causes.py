@@ -83,8 +83,8 @@ def diagnose(message: Message, gpu: Gpu | None = None) -> Finding:
     steps = reason.next_steps or _NEXT_STEPS[reason.cause]
     if reason.cause == "fragmentation" and message.in_private_pools:
         steps = (
-            f"{format_size(message.in_private_pools)} is in private pools, as of CUDA graphs, whose "
-            "idle memory serves nothing else. Capture fewer graphs, or let them share a pool.",
+            f"{format_size(message.in_private_pools)} is in private pools, as of CUDA graphs, "
+            "whose idle memory serves nothing else. Capture fewer graphs, or let them share a pool.",
             *steps,
         )
     return Finding(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from . import VARIABLE
 
 OWN_FILES = str(Path(__file__).parent)
+_JOBS = str(Path(__file__).parents[1] / "jobs")
 _LIBRARIES = ("-packages/", f"/lib/python3.{sys.version_info.minor}/", "<frozen")
 
 
@@ -38,7 +39,7 @@ def current_line() -> str:
     """The innermost line of the user's own, and the library's that it led to, if any."""
     places: list[str] = []
     frame = sys._getframe().f_back
-    while frame is not None:
+    while frame is not None and not frame.f_code.co_filename.startswith(_JOBS):
         file = frame.f_code.co_filename
         is_users = not any(part in file for part in _LIBRARIES)
         if not file.startswith(OWN_FILES) and (is_users or not places):
@@ -46,4 +47,4 @@ def current_line() -> str:
             if is_users:
                 break
         frame = frame.f_back
-    return " through ".join(places) or "a thread with no Python code"
+    return " through ".join(places) or "C++ code"

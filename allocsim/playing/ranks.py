@@ -29,7 +29,7 @@ def play_alone(gpus: int) -> None:
 
     def meet_nobody(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
         in_url = url.partition("world_size=")[2].partition("&")[0]
-        size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE", gpus))
+        size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
         if size != gpus:
             give_up(f"the job has {size} ranks; to play one of them, add --gpus {size}")
         yield torch.distributed.HashStore(), 0, size

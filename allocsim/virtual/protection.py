@@ -63,7 +63,16 @@ class Guard:
             return "that takes an x86-64 processor"
         trial.mkdir()
         canary = trial.with_name("canary")
-        command = [GUARD, trial, os.devnull, "--", "/bin/sh", "-c", ': >"$0"', canary]
+        command = [
+            str(GUARD),
+            str(trial),
+            os.devnull,
+            "--",
+            "/bin/sh",
+            "-c",
+            ': >"$0"',
+            str(canary),
+        ]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode or canary.exists():
             return done.stderr.strip() or "a trial write got through"

@@ -40,8 +40,7 @@ State& state() {
 
 [[noreturn]] __attribute__((noinline)) void stop_at(std::size_t stub) {
   const auto& names = state().stub_names;
-  const std::string name = stub < names.size() ? names[stub] : "an entry point of CUDA's";
-  stop_run("it called " + name + ", which the virtual GPU doesn't cover");
+  stop_at_uncovered(stub < names.size() ? names[stub] : "an entry point of CUDA's");
 }
 
 template <std::size_t... Numbers>
@@ -137,6 +136,10 @@ void stop_run(const std::string& reason) {
   if (state().on_stop != nullptr) state().on_stop(reason.c_str());
   std::fprintf(stderr, "allocsim: the run was stopped, as %s\n", reason.c_str());
   std::_Exit(2);
+}
+
+void stop_at_uncovered(const std::string& name) {
+  stop_run("it called " + name + ", which the virtual GPU doesn't cover");
 }
 
 void* own_symbol(const std::string& name) {

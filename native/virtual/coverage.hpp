@@ -7,6 +7,7 @@
 namespace allocsim::virtual_gpu {
 
 [[noreturn]] void stop_run(const std::string& reason);
+[[noreturn]] void stop_at_uncovered(const std::string& name);
 
 // Null if this library has no such entry point.
 void* own_symbol(const std::string& name);

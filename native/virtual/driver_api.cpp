@@ -128,6 +128,10 @@ ALLOCSIM_ACCEPTS(cuMemMap)
 ALLOCSIM_ACCEPTS(cuMemUnmap)
 ALLOCSIM_ACCEPTS(cuMemSetAccess)
 
+// Older releases of PyTorch insist on finding these, also when they share nothing.
+ALLOCSIM_EXPORT int cuMemExportToShareableHandle() { stop_at_uncovered(__func__); }
+ALLOCSIM_EXPORT int cuMemImportFromShareableHandle() { stop_at_uncovered(__func__); }
+
 int cuDeviceGetDefaultMemPool(Handle* pool, int device) {
   *pool = kDefaultMemPool;
   return check(device);

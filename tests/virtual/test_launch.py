@@ -70,7 +70,7 @@ def test_spawned_ranks(play):
     program = """
         import torch
         def main(rank):
-            torch.distributed.init_process_group("nccl", "tcp://localhost:1", rank=rank, world_size=2)
+            torch.distributed.init_process_group("nccl", "tcp://localhost:1", None, 2, rank)
             print(rank, torch.ones(3, device=rank).sum().item(), torch.cuda.max_memory_reserved())
         if __name__ == "__main__":
             torch.multiprocessing.spawn(main, nprocs=torch.cuda.device_count())

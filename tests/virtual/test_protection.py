@@ -1,12 +1,10 @@
 """A run leaves the user's files and services as they were. None of this needs torch."""
 
-import http.server
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -142,27 +140,9 @@ def test_a_signal_reaches_the_command_and_nothing_is_left(folder, tmp_path):
     assert not straggler.exists() or not straggler.read_bytes()
 
 
-@pytest.fixture
-def server():
-    seen = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            seen.append(self.command)
-            self.send_response(200)
-            self.end_headers()
-
-        do_POST = do_GET  # noqa: N815
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
-        threading.Thread(target=listening.serve_forever).start()
-        yield f"http://127.0.0.1:{listening.server_port}", seen
-        listening.shutdown()
-
-
 @pytest.mark.parametrize("online", [False, True])
-def test_downloads_pass_and_uploads_do_not(guarded, server, online):
-    address, seen = server
+def test_downloads_pass_and_uploads_do_not(guarded, serve, online):
+    address, seen = serve(200, {})
     program = f"""
 import contextlib, os, urllib.request
 open_url = urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open

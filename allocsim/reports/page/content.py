@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from allocsim.estimating import Estimate
+from allocsim.estimating.parts import PARTS
 from allocsim.explaining import Account, Explanation, Line
 from allocsim.explaining.inspection import inspect
 from allocsim.ledger import MEANINGS, Ledger
 from allocsim.replaying import DeviceResult, Result
-from allocsim.reports import explain, replay, tune
+from allocsim.reports import estimate, explain, replay, tune
 from allocsim.tuning import Tuning
 
 _MOST_OTHERS = 200
@@ -40,7 +42,12 @@ class Content:
     assumptions: Sequence[str] = ()
 
 
-def content_of(subject: Result | Tuning | Explanation) -> Content:
+Subject = Result | Tuning | Explanation | Estimate
+
+
+def content_of(subject: Subject) -> Content:
+    if isinstance(subject, Estimate):
+        return _of_estimate(subject)
     if isinstance(subject, Result):
         return _of_replay(subject)
     return _of_tuning(subject) if isinstance(subject, Tuning) else _of_explanation(subject)
@@ -82,6 +89,21 @@ def _of_replay(result: Result) -> Content:
         result=result,
         lists=[*explain.details(inspect(result.trace, device, position)), ("Other GPUs", others)],
         assumptions=device.assumptions,
+    )
+
+
+def _of_estimate(found: Estimate) -> Content:
+    parts = [Line("+", name, size, PARTS[name]) for name, size in found.parts.items() if size]
+    by_part = Account("By part", (*parts, Line("=", "reserved", found.device.peak.reserved)))
+    return Content(
+        "estimate",
+        estimate.verdict(found),
+        not found.fits,
+        lead=[estimate.circumstances(found)],
+        next_steps=list(map(estimate.outcome, found.alternatives)),
+        accounts=[by_part, *_accounts(found.device)],
+        result=found.result,
+        assumptions=found.device.assumptions,
     )
 
 

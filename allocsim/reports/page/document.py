@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 import jinja2
 
-from allocsim.explaining import Account, Explanation, Line
-from allocsim.replaying import Result
-from allocsim.reports.page.content import content_of
+from allocsim.explaining import Account, Line
+from allocsim.reports.page.content import Subject, content_of
 from allocsim.reports.page.drawings import drawings
 from allocsim.sizes import GiB, MiB, format_size
 from allocsim.text import printable
-from allocsim.tuning import Tuning
 
 
 class _Bar(NamedTuple):
@@ -53,7 +51,7 @@ def _packed_charts() -> str:
     return _packed((files("plotly") / "package_data" / "plotly.min.js").read_bytes())
 
 
-def render(subject: Result | Tuning | Explanation) -> str:
+def render(subject: Subject) -> str:
     content, own = content_of(subject), files(__package__)
     data = drawings(content.result.worst, content.result.trace) if content.result else None
     environment = jinja2.Environment(

@@ -1,0 +1,62 @@
+"""The nearest changes that might make a job fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from allocsim.estimating.trial import Trial
+from allocsim.gpus import Gpu, known_gpus
+from allocsim.jobs.spec import Job
+
+_USABLE_SHARE = 0.88  # Of the room, as the allocator wastes some.
+_MOST_GPUS = 1024
+
+
+class Proposal(NamedTuple):
+    options: str
+    """What to add to the command."""
+    job: Job
+    gpu: Gpu
+
+
+def proposals(whole: Trial, parts: dict[str, int], gpu: Gpu, room: int) -> Iterator[Proposal]:
+    """``whole`` is the run without a limit."""
+    job, usable = whole.job, room * _USABLE_SHARE
+    needed = whole.result.worst.trace.peak_requested
+    state = parts["weights"] + parts["optimizer_state"] + parts["communication"]
+    if job.attention and not (job.checkpointing or job.generate) and state < room:
+        yield Proposal("--checkpointing", replace(job, checkpointing=True), gpu)
+    if job.batch > 1 and state < room:
+        share = (usable - state) / max(needed - state, 1)
+        batch = min(max(int(job.batch * share), 1), job.batch - 1)
+        yield Proposal(f"--batch {batch}", replace(job, batch=batch), gpu)
+    if needed < room and "expandable_segments" not in job.conf:
+        conf = ",".join(filter(None, (job.conf, "expandable_segments:True")))
+        yield Proposal(f"--conf {conf}", replace(job, conf=conf), gpu)
+    if not (job.generate or job.quantize or job.optimizer in ("adamw8bit", "adafactor")):
+        yield from _more_shards(whole, parts, gpu, usable)
+    context = room - (gpu.room or 0)
+    larger = [card for card in known_gpus() if (card.room or 0) > (gpu.room or 0)]
+    roomy = [card for card in larger if ((card.room or 0) + context) * _USABLE_SHARE > needed]
+    if card := min(roomy, key=_room, default=max(larger, key=_room, default=None)):
+        yield Proposal(f"--gpu {card.name.lower().replace(' ', '-')}", job, card)
+
+
+def _room(card: Gpu) -> int:
+    return card.room or 0
+
+
+def _more_shards(
+    whole: Trial, parts: dict[str, int], gpu: Gpu, usable: float
+) -> Iterator[Proposal]:
+    job = whole.job
+    shards = job.gpus if job.shard in ("zero2", "zero3") else 1
+    # The gradients may not all be there at the peak. They come to half of Adam's state.
+    gradients = max(parts["gradients"], parts["optimizer_state"] // 2)
+    divisible = (parts["weights"] + parts["optimizer_state"] + gradients) * shards
+    rest = parts["activations"] + parts["temporaries"] * bool(parts["activations"])
+    gpus = max(job.gpus * (2 if job.shard == "zero3" else 1), 2)
+    while divisible / gpus + rest > usable and gpus <= _MOST_GPUS:
+        gpus *= 2
+    if gpus <= _MOST_GPUS:
+        yield Proposal(f"--shard zero3 --gpus {gpus}", replace(job, shard="zero3", gpus=gpus), gpu)

@@ -1,0 +1,97 @@
+"""Putting an estimate together."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from allocsim.errors import InputError
+from allocsim.estimating.alternatives import proposals
+from allocsim.estimating.checks import checked, choice
+from allocsim.estimating.parts import parts_of
+from allocsim.estimating.result import Alternative, Estimate, Largest
+from allocsim.estimating.search import largest
+from allocsim.estimating.trial import Trial, try_job, without_limit
+from allocsim.gpus import Gpu, GpuOrName, find_gpu
+from allocsim.jobs.spec import Job
+
+_MOST_TRIED = 1 << 20
+
+
+def estimate(
+    model: str | os.PathLike[str],
+    *,
+    gpu: GpuOrName,
+    maximize: str | None = None,
+    alternatives: bool = True,
+    output: str | os.PathLike[str] | None = None,
+    python: str = sys.executable,
+    progress: Callable[[str], None] = lambda _: None,
+    **options: Any,
+) -> Estimate:
+    """Build a model, run real steps of it on the virtual GPU, and report the peak.
+
+    Args:
+        model: A Hugging Face id, a folder, a ``config.json`` or a torchvision model's name.
+        gpu: A card's name, a profile or a profile's path.
+        maximize: ``"batch"`` or ``"seq"``, to find the largest that fits.
+        alternatives: If it doesn't fit, try the nearest changes.
+        output: Where to save the trace. It is the whole job's, also if that doesn't fit.
+        python: The Python that has torch and transformers.
+        progress: Called with a few words before each run.
+        options: The other fields of ``Job``.
+    """
+    card, job = find_gpu(gpu), checked(Job(os.fspath(model), **options))
+    name, path = choice("max", maximize, ("batch", "seq")), Path(output) if output else None
+    if name == "seq" and job.shortest:
+        raise InputError("--max seq looks for one length, so --seq can't be a range")
+
+    def attempt(what: str, job: Job, card: Gpu = card, path: Path | None = None) -> Trial:
+        progress(what)
+        return try_job(job, card, python, path)
+
+    trial, found = attempt("the job", job, path=None if name else path), None
+    if name:
+        trial, found = _maximized(trial, name, attempt)
+        trial = attempt("again, for the trace", trial.job, path=path) if path else trial
+    if trial.fits:
+        return Estimate(trial, trial, parts_of(trial), largest=found)
+
+    whole = attempt("without a limit", trial.job, without_limit(card), path)
+    parts = parts_of(whole)
+
+    def tried() -> Iterator[Alternative]:
+        for words, other, its_card in proposals(
+            whole, parts, card, trial.result.worst.capacity or 0
+        ):
+            try:
+                result = attempt(words, other, its_card).result
+            except InputError:
+                continue  # The model lacks it.
+            yield Alternative(
+                words, result.fits, result.worst.peak.reserved if result.fits else None
+            )
+
+    return Estimate(trial, whole, parts, tuple(tried()) if alternatives else ())
+
+
+def _maximized(
+    first: Trial, name: str, attempt: Callable[[str, Job], Trial]
+) -> tuple[Trial, Largest]:
+    job = first.job
+    if name == "seq" and job.seq is None:
+        raise InputError(f"{job.model} takes images, so it has no length")
+    limit = (
+        first.longest_input - (job.generate or 0) if name == "seq" and first.longest_input else None
+    )
+    start = getattr(job, name)
+    most = max(limit or _MOST_TRIED, start)
+
+    def attempt_at(value: int) -> Trial:
+        changed = replace(job, seq=value) if name == "seq" else replace(job, batch=value)
+        return attempt(f"{name} {value:,}", changed)
+
+    trial, value = largest(attempt_at, first, start, most)
+    return trial, Largest(name, value, value == most)

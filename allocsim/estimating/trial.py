@@ -1,0 +1,72 @@
+"""One run of a job on the virtual GPU."""
+
+import json
+import signal
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from allocsim import virtual
+from allocsim.errors import InputError
+from allocsim.gpus import Figure, Gpu
+from allocsim.jobs.spec import Job
+from allocsim.replaying import Result
+
+# The working folder is dropped from the path, as it may hold anything.
+_START = "import sys; del sys.path[0]; from _allocsim.jobs.main import main; main(sys.argv[1])"
+_ENOUGH_FOR_ANYTHING = 8 << 40
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    """With all defaults filled in."""
+    result: Result
+    architecture: str
+    parameters: int
+    longest_input: int | None
+    marks: tuple[tuple[str, int], ...]
+    """Each phase, with the number of allocations and frees before it."""
+
+    @property
+    def fits(self) -> bool:
+        return self.result.fits
+
+
+def without_limit(gpu: Gpu) -> Gpu:
+    card = {**gpu.figures["card"], "cuda_total": Figure(_ENOUGH_FOR_ANYTHING, "inferred")}
+    return replace(gpu, name=f"{gpu.name} without a limit", figures={**gpu.figures, "card": card})
+
+
+def try_job(job: Job, gpu: Gpu, python: str, output: Path | None = None) -> Trial:
+    with TemporaryDirectory(prefix="allocsim-job-") as folder:
+        file, log = Path(folder, "job.json"), Path(folder, "log")
+        file.write_text(json.dumps(asdict(job)), "utf-8")
+        with log.open("wb") as printed:
+            done = virtual.run(
+                [python, "-c", _START, str(file)],
+                gpu=gpu,
+                gpus=job.gpus,
+                steps=0,
+                output=output,
+                conf=job.conf,
+                unprotected=True,  # It is our own script, which saves nothing.
+                stdout=printed.fileno(),
+                stderr=printed.fileno(),
+            )
+        found = json.loads(file.read_text("utf-8"))
+        last_words = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+    if done.status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if problem := done.problem or found.get("error"):
+        raise InputError(problem)
+    if done.result is None or done.fits is None:
+        raise InputError(f"the job can't run: {found.get('failure') or last_words or done.status}")
+    return Trial(
+        Job(**found["job"]),
+        done.result,
+        found["architecture"],
+        found["parameters"],
+        found["longest_input"],
+        tuple(map(tuple, found["marks"])),
+    )

@@ -1,0 +1,125 @@
+"""An estimate: the verdict, the peak by part, and the ledger."""
+
+from collections.abc import Iterator
+
+from allocsim.estimating import Alternative, Estimate, RoughEstimate
+from allocsim.estimating.formula import CAVEAT
+from allocsim.estimating.parts import PARTS
+from allocsim.reports import replay
+from allocsim.reports.layout import bullets, paragraph, table
+from allocsim.reports.ledger import ledger_table
+from allocsim.sizes import MiB, format_size
+from allocsim.text import count_of
+
+_OPTIMIZERS = {
+    "sgd": "SGD",
+    "momentum": "SGD with momentum",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "adafactor": "Adafactor",
+    "adamw8bit": "8-bit AdamW",
+}
+_SHARDINGS = {"ddp": "DDP", "zero2": "ZeRO-2 (FSDP)", "zero3": "ZeRO-3 (FSDP)"}
+
+
+def report(estimate: Estimate) -> Iterator[str]:
+    device, gpu = estimate.device, estimate.result.gpu
+    yield from paragraph(verdict(estimate))
+    yield from paragraph(circumstances(estimate))
+    yield ""
+    yield from table(part_rows(estimate), "<<><")
+    yield ""
+    yield from ledger_table({"at peak": device.ledger}, gpu.context if gpu else None, torch=True)
+    yield from bullets("Changes that were tried:", map(outcome, estimate.alternatives))
+    yield from bullets("Not exact:", device.assumptions)
+
+
+def verdict(estimate: Estimate) -> str:
+    device, largest = estimate.device, estimate.largest
+    assert device.machine.gpu is not None
+    if not estimate.fits:
+        tensors, room = format_size(device.trace.peak_requested), format_size(device.capacity or 0)
+        return (
+            f"The job does not fit the {device.machine.gpu.name}, which has room for {room}. Its "
+            f"tensors need {tensors}, and it would reserve {format_size(device.peak.reserved)}."
+        )
+    fit = replay.verdict(estimate.result, estimate.result.worst)
+    fit = fit.replace("The job", "Each rank", estimate.job.gpus > 1)
+    if largest is None:
+        return fit
+    name = "length" if largest.name == "seq" else largest.name
+    edge = (
+        "the most that the model takes"
+        if largest.is_models_limit
+        else f"and {largest.value + 1:,} does not fit"
+    )
+    return f"The largest {name} is {largest.value:,}, {edge}. {fit}"
+
+
+def circumstances(estimate: Estimate) -> str:
+    job, whole = estimate.job, estimate.whole
+    lengths = f"{job.shortest:,} to " if job.shortest else ""
+    facts = [
+        f"generating {job.generate:,} tokens" if job.generate else "training",
+        f"batch {job.batch:,}",
+        f"{lengths}{job.seq:,} tokens" if job.seq else f"{job.image_size} pixels a side",
+        f"{job.precision} weights" + f" packed to {job.quantize}" * bool(job.quantize),
+        f"mixed {job.mixed}" if job.mixed else "no mixed precision",
+        job.attention and f"{job.attention} attention",
+        job.lora and f"LoRA of rank {job.lora} on {job.lora_targets or 'all linear layers'}",
+        job.optimizer and "fused " * bool(job.fused) + _OPTIMIZERS[job.optimizer],
+        not job.generate and "no " * (not job.checkpointing) + "checkpointing",
+        job.accumulate > 1 and f"{job.accumulate:,} batches a step",
+        job.shard and f"{_SHARDINGS[job.shard]} on {count_of(job.gpus, 'GPU')}",
+        whole.result.model.describe(),
+    ]
+    listed = ", ".join(fact for fact in facts if isinstance(fact, str))
+    return f"{whole.architecture}, {whole.parameters:,} parameters: {listed}."
+
+
+def part_rows(estimate: Estimate) -> list[tuple[str, ...]]:
+    parts = {name: size for name, size in estimate.parts.items() if size}
+    return [
+        ("", "MiB", "", "when the tensors peak"),
+        *_added(parts, PARTS),
+        ("=", "reserved", _mebibytes(sum(parts.values())), ""),
+    ]
+
+
+def outcome(alternative: Alternative) -> str:
+    if alternative.reserved is None:
+        return f"{alternative.options}: still does not fit"
+    return f"{alternative.options}: fits, with {format_size(alternative.reserved)} reserved"
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / MiB:,.1f}"
+
+
+def _added(parts: dict[str, int], meanings: dict[str, str]) -> Iterator[tuple[str, ...]]:
+    for index, (name, size) in enumerate(parts.items()):
+        yield "+" * bool(index), name, _mebibytes(size), meanings.get(name, "")
+
+
+def rough_report(rough: RoughEstimate) -> Iterator[str]:
+    gpu = rough.gpu
+    context = gpu.context if gpu else None
+    total = rough.total + (context.expected if context else 0)
+    words = (
+        f"Roughly {format_size(total)} or more, for {rough.parameters:,} parameters in "
+        f"{rough.precision} with {_OPTIMIZERS[rough.optimizer]}, at batch {rough.batch:,}."
+    )
+    if gpu and rough.is_surely_too_big:
+        words += f" Its weights, gradients and state alone are more than the {gpu.name} has."
+    meanings = {
+        "temporaries": "of the optimizer's step",
+        "activations": "a rule of thumb: a tenth of the weights a sample",
+    }
+    rows = [("", "MiB", "", ""), *_added(rough.parts, meanings)]
+    if gpu and context:
+        bounds = f"on the {gpu.name}: {context.low // MiB:,} to {context.high // MiB:,}"
+        rows.append(("+", "context", f"~{_mebibytes(context.expected)}", bounds))
+    rows.append(
+        ("=", "roughly", f"~{_mebibytes(total)}", "" if context else "--gpu adds the context")
+    )
+    yield from (*paragraph(words), "", *table(rows, "<<><"), "", *paragraph(CAVEAT))

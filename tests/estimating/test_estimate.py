@@ -1,0 +1,159 @@
+import json
+import textwrap
+
+import pytest
+
+import allocsim
+from allocsim.reports.estimate import report
+from tests.support.cards import card_with
+from tests.support.programs import MiB
+from tests.support.torch_python import PYTHON, needs_torch
+
+pytestmark = needs_torch
+
+SIZES = {
+    "vocab_size": 5000,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 2048,
+}
+
+
+@pytest.fixture
+def model(tmp_path):
+    def save(kind="llama", **more):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **SIZES, **more}))
+        return tmp_path
+
+    return save
+
+
+def estimate(model, gpu="a100-40gb", **options):
+    return allocsim.estimate(model, gpu=gpu, python=PYTHON, **options)
+
+
+LANGUAGE = """
+    import sys, torch, transformers
+    config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+    model = transformers.{}.from_config(config).cuda().train()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    def loss_of_a_batch():
+        tokens = torch.randint(5000, (4, 256)).cuda()
+        return model(input_ids=tokens, labels=tokens).loss
+"""
+VISION = """
+    import torch, torchvision
+    model = torchvision.models.resnet18().cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    def loss_of_a_batch():
+        images, labels = torch.randn(4, 3, 224, 224).cuda(), torch.randint(1000, (4,)).cuda()
+        return torch.nn.functional.cross_entropy(model(images), labels)
+"""
+LOOP = """
+    while True:
+        loss = loss_of_a_batch()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert", "mixtral", "resnet18"])
+def test_it_equals_an_ordinary_script_and_its_parts_add_up(model, kind):
+    if kind == "resnet18":
+        script, found = VISION, estimate(kind, batch=4)
+    else:
+        script = LANGUAGE.format(
+            "AutoModelForMaskedLM" if kind == "bert" else "AutoModelForCausalLM"
+        )
+        found = estimate(model(kind), batch=4, seq=256)
+    command = [PYTHON, "-c", textwrap.dedent(script + LOOP), str(model(kind))]
+    assert found.device.peak == allocsim.run(command, gpu="a100-40gb").result.worst.peak
+
+    parts, weights = found.parts, 4 * found.whole.parameters
+    assert sum(parts.values()) == found.device.peak.reserved
+    assert parts["weights"] == pytest.approx(weights, rel=0.01)
+    assert parts["optimizer_state"] == pytest.approx(2 * weights, rel=0.01)
+    assert parts["gradients"] <= weights
+    assert parts["gradients"] + parts["activations"] > 0
+    assert parts["communication"] == parts["kv_cache"] == 0
+
+
+def test_memory_rises_with_length_and_falls_with_checkpointing_and_zero3(model):
+    job = {"gpus": 8, "shard": "zero2", "lora": 16, "seq": 1024, "precision": "bf16"}
+    changes = (
+        {"seq": 2048},
+        {},
+        {"checkpointing": True},
+        {"checkpointing": True, "shard": "zero3"},
+    )
+    found = [estimate(model(num_hidden_layers=8), **(job | change)) for change in changes]
+    peaks = [each.device.peak.allocated for each in found]
+    assert peaks == sorted(set(peaks), reverse=True)
+    assert found[1].parts["communication"] >= 2 * found[1].whole.parameters
+
+
+def test_generating_fills_the_cache_of_keys_and_values(model):
+    found = estimate(model(), generate=1000, seq=16, batch=8, precision="fp16")
+    assert found.parts["kv_cache"] == pytest.approx(3 * 2 * 8 * 1015 * 512 * 2, rel=0.2)
+    assert found.parts["gradients"] == found.parts["optimizer_state"] == 0
+
+
+def test_qlora_with_an_eight_bit_optimizer_and_changing_lengths(model):
+    found = estimate(model(), quantize="4bit", lora=64, optimizer="adamw8bit", shortest=8, seq=64)
+    tables, adapters = 2 * 5000 * 512, 3 * 64 * (4 * 1024 + 3 * 2560)
+    packed = (found.whole.parameters - tables) / 2
+    assert found.parts["weights"] == pytest.approx(4 * (tables + adapters) + packed, rel=0.02)
+    assert found.parts["optimizer_state"] == pytest.approx(2 * adapters, rel=0.05)
+
+
+def test_the_largest_batch_fits_and_the_next_does_not():
+    card = card_with(cuda_total=600 * MiB)
+    found = estimate("resnet18", card, maximize="batch", batch=4)
+    assert (found.fits, found.job.batch) == (True, found.largest.value)
+    assert not estimate("resnet18", card, batch=found.job.batch + 1, alternatives=False).fits
+
+
+def test_a_job_that_does_not_fit_gets_changes_that_were_tried(model, tmp_path):
+    card = card_with(cuda_total=1200 * MiB)
+    found = estimate(model(), card, batch=8, output=tmp_path / "trace")
+    tried = {each.options.split()[0]: each.fits for each in found.alternatives}
+    assert (found.fits, tried["--batch"], tried["--gpu"]) == (False, True, True)
+    assert "--checkpointing" in tried
+    assert allocsim.replay(tmp_path / "trace").worst.peak == found.device.peak
+    assert "does not fit the T4" in next(report(found))
+    assert "optimizer_state" in found.to_html()
+
+
+@pytest.mark.parametrize(
+    ("more", "options", "message"),
+    [
+        (
+            {"model_type": "theirs", "auto_map": {"AutoConfig": "x.Y"}},
+            {},
+            "remote code is never run",
+        ),
+        ({"model_type": "bert"}, {"seq": 4096}, "at most 2,048 tokens"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "already quantized"),
+    ],
+)
+def test_models_that_cannot_be_run(model, more, options, message):
+    with pytest.raises(allocsim.InputError, match=message):
+        estimate(model(**more), **options)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("GatedRepo", "is gated"), ("RepoNotFound", "no public model"), (None, "the network")],
+)
+def test_models_that_cannot_be_fetched(serve, monkeypatch, tmp_path, code, message):
+    monkeypatch.setenv("HF_ENDPOINT", serve(401, {"X-Error-Code": code})[0])
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0" if code else "1")
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    with pytest.raises(allocsim.InputError, match=message):
+        estimate("someone/something")
