@@ -76,3 +76,24 @@ def test_a_small_model_against_memtracker(play, report, torch_python):
     report(
         "Steps, as fast as MemTracker's", peer / ours, "10 or more", f"{ours:.2f} s, {peer:.2f} s"
     )
+
+
+@pytest.mark.parametrize("job", T4)
+def test_estimate_and_its_peers(report, torch_python, tmp_path, job):
+    model, batch, *tokens = job.split()
+    if tokens:
+        (model := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    options = {"batch": int(batch), "seq": int(tokens[0]) if tokens else None, "fused": False}
+    ours = allocsim.estimate(model, gpu="t4", mixed="bf16", python=torch_python, **options)
+    with virtual_card(allocsim.find_gpu("t4"), preloaded=True) as card:
+        command = [torch_python, SCRIPTS / "peers.py", *job.split()]
+        answers = json.loads(subprocess.check_output(command, env=os.environ | card))
+    answers["the formula"] = allocsim.rough_estimate(ours.whole.parameters, batch=int(batch)).total
+    answers["estimate"] = ours.device.peak.allocated
+    allocated, reserved = T4[job]
+    for name, found in answers.items():
+        report(
+            f"{job}, % off allocated, {name}", 100 * (found / allocated - 1), "none", f"{found:,} B"
+        )
+    found = ours.device.peak.reserved
+    report(f"{job}, % off reserved, estimate", 100 * (found / reserved - 1), "none", f"{found:,} B")

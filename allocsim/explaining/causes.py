@@ -84,7 +84,7 @@ def diagnose(message: Message, gpu: Gpu | None = None) -> Finding:
     if reason.cause == "fragmentation" and message.in_private_pools:
         steps = (
             f"{format_size(message.in_private_pools)} is in private pools, as of CUDA graphs, "
-            "whose idle memory serves nothing else. Capture fewer graphs, or let them share a pool.",
+            "whose idle memory serves nothing else. Capture fewer graphs, or share a pool.",
             *steps,
         )
     return Finding(

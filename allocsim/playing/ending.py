@@ -7,11 +7,24 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .journal import tell
 
 before_the_end: list[Callable[[], None]] = []
+
+
+def note_failures(processes: Any) -> None:
+    """A parent may not look at how its workers ended, and go on to succeed."""
+    bootstrap = processes.BaseProcess._bootstrap
+
+    def bootstrap_and_tell(*args: Any, **kwargs: Any) -> Any:
+        status = bootstrap(*args, **kwargs)
+        if status and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            tell("failed", True)
+        return status
+
+    processes.BaseProcess._bootstrap = bootstrap_and_tell
 
 
 def give_up(reason: str) -> NoReturn:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from functools import partial
 from typing import Any
 
 from ..capture.process import recording_process
 from . import native
 from .ending import before_the_end, give_up
-from .journal import OWN_FILES, current_line, orders
+from .journal import OWN_FILES, current_line, orders, tell
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
 
@@ -38,6 +39,8 @@ def attach(torch: Any) -> None:
     play_alone(orders().gpus)
     if orders().tracks_values:
         track_values()
+        # Made-up probabilities would fail its checks.
+        torch.distributions.Distribution.set_default_validate_args(False)
     session = recording_process(partial(_amend, Steps(orders().steps))).session
     session.attach(torch)
     before_the_end.append(session.save_at_the_end)
@@ -46,6 +49,8 @@ def attach(torch: Any) -> None:
 def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
     from .values.reads import invented_reads
 
+    if hasattr(sys, "last_value"):  # An exception is ending the program.
+        tell("failed", True)
     workspaces = set(itertools.takewhile(bool, map(native.workspace, itertools.count())))
     events = list(itertools.chain(*snapshot["device_traces"]))
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]

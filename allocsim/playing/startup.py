@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 _ON_IMPORT = {
     "torch": "process.attach",
     "torch._dynamo": "values.operators.hide_from_dynamo",
+    "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
+    "torchvision": "values.operators.watch_torchvision",
+    "multiprocessing.process": "ending.note_failures",
     "http.client": "uploads.guard_http_client",
     "httpx": "uploads.guard_httpx",
     "httpx2": "uploads.guard_httpx",

@@ -8,8 +8,11 @@ from allocsim.text import count_of, printable
 from allocsim.trace import DeviceTrace, Op, Played
 
 _INVENTED = {
-    "chosen": "Tokens, experts or other picks were spread evenly, and read at",
-    "guessed": "Values were made up, as if each unknown number were 1, and read at",
+    "chosen": "Tokens, experts or other picks were spread evenly, and read at {}.",
+    "guessed": "Values were made up, as if each unknown number were 1, and read at {}. If a size "
+    "or a branch depends on one, the real job can need more.",
+    "zero": "An operator read 0 for a count that a kernel would give, at {}. The real job is "
+    "likely to need more.",
 }
 
 
@@ -49,4 +52,4 @@ def doubts_about(played: Played, part: DeviceTrace) -> Iterator[str]:
         yield f"Work on another stream is taken to last {played.lag:,} kernel launches."
     for kind, lines in played.invented.items():
         if lines:
-            yield f"{_INVENTED[kind]} {printable(', '.join(lines))}."
+            yield _INVENTED[kind].format(printable(", ".join(lines)))

@@ -35,6 +35,7 @@ def report(run: Run) -> Iterator[str]:
 
 def _no_verdict(run: Run) -> Iterator[str]:
     how = "was stopped" if run.problem else f"ended with status {run.status}"
+    how = how if run.status else "had a process that failed"
     yield f"No verdict: the command {how}, and not because PyTorch ran out of memory."
     if run.result:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."

@@ -82,6 +82,7 @@ def run(
         words = guard.around(command) if guard else command
         status = run_in_foreground(words, environment, stdout, stderr).status
 
+        diverted = guard.finish() if guard else ()
         told = _read_journal(Path(orders.journal))
         problem = next(iter(told["problem"]), None)
         status = 2 if problem else 0 if told["stopped"] else status
@@ -93,7 +94,8 @@ def run(
             status=status,
             result=results[order[0]] if order else None,
             problem=problem,
-            diverted=guard.changes() if guard else (),
+            diverted=diverted,
+            has_failed=bool(status or told["failed"]),
             blocked=tuple(dict.fromkeys(told["blocked"])),
             traces=_save(order, Path(output)) if output else (),
             processes=len(order),
@@ -134,7 +136,7 @@ def _ranks(gpus: int, command: Sequence[str]) -> Mapping[str, str]:
 
 
 def _read_journal(path: Path) -> dict[str, list[Any]]:
-    told: dict[str, list[Any]] = {"problem": [], "stopped": [], "blocked": []}
+    told: dict[str, list[Any]] = {"problem": [], "failed": [], "stopped": [], "blocked": []}
     for line in path.read_text("utf-8").splitlines() if path.exists() else ():
         kind, value = json.loads(line)
         told[kind].append(value)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from allocsim.errors import InputError
 from allocsim.virtual.card import LIBRARY
+from allocsim.virtual.downloads import keep_downloads
 
 GUARD = LIBRARY.with_name("allocsim-guard")
 
+_CACHES = {".cache", ".locks", ".no_exist", "xet", "CACHEDIR.TAG"}
 _KINDS = {"A": "created", "M": "changed", "D": "removed"}
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -49,7 +51,7 @@ class Guard:
         """Raises InputError where files can't be protected."""
         self._shadow, self._changes = folder / "f", folder / "changes"
         self._passing = ["/proc", "/proc/*", "/sys/*", "*-packages/*__pycache__*"]
-        self._passing += [glob.escape(f"{each}/") + "*" for each in (*own_folders, *_downloads())]
+        self._passing += [glob.escape(f"{each}/") + "*" for each in own_folders]
         if reason := self._fault(folder / "trial"):
             raise InputError(
                 f"your files can't be protected from the command here ({reason}). It would "
@@ -81,35 +83,20 @@ class Guard:
     def around(self, command: Sequence[str]) -> list[str]:
         return [str(GUARD), str(self._shadow), str(self._changes), *self._passing, "--", *command]
 
-    def changes(self) -> tuple[Change, ...]:
-        """Those that a user would care about: all but caches and new temporary files."""
+    def finish(self) -> tuple[Change, ...]:
+        """Keeps the downloads. Gives the other changes, but for new caches and temporary files."""
+        keep_downloads(self._shadow)
         entries = self._changes.read_bytes().split(b"\0")[:-1] if self._changes.exists() else ()
         changes = (Change(_KINDS[chr(entry[0])], os.fsdecode(entry[1:])) for entry in entries)
         scratch = {Path(tempfile.gettempdir()).resolve(), Path("/dev/shm")} - {Path.cwd()}
+
+        def is_beneath_notice(path: Path) -> bool:
+            is_cache = not _CACHES.isdisjoint(path.parts)
+            return is_cache or path.parent in scratch or os.path.lexists(path)
+
         return tuple(
             change
             for change in changes
-            if not {"__pycache__", ".cache"} & set(Path(change.path).parts)
-            and not (change.kind == "created" and Path(change.path).parent in scratch)
+            if change.kind != "created" or not is_beneath_notice(Path(change.path))
+            if "__pycache__" not in change.path and "/.locks/" not in change.path
         )
-
-
-def _downloads() -> list[Path]:
-    """The caches that may fill. One that holds the user's own work is not taken for a cache."""
-    setting = os.environ.get
-    caches = Path(setting("XDG_CACHE_HOME") or "~/.cache")
-    hugging_face = Path(setting("HF_HOME") or caches / "huggingface")
-    folders = (
-        Path(setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or hugging_face / "hub"),
-        Path(setting("HF_XET_CACHE") or hugging_face / "xet"),
-        Path(setting("TORCH_HOME") or caches / "torch", "hub"),
-    )
-    found = []
-    for folder in (each.expanduser().resolve() for each in folders):
-        if not any(place.is_relative_to(folder) for place in (Path.cwd(), Path.home())):
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-            except OSError:
-                continue
-            found.append(folder)
-    return found

@@ -21,6 +21,8 @@ _LARGEST_WORKSPACE_FACTOR = 4
 class Run:
     status: int
     """The command's. A stop after enough steps is 0, and one with a ``problem`` is 2."""
+    has_failed: bool
+    """The command did, or one of its processes that used the GPU."""
     result: Result | None
     """For the process that failed or took most. None if the command failed before any did."""
     problem: str | None
@@ -37,7 +39,7 @@ class Run:
         """None if the command failed for another reason, so that nothing can be said."""
         if self.result is not None and not self.result.fits:
             return False
-        return True if self.status == 0 else None
+        return None if self.has_failed else True
 
     @property
     def played(self) -> Played | None:

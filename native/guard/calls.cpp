@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
@@ -124,7 +125,7 @@ class Diversion {
       case Use::Enter: return enter();
       case Use::Open: return open(flags_);
       case Use::Truncate: return open(O_CREAT | O_WRONLY | O_TRUNC);
-      case Use::Create: return point(form_.name, shadow_.to_create(first(false, true).path));
+      case Use::Create: return create(first(false, true).path);
       case Use::Change: return change();
       case Use::ChangeOpened: return change_opened();
       case Use::Unlink: return remove(flags_);
@@ -172,6 +173,18 @@ class Diversion {
     point(found, shadow_.to_enter(found.path));
   }
 
+  // A copy is ours to write, but a script must get the refusal that the real one would give.
+  void require_writable(const std::string& place) const {
+    if (!shadow_.passes(place) && access(place.c_str(), W_OK) != 0) throw Refusal{errno};
+  }
+
+  void create(const Path& path) {
+    if (type_of(shadow_.to_walk_through(path)) == 0) {
+      require_writable(shadow_.to_walk_through(path.substr(0, path.rfind('/'))));
+    }
+    point(form_.name, shadow_.to_create(path));
+  }
+
   void open(int flags) {
     const bool must_be_new = (flags & O_CREAT) != 0 && (flags & O_EXCL) != 0;
     const bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0;
@@ -179,11 +192,12 @@ class Diversion {
     const std::string place = shadow_.to_walk_through(found.path);
     const std::uint32_t type = type_of(place);
     if (must_be_new || (type == 0 && (flags & O_CREAT) != 0) || (type == S_IFDIR && writes)) {
-      return point(found, shadow_.to_create(found.path));
+      return create(found.path);
     }
     if (type == S_IFDIR) return point(found, shadow_.to_list(found.path));
     if (type == 0 && writes && !shadow_.passes(found.path)) throw Refusal{errno};
     if (type != S_IFREG || !writes) return point(found, place);
+    require_writable(place);
     point(found, shadow_.to_change(found.path, (flags & O_TRUNC) == 0));
   }
 

@@ -36,7 +36,10 @@ bool is_pinned(const char* pointer) {
   return pointer < start + size;
 }
 
-thread_local std::int64_t count_to_read = 0;
+constexpr std::int64_t kNoAnswer = -1;
+
+thread_local std::int64_t count_to_read = kNoAnswer;
+void (*on_unanswered_read)() = nullptr;
 
 }  // namespace
 
@@ -47,6 +50,7 @@ struct PointerAttributes {
 
 // For allocsim/playing. An operator such as nonzero reads its output's length from the device.
 ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_read = count; }
+ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) { on_unanswered_read = handler; }
 
 ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size) {
   if (is_on_device(to) || size == 0) return launch();
@@ -54,7 +58,8 @@ ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size
     std::memmove(to, from, size);
   } else if (size <= kLargestWritten) {
     std::memset(to, 0, size);
-    std::memcpy(to, &count_to_read, std::min(size, sizeof count_to_read));
+    if (count_to_read > 0) std::memcpy(to, &count_to_read, std::min(size, sizeof count_to_read));
+    if (count_to_read == kNoAnswer && on_unanswered_read != nullptr) on_unanswered_read();
   }
   return launch();
 }

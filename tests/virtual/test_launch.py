@@ -138,3 +138,19 @@ def test_refusals(command_line, arguments, message):
 
 def test_a_failure_is_passed_on_with_no_verdict(command_line):
     assert "No verdict" in command_line("run", "--gpu", "t4", "sh", "-c", "exit 7", status=7)
+
+
+@needs_torch
+def test_a_process_for_each_rank_and_one_that_fails_unnoticed(play):
+    program = """
+        import multiprocessing, torch
+        def main(rank):
+            torch.distributed.init_process_group("nccl", rank=rank, world_size=2)
+            torch.distributed.all_gather_object(both := [0, 0], "x" * 99_000)
+            print(rank, len(both[1]), flush=True)
+            raise ValueError
+        for rank in range(2):
+            multiprocessing.get_context("fork").Process(target=main, args=[rank]).start()
+    """
+    done, printed = play(program, gpus=2)
+    assert (printed, done.status, done.fits) == (["0 99000"], 0, None)

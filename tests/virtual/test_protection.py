@@ -1,5 +1,6 @@
 """A run leaves the user's files and services as they were. None of this needs torch."""
 
+import hashlib
 import os
 import shutil
 import signal
@@ -103,19 +104,21 @@ memory.unlink()
     assert (printed, done.diverted) == ("[1, 2]\n9\n", ())
 
 
-def test_downloads_are_kept_and_other_caches_are_not(guarded, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    guarded(
-        "sh", "-c", 'cd "$HF_HOME" && mkdir -p hub/model datasets && touch hub/model/x datasets/x'
-    )
-    assert list((tmp_path / "hf").glob("*/**/x")) == [tmp_path / "hf/hub/model/x"]
-
-
-def test_a_cache_that_holds_the_working_folder_is_no_cache(guarded, folder, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", ".")
-    guarded("touch", "checkpoint")
-    assert list(folder.iterdir()) == []
+def test_only_true_downloads_are_kept(guarded, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    old, new, made_up = (hashlib.sha256(text).hexdigest() for text in (b"old", b"new", b"real"))
+    (model := tmp_path / "hub/models--a--b/blobs").mkdir(parents=True)
+    (model / old).write_text("old")
+    script = f"""
+        cd {model}/.. && mkdir -p snapshots/1 refs && printf 1 >refs/main && touch snapshots/1/saved
+        printf 0 >blobs/{old} && printf new >blobs/{new} && printf 0 >blobs/{made_up}
+        ln -s ../../blobs/{new} snapshots/1/kept && ln -s ../../blobs/{made_up} snapshots/1/lost
+    """
+    done, _ = guarded("sh", "-c", script)
+    files = [path for path in model.parent.rglob("*") if not path.is_dir()]
+    expected = {old: "old", new: "new", "kept": "new", "main": "1"}
+    assert {path.name: path.read_text() for path in files} == expected
+    assert ("changed", str(model / old)) in done.diverted
 
 
 def test_without_protection_it_refuses_unless_told(guarded, folder, monkeypatch):

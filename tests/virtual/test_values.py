@@ -1,3 +1,4 @@
+from allocsim import Op
 from tests.support.torch_python import needs_torch
 
 pytestmark = needs_torch
@@ -6,7 +7,7 @@ pytestmark = needs_torch
 def test_known_values_give_true_shapes_and_results(play):
     done, printed = play("true_values.py")
     assert printed == ["checked 34"]
-    assert done.played.invented == {"chosen": (), "guessed": ()}
+    assert not any(done.played.invented.values())
 
 
 GPT2_STEPS = """
@@ -26,12 +27,17 @@ GPT2_STEPS = """
 
 
 def test_tracking_leaves_a_gpt2_steps_allocations_unchanged(play):
-    tracked, plain = (
-        play(GPT2_STEPS, tracks_values=tracks)[0].result.worst.trace.requests
-        for tracks in (True, False)
-    )
-    assert len(tracked) > 1000
-    assert tracked[["op", "block", "size"]].tolist() == plain[["op", "block", "size"]].tolist()
+    def allocations(tracks):
+        """Each with what is live then. Autocast frees its cache in no fixed order."""
+        trace = play(GPT2_STEPS, tracks_values=tracks)[0].result.worst.trace
+        rows = zip(
+            trace.requests[["op", "size"]].tolist(), trace.live_after_each_request, strict=True
+        )
+        return [(size, live) for (op, size), live in rows if op == Op.ALLOC]
+
+    tracked = allocations(True)
+    assert len(tracked) > 500
+    assert tracked == allocations(False)
 
 
 def test_invented_values_take_the_most_memory_and_are_listed(play):
@@ -47,7 +53,11 @@ def test_invented_values_take_the_most_memory_and_are_listed(play):
     lines = {
         kind: {line.split()[0] for line in found} for kind, found in done.played.invented.items()
     }
-    assert lines == {"chosen": {"program.py:4"}, "guessed": {"program.py:3", "program.py:5"}}
+    assert lines == {
+        "chosen": {"program.py:4"},
+        "guessed": {"program.py:3", "program.py:5"},
+        "zero": set(),
+    }
     assert "program.py:4" in " ".join(done.result.worst.assumptions)
 
 
@@ -60,3 +70,19 @@ def test_a_loop_that_cannot_end_is_stopped(play):
     """)
     assert (done.status, done.fits) == (2, None)
     assert "program.py:3 read an invented value 10,000 times" in done.problem
+
+
+def test_boxes_sparse_gradients_and_probabilities(play):
+    done, printed = play("""\
+        import torch, torchvision
+        x = torch.randn(50, 8, device="cuda") @ torch.randn(8, 4, device="cuda")
+        print(len(torchvision.ops.nms(x, x[:, 0], 0.5)))
+        table = torch.nn.Embedding(900, 4, sparse=True, device="cuda")
+        table(torch.arange(300, device="cuda")).sum().backward()
+        print(table.weight.grad.coalesce()._nnz())
+        print(x.softmax(1)[0].tolist(), len(torch.distributions.Categorical(x).sample().unique()))
+        import ctypes
+        ctypes.CDLL(None).cudaMemcpy(bytes(4), ctypes.c_void_p(x.data_ptr()), 4)
+    """)
+    assert printed == ["50", "300", "[0.25, 0.25, 0.25, 0.25] 4"]
+    assert done.played.invented["zero"] == ("program.py:9",)

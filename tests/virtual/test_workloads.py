@@ -47,7 +47,7 @@ def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
 def test_lora_with_checkpointing(peak_of):
     peak, done, _ = peak_of("lora", gpu="h100")
     assert LLAMA < peak < 150 * MiB
-    assert done.played.invented == {"chosen": (), "guessed": ()}
+    assert not any(done.played.invented.values())
 
 
 def test_greedy_sampled_and_beam_search_reach_full_length(peak_of):

@@ -10,9 +10,8 @@ import torch
 
 Tensor = Any
 
-DISCRETE = {torch.bool, torch.int16, torch.int32, torch.int64}
-# Bytes count as the rest do, as they mostly hold images and packed weights.
-_MOST_DISCRETE, _MOST_OTHERS = 1 << 22, 1 << 16
+DISCRETE = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
+_MOST_DISCRETE_BYTES, _MOST_OTHERS = 32 << 20, 1 << 16
 
 # Unlike untyped_storage(), this adds no reference, by whose number autograd reuses a buffer.
 _address = torch._C._storage_address
@@ -24,6 +23,8 @@ class Standing(IntEnum):
     """Spread evenly, as the experts or tokens that unknown scores would have picked."""
     GUESSED = 2
     """Computed as if every unknown number were 1."""
+    ZERO = 3
+    """Read by C++ code from memory that no tensor stands for."""
 
 
 class Value(NamedTuple):
@@ -47,7 +48,11 @@ def is_small(tensor: Tensor) -> bool:
 
 
 def _most(tensor: Tensor) -> int:
-    return _MOST_DISCRETE if tensor.dtype in DISCRETE else _MOST_OTHERS
+    return (
+        _MOST_DISCRETE_BYTES // int(tensor.element_size())
+        if tensor.dtype in DISCRETE
+        else _MOST_OTHERS
+    )
 
 
 def is_constant(host: Tensor) -> bool:
@@ -67,8 +72,10 @@ def value_of(tensor: Tensor) -> Value | None:
     if content.bytes is None:
         fits = content.constant.dtype == tensor.dtype
         return Value(content.constant.expand(tensor.shape), content.standing) if fits else None
-    if content.bytes.nbytes() != tensor.untyped_storage().nbytes():
-        return None
+    if content.bytes.nbytes() != (size := tensor.untyped_storage().nbytes()):
+        if not 0 < size <= _most(tensor) * tensor.element_size():
+            return None
+        content.bytes.resize_(size)  # As resize_() did on the device, keeping what was there.
     return Value(_view(content.bytes, tensor), content.standing)
 
 

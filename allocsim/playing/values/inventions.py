@@ -21,7 +21,9 @@ _FIRST_CHOICE = (math.sqrt(5) - 1) / 2
 def _spread(call: Call, indices: Tensor) -> Invented:
     """Each row takes the next few, so every expert gets its share, and no text ends early."""
     scores = call["self"]
-    if indices.dtype != torch.int64 or not is_small(indices) or not indices.numel() * scores.dim():
+    if not scores.is_floating_point() or indices.dtype != torch.int64:
+        return None
+    if not is_small(indices) or not indices.numel() * scores.dim():
         return None
     dim = -1 if call.operator.name == "multinomial" else call["dim"]
     choices = scores.numel() if dim is None else scores.shape[dim]
@@ -41,6 +43,12 @@ def _either_is_larger(call: Call, _: Tensor) -> Invented:
     return Value(torch.tensor(True), Standing.GUESSED) if call.unknown == 2 else None
 
 
+def _even_odds(call: Call, output: Tensor) -> Invented:
+    if not is_small(output) or not output.numel() * output.dim():
+        return None
+    return Value(torch.tensor(1 / output.shape[call["dim"]]), Standing.GUESSED)
+
+
 def _nothing_overflowed(call: Call, output: Tensor) -> Invented:
     return Value(torch.zeros(()), Standing.GUESSED) if output is call["found_inf"] else None
 
@@ -48,5 +56,6 @@ def _nothing_overflowed(call: Call, output: Tensor) -> Invented:
 INVENTIONS: dict[str, Callable[[Call, Tensor], Invented]] = {
     **dict.fromkeys(("argmax", "argmin", "max", "min", "multinomial", "sort", "topk"), _spread),
     **dict.fromkeys(("gt", "lt"), _either_is_larger),
+    "_softmax": _even_odds,
     "_amp_foreach_non_finite_check_and_unscale_": _nothing_overflowed,
 }

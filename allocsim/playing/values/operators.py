@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 
+from .. import native
+from ..journal import orders
 from .calls import Operator
 from .collectives import COLLECTIVES, mirror
-from .tracking import track
+from .reads import note_unanswered_read
+from .tracking import coalesce, track
 
 _CUDA = torch._C.DispatchKey.CUDA
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -41,9 +44,15 @@ _libraries: list[Any] = []  # A kernel lasts as long as its library.
 def track_values() -> None:
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     names = {*registered("CUDA"), "aten::copy_"} - {*registered("BackendSelect")} - _UNREACHABLE
-    _watch("aten", sorted(filter(_is_watched, names)))
+    _watch("aten", [*sorted(filter(_is_watched, names)), "aten::_softmax", "aten::_coalesce"])
+    native.on_unanswered_read(note_unanswered_read)
     if torch.distributed.is_available():
         _watch("c10d", [f"c10d::{name}" for name in COLLECTIVES])
+
+
+def watch_torchvision(_: Any) -> None:
+    if orders().tracks_values and hasattr(torch.ops.torchvision, "nms"):
+        _watch("torchvision", ["torchvision::nms"])
 
 
 def _is_watched(name: str) -> bool:
@@ -87,6 +96,8 @@ def _dispatch(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict
         run = partial(op._handle.redispatch_boxed, later_keys, *args, **kwargs)
     if operator.is_collective:
         return mirror(operator.name, dict(zip(operator.names, args), **kwargs), run)
+    if operator.name == "_coalesce" and args[0].is_cuda:
+        return coalesce(args[0], run)
     if backend != _CUDA:
         return run()
     return track(operator, dict(zip(operator.names, args), **kwargs), run)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import torch
 
+from .. import native
 from ..ending import give_up
 from ..journal import current_line, orders
 from .contents import Standing
@@ -29,6 +30,11 @@ def note_read(standing: Standing) -> None:
         _check_progress(line)
 
 
+@native.ReadHandler  # type: ignore[untyped-decorator]
+def note_unanswered_read() -> None:
+    note_read(Standing.ZERO)
+
+
 def _check_progress(line: str) -> None:
     reserved = torch.cuda.max_memory_reserved()
     if line not in _last_rise or reserved > _last_rise[line][1]:
@@ -45,5 +51,5 @@ def _check_progress(line: str) -> None:
 def invented_reads() -> dict[str, list[str]]:
     return {
         kind.name.lower(): [line for line, standing in _standings.items() if standing == kind]
-        for kind in (Standing.CHOSEN, Standing.GUESSED)
+        for kind in (Standing.CHOSEN, Standing.GUESSED, Standing.ZERO)
     }

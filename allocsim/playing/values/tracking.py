@@ -50,6 +50,8 @@ def track(operator: Operator, arguments: dict[str, Any], run: Run) -> Any:
         return _read_scalar(call, run)
     if operator.name in _COUNTING:
         return _count(call, run)
+    if operator.name == "nms":
+        return _keep_every_box(call, run)
     if operator.name == "copy_" and arguments["self"].is_cpu:
         return _read_tensor(call, run)
     result = run()
@@ -60,7 +62,7 @@ def track(operator: Operator, arguments: dict[str, Any], run: Run) -> Any:
 
 
 def _values(call: Call, outputs: list[Tensor]) -> list[Value | None]:
-    if call.unknown and (invent := INVENTIONS.get(call.operator.name)):
+    if call.standing == Standing.GUESSED and (invent := INVENTIONS.get(call.operator.name)):
         invented = [invent(call, output) for output in outputs]
         if any(invented):
             return invented
@@ -82,7 +84,7 @@ def _run_alone(run: Run, count: int = 0) -> Any:
     try:
         return run()
     finally:
-        native.answer_reads_with(0)
+        native.answer_reads_with(native.NO_ANSWER)
         _thread.is_inside = False
 
 
@@ -125,3 +127,16 @@ def _count(call: Call, run: Run) -> Any:
         is_found = found is not None and found[1][index].shape == output.shape
         assign(output, Value(found[1][index], call.standing) if found and is_found else None)
     return result
+
+
+def _keep_every_box(call: Call, run: Run) -> Any:
+    note_read(Standing.GUESSED)
+    kept = _run_alone(run, len(call["dets"]))
+    assign(kept, Value(torch.arange(len(kept)), Standing.GUESSED))
+    return kept
+
+
+def coalesce(tensor: Tensor, run: Run) -> Any:
+    """As if no index of a sparse tensor came twice."""
+    note_read(Standing.GUESSED)
+    return _run_alone(run, min(tensor._nnz(), tensor.shape[: tensor.sparse_dim()].numel()))

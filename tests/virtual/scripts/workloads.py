@@ -154,12 +154,14 @@ def fsdp1():
 
 
 def fsdp2():
+    from torch.distributed import checkpoint
     from torch.distributed.fsdp import fully_shard
 
     join()
     model = mlp()
     for part in (*model, model):
         fully_shard(part)
+    checkpoint.save(model.state_dict(), checkpoint_id="sharded")
     train_mlp(model)
 
 
