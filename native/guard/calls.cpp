@@ -22,8 +22,21 @@ namespace allocsim::guard {
 namespace {
 
 enum class Use : std::uint8_t {
-  Read, Enter, Open, Truncate, Create, Change, ChangeOpened, Unlink, RemoveFolder, Rename, Link,
-  Bind, Connect, WorkingFolder, Unavailable,
+  Read,
+  Enter,
+  Open,
+  Truncate,
+  Create,
+  Change,
+  ChangeOpened,
+  Unlink,
+  RemoveFolder,
+  Rename,
+  Link,
+  Bind,
+  Connect,
+  WorkingFolder,
+  Unavailable,
 };
 
 constexpr int kNone = -1;
@@ -117,7 +130,10 @@ const std::map<long, Form>& forms() {
 class Diversion {
  public:
   Diversion(Tracee& call, Shadow& shadow)
-      : call_(call), shadow_(shadow), form_(forms().at(call.number())), flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
+      : call_(call),
+        shadow_(shadow),
+        form_(forms().at(call.number())),
+        flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
 
   void carry_out() {
     switch (form_.use) {
@@ -142,16 +158,21 @@ class Diversion {
  private:
   std::string text(int index) const { return call_.read_text(call_.argument(index)); }
   bool names_nothing() const { return call_.argument(form_.name) == 0 || text(form_.name).empty(); }
-  bool follows() const { return form_.flags != kNeverFollows && (flags_ & AT_SYMLINK_NOFOLLOW) == 0; }
+  bool follows() const {
+    return form_.flags != kNeverFollows && (flags_ & AT_SYMLINK_NOFOLLOW) == 0;
+  }
 
   Resolved look_up(int name_index, int folder_index, bool follows_link, bool writes) const {
     const std::string name = text(name_index);
     if (name.empty()) throw Refusal{ENOENT};
     const int folder = folder_index == kNone ? AT_FDCWD : call_.flags(folder_index);
-    return resolve(shadow_, {call_.thread(), folder, name, follows_link || (name.back() == '/' && !writes), writes});
+    return resolve(shadow_, {call_.thread(), folder, name,
+                             follows_link || (name.back() == '/' && !writes), writes});
   }
 
-  Resolved first(bool follows_link, bool writes) const { return look_up(form_.name, form_.folder, follows_link, writes); }
+  Resolved first(bool follows_link, bool writes) const {
+    return look_up(form_.name, form_.folder, follows_link, writes);
+  }
   Path second() const { return look_up(form_.second_name, form_.second_folder, false, true).path; }
 
   void point(int index, const std::string& place) {
@@ -188,7 +209,8 @@ class Diversion {
   void open(int flags) {
     const bool must_be_new = (flags & O_CREAT) != 0 && (flags & O_EXCL) != 0;
     const bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0;
-    const Resolved found = first((flags & O_NOFOLLOW) == 0 && !must_be_new, writes || (flags & O_CREAT) != 0);
+    const Resolved found =
+        first((flags & O_NOFOLLOW) == 0 && !must_be_new, writes || (flags & O_CREAT) != 0);
     const std::string place = shadow_.to_walk_through(found.path);
     const std::uint32_t type = type_of(place);
     if (must_be_new || (type == 0 && (flags & O_CREAT) != 0) || (type == S_IFDIR && writes)) {
@@ -213,7 +235,8 @@ class Diversion {
   // A real file can only have been opened for reading.
   void change_opened() {
     const std::string place = place_of(call_.thread(), call_.flags(0));
-    const bool is_real = place[0] == '/' && shadow_.seen_as(place) == place && !shadow_.passes(place);
+    const bool is_real =
+        place[0] == '/' && shadow_.seen_as(place) == place && !shadow_.passes(place);
     if (is_real) call_.answer(0);
   }
 
@@ -287,7 +310,8 @@ bool watch_calls() {
   }
   steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
   const sock_fprog program{static_cast<unsigned short>(steps.size()), steps.data()};
-  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
 }
 
 void divert(Tracee& call, Shadow& shadow) {

@@ -45,7 +45,8 @@ void end_command(int /*number*/) { kill(command, SIGKILL); }
 
 void start(char** words) {
   std::array<int, 2> ready{};
-  if (pipe(ready.data()) != 0 || (command = fork()) < 0) give_up("fork", kCannotGuard);
+  command = pipe(ready.data()) == 0 ? fork() : -1;
+  if (command < 0) give_up("fork", kCannotGuard);
   if (command == 0) {
     close(ready[1]);
     char go = 0;
@@ -53,16 +54,20 @@ void start(char** words) {
     close(ready[0]);
     setenv("ALLOCSIM_GUARD", std::to_string(getppid()).c_str(), 1);
     if (!watch_calls()) give_up("seccomp", kCannotGuard);
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is the user's own command.
     execvp(words[0], words);
     give_up(words[0], kCannotRun);
   }
-  const long options = PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC;
+  const long options = PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL |
+                       PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
+                       PTRACE_O_TRACEEXEC;
   if (ptrace(PTRACE_SEIZE, command, nullptr, options) != 0) give_up("ptrace", kCannotGuard);
 
   struct sigaction passing{};
   passing.sa_sigaction = pass_on;
   passing.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) sigaction(number, &passing, nullptr);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
+    sigaction(number, &passing, nullptr);
   std::signal(SIGALRM, end_command);
   std::signal(SIGXFSZ, SIG_IGN);
   if (write(ready[1], "", 1) != 1) give_up("write", kCannotGuard);

@@ -19,7 +19,8 @@ std::string way_out_of_proc(const Lookup& lookup, const std::string& rest) {
   std::smatch found;
   if (!std::regex_match(rest, found, link)) return "";
   const bool is_standard_stream = found[3].length() == 1 && found[3].compare("2") <= 0;
-  if (!found[4].matched && (!lookup.writes || !lookup.follows_link || is_standard_stream)) return "";
+  if (!found[4].matched && (!lookup.writes || !lookup.follows_link || is_standard_stream))
+    return "";
   const std::string owner = found.str(1).back() == 'f' ? std::to_string(lookup.thread) : found[1];
   const std::string target = target_of("/proc/" + owner + "/" + found.str(2));
   return target[0] == '/' && type_of(target) != 0 ? target + found.str(4) : "";
@@ -31,7 +32,8 @@ class Walk {
     if (lookup.name[0] != '/') {
       const std::string start = place_of(lookup.thread, lookup.folder);
       if (start[0] != '/') throw Refusal{start.empty() ? EBADF : ENOTDIR};
-      if (const auto type = type_of(start); type != S_IFDIR) throw Refusal{type == 0 ? ENOENT : ENOTDIR};
+      if (const auto type = type_of(start); type != S_IFDIR)
+        throw Refusal{type == 0 ? ENOENT : ENOTDIR};
       at_ = shadow.seen_as(start);
       kernel_agrees_ = at_ == start;
     }

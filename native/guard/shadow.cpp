@@ -158,7 +158,8 @@ Shadow::Node& Shadow::settle(const Path& path) {
 }
 
 Shadow::Node& Shadow::settle_child(Node& parent, const Path& parent_path, const std::string& name) {
-  if (const auto known = parent.children.find(name); known != parent.children.end()) return known->second;
+  if (const auto known = parent.children.find(name); known != parent.children.end())
+    return known->second;
   const std::string own = folder_ + parent_path + "/" + name;
   std::string real = joined(parent.real, "/" + name);
   const std::uint32_t type = parent.real.empty() ? 0 : type_of(real);
@@ -175,7 +176,9 @@ void Shadow::list_changes(std::ostream& out, const Node& node, const Path& path)
     const std::uint32_t after = type_of(folder_ + inner);
     if (child.real == inner) {
       list_changes(out, child, inner);
-    } else if (before != after || (after != 0 && (after != S_IFLNK || target_of(inner) != target_of(folder_ + inner)))) {
+    } else if (before != after ||
+               (after != 0 &&
+                (after != S_IFLNK || target_of(inner) != target_of(folder_ + inner)))) {
       const char change = before == 0 ? 'A' : 'M';
       out << (after == 0 ? 'D' : change) << inner << '\0';
     }

@@ -1,8 +1,10 @@
-// The file system as the command sees it: the real one, with the command's own changes laid over it.
-// Those are kept in a folder of the same layout, and nothing outside that folder is ever changed.
+// The file system as the command sees it: the real one, with the command's own changes laid over
+// it. Those are kept in a folder of the same layout, and nothing outside that folder is ever
+// changed.
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <map>
 #include <ostream>
 #include <string>
@@ -11,7 +13,8 @@
 namespace allocsim::guard {
 
 // A call that must fail with this errno.
-struct Refusal {
+struct Refusal : std::exception {
+  explicit Refusal(int number) : error(number) {}
   int error;
 };
 

@@ -16,7 +16,8 @@ namespace {
 
 using Registers = user_regs_struct;
 
-constexpr std::array kArguments = {&Registers::rdi, &Registers::rsi, &Registers::rdx, &Registers::r10, &Registers::r8, &Registers::r9};
+constexpr std::array kArguments = {&Registers::rdi, &Registers::rsi, &Registers::rdx,
+                                   &Registers::r10, &Registers::r8,  &Registers::r9};
 constexpr Word kRedZone = 128;  // A function may keep its data this far below the stack's top.
 constexpr Word kPage = 4096;
 
@@ -36,7 +37,8 @@ std::string Tracee::read(Word address, std::size_t size) const {
   std::string bytes(size, '\0');
   const iovec ours{bytes.data(), size};
   const iovec theirs{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
-  if (process_vm_readv(thread_, &ours, 1, &theirs, 1, 0) != static_cast<ssize_t>(size)) throw Refusal{EFAULT};
+  if (process_vm_readv(thread_, &ours, 1, &theirs, 1, 0) != static_cast<ssize_t>(size))
+    throw Refusal{EFAULT};
   return bytes;
 }
 

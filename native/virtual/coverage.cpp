@@ -60,8 +60,8 @@ bool contains_any(std::string_view text, Words parts) {
 
 // Its names are a library's, and then a capital letter.
 bool is_nvidias(std::string_view name) {
-  const Words libraries = {"cu",    "cuda",   "__cuda",   "cublas",   "cudnn", "cufft",
-                           "curand", "cusolver", "cusparse", "nccl",  "nvjpeg"};
+  const Words libraries = {"cu",     "cuda",     "__cuda",   "cublas", "cudnn", "cufft",
+                           "curand", "cusolver", "cusparse", "nccl",   "nvjpeg"};
   const auto capital = name.find_first_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ");
   return capital != std::string_view::npos &&
          std::find(libraries.begin(), libraries.end(), name.substr(0, capital)) != libraries.end();
@@ -69,10 +69,12 @@ bool is_nvidias(std::string_view name) {
 
 // Null leaves the call as the loader bound it.
 void* replacement_for(const std::string& name) {
-  const bool needs_no_gpu = contains_any(name, {"Version", "GetProperty", "GetErrorString", "GetErrorName", "GetStatus"});
+  const bool needs_no_gpu =
+      contains_any(name, {"Version", "GetProperty", "GetErrorString", "GetErrorName", "GetStatus"});
   if (!is_nvidias(name) || needs_no_gpu || own_symbol(name) != nullptr) return nullptr;
   // cuBLAS has hundreds of routines, and only those with these words give the caller anything.
-  const bool only_computes = starts_with_any(name, {"cublas"}) && !contains_any(name, {"Get", "Create", "Set", "Lt", "Xt"});
+  const bool only_computes = starts_with_any(name, {"cublas"}) &&
+                             !contains_any(name, {"Get", "Create", "Set", "Lt", "Xt"});
   return only_computes ? reinterpret_cast<void*>(&launch) : stopping_stub(name);
 }
 
@@ -80,11 +82,13 @@ void* replacement_for(const std::string& name) {
 class LoadedLibrary {
  public:
   explicit LoadedLibrary(const dl_phdr_info& info) : base_(info.dlpi_addr) {
-    for (const auto* header = info.dlpi_phdr; header != info.dlpi_phdr + info.dlpi_phnum; ++header) {
+    for (const auto* header = info.dlpi_phdr; header != info.dlpi_phdr + info.dlpi_phnum;
+         ++header) {
       if (header->p_type != PT_DYNAMIC) continue;
       const auto* entry = reinterpret_cast<const ElfW(Dyn)*>(base_ + header->p_vaddr);
       for (; entry->d_tag != DT_NULL; ++entry) {
-        if (entry->d_tag < DT_NUM) tags_[static_cast<std::size_t>(entry->d_tag)] = entry->d_un.d_ptr;
+        if (entry->d_tag < DT_NUM)
+          tags_[static_cast<std::size_t>(entry->d_tag)] = entry->d_un.d_ptr;
       }
     }
   }
@@ -103,14 +107,15 @@ class LoadedLibrary {
   void cover(std::size_t relocations, std::size_t size) const {
     const auto page = static_cast<ElfW(Addr)>(getpagesize());
     for (std::size_t index = 0; index < tags_[size] / sizeof(ElfW(Rela)); ++index) {
-      const ElfW(Rela)& relocation = table<ElfW(Rela)>(relocations)[index];
-      const ElfW(Sym)& symbol = table<ElfW(Sym)>(DT_SYMTAB)[ELF64_R_SYM(relocation.r_info)];
+      const ElfW(Rela) & relocation = table<ElfW(Rela)>(relocations)[index];
+      const ElfW(Sym) & symbol = table<ElfW(Sym)>(DT_SYMTAB)[ELF64_R_SYM(relocation.r_info)];
       const char* name = table<char>(DT_STRTAB) + symbol.st_name;
-      if (symbol.st_shndx != SHN_UNDEF || !starts_with_any(name, {"cu", "__cu", "nccl", "nvjpeg"})) continue;
+      if (symbol.st_shndx != SHN_UNDEF || !starts_with_any(name, {"cu", "__cu", "nccl", "nvjpeg"}))
+        continue;
       void* replacement = replacement_for(name);
       const ElfW(Addr) slot = base_ + relocation.r_offset;
-      if (replacement != nullptr &&
-          mprotect(reinterpret_cast<void*>(slot / page * page), page, PROT_READ | PROT_WRITE) == 0) {
+      if (replacement != nullptr && mprotect(reinterpret_cast<void*>(slot / page * page), page,
+                                             PROT_READ | PROT_WRITE) == 0) {
         *reinterpret_cast<void**>(slot) = replacement;
       }
     }
@@ -123,10 +128,13 @@ class LoadedLibrary {
 
 int collect(dl_phdr_info* info, std::size_t /*size*/, void* found) {
   auto& libraries = *static_cast<std::vector<LoadedLibrary>*>(found);
-  if (info->dlpi_name[0] == '\0') return std::exchange(state().loads, info->dlpi_adds) == info->dlpi_adds ? 1 : 0;
+  if (info->dlpi_name[0] == '\0')
+    return std::exchange(state().loads, info->dlpi_adds) == info->dlpi_adds ? 1 : 0;
   const std::string path = info->dlpi_name;
-  const bool is_nvidias_own = starts_with_any(path.substr(path.rfind('/') + 1), {"libcu", "libnv", "libnccl"});
-  if (!is_nvidias_own && state().covered.emplace(path, info->dlpi_addr).second) libraries.emplace_back(*info);
+  const bool is_nvidias_own =
+      starts_with_any(path.substr(path.rfind('/') + 1), {"libcu", "libnv", "libnccl"});
+  if (!is_nvidias_own && state().covered.emplace(path, info->dlpi_addr).second)
+    libraries.emplace_back(*info);
   return 0;
 }
 
@@ -157,7 +165,8 @@ void* stopping_stub(const std::string& name) {
   static constexpr auto kTable = make_stubs(std::make_index_sequence<kStubs + 1>{});
   const std::scoped_lock lock(state().mutex);
   auto& names = state().stub_names;
-  const auto number = static_cast<std::size_t>(std::find(names.begin(), names.end(), name) - names.begin());
+  const auto number =
+      static_cast<std::size_t>(std::find(names.begin(), names.end(), name) - names.begin());
   if (number == names.size() && number < kStubs) names.push_back(name);
   return reinterpret_cast<void*>(kTable[number]);
 }

@@ -15,9 +15,13 @@ ALLOCSIM_EXPORT int cublasCreate_v2(Handle* handle) {
   return answer_handle(handle);
 }
 
-ALLOCSIM_EXPORT int cublasGetVersion_v2(Handle /*handle*/, int* version) { return answer(version, 0); }
+ALLOCSIM_EXPORT int cublasGetVersion_v2(Handle /*handle*/, int* version) {
+  return answer(version, 0);
+}
 ALLOCSIM_EXPORT int cublasGetMathMode(Handle /*handle*/, int* mode) { return answer(mode, 0); }
-ALLOCSIM_EXPORT int cublasGetPointerMode_v2(Handle /*handle*/, int* mode) { return answer(mode, 0); }
+ALLOCSIM_EXPORT int cublasGetPointerMode_v2(Handle /*handle*/, int* mode) {
+  return answer(mode, 0);
+}
 
 ALLOCSIM_ACCEPTS(cublasSetMathMode)
 ALLOCSIM_ACCEPTS(cublasSetPointerMode_v2)
@@ -39,8 +43,10 @@ ALLOCSIM_ACCEPTS(cublasLtMatrixLayoutSetAttribute)
 ALLOCSIM_ACCEPTS(cublasLtMatrixLayoutDestroy)
 ALLOCSIM_LAUNCHES(cublasLtMatmul)
 
-ALLOCSIM_EXPORT int cublasLtMatmulAlgoGetHeuristic(Handle /*handle*/, Handle /*product*/, Handle /*a*/, Handle /*b*/, Handle /*c*/,
-    Handle /*d*/, Handle /*preference*/, int /*wanted*/, void* results, int* count) {
+ALLOCSIM_EXPORT int cublasLtMatmulAlgoGetHeuristic(Handle /*handle*/, Handle /*product*/,
+                                                   Handle /*a*/, Handle /*b*/, Handle /*c*/,
+                                                   Handle /*d*/, Handle /*preference*/,
+                                                   int /*wanted*/, void* results, int* count) {
   std::memset(results, 0, kHeuristicResultSize);
   return answer(count, 1);
 }

@@ -10,13 +10,16 @@ namespace allocsim::virtual_gpu {
 ALLOCSIM_EXPORT std::size_t cudnnGetVersion() {
   static const std::size_t version = [] {
     void* library = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);
-    auto* real = reinterpret_cast<std::size_t (*)()>(library != nullptr ? dlsym(library, "cudnnGetVersion") : nullptr);
+    auto* real = reinterpret_cast<std::size_t (*)()>(
+        library != nullptr ? dlsym(library, "cudnnGetVersion") : nullptr);
     return real == nullptr || real == &cudnnGetVersion ? 0 : real();
   }();
   return version;
 }
 
-ALLOCSIM_EXPORT void cudnnGetLastErrorString(char* text, std::size_t capacity) { answer_text(text, capacity, ""); }
+ALLOCSIM_EXPORT void cudnnGetLastErrorString(char* text, std::size_t capacity) {
+  answer_text(text, capacity, "");
+}
 ALLOCSIM_EXPORT int cudnnGetStream(Handle /*handle*/, Handle* stream) { return answer(stream, 0); }
 
 ALLOCSIM_CREATES(cudnnCreate)
@@ -47,7 +50,8 @@ ALLOCSIM_EXPORT int cudnnGetBatchNormalizationBackwardExWorkspaceSize(
 }
 
 ALLOCSIM_EXPORT int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
-    Handle /*handle*/, int /*mode*/, int /*fused*/, Handle /*activation*/, Handle /*x*/, Bytes* size) {
+    Handle /*handle*/, int /*mode*/, int /*fused*/, Handle /*activation*/, Handle /*x*/,
+    Bytes* size) {
   return answer(size, 0);
 }
 

@@ -35,7 +35,7 @@ constexpr int kDescriptorType = 15;
 // back on, which needs none.
 constexpr std::int64_t kEngines = 2;
 
-using Numbers = std::vector<std::int64_t>;
+using Numbers = std::vector<Bytes>;
 
 Bytes product(const Numbers& numbers, std::ptrdiff_t from) {
   if (static_cast<std::ptrdiff_t>(numbers.size()) < from) return 0;
@@ -68,36 +68,39 @@ struct Descriptor {
 };
 
 ALLOCSIM_EXPORT int cudnnBackendCreateDescriptor(int /*kind*/, Descriptor** out) {
-  return answer(out, new Descriptor);
+  return create(out);
 }
 
 ALLOCSIM_EXPORT int cudnnBackendDestroyDescriptor(Descriptor* descriptor) {
-  delete descriptor;
-  return kSuccess;
+  return destroy(descriptor);
 }
 
 ALLOCSIM_ACCEPTS(cudnnBackendFinalize)
 ALLOCSIM_LAUNCHES(cudnnBackendExecute)
 
-ALLOCSIM_EXPORT int cudnnBackendSetAttribute(Descriptor* self, int name, int type, std::int64_t count, const void* values) {
-  const auto* numbers = static_cast<const std::int64_t*>(values);
+ALLOCSIM_EXPORT int cudnnBackendSetAttribute(Descriptor* self, int name, int type,
+                                             std::int64_t count, const void* values) {
+  const auto* numbers = static_cast<const Bytes*>(values);
   if (name == kTensorType) self->type = *static_cast<const int*>(values);
   if (name == kTensorExtents) self->extents.assign(numbers, numbers + count);
   if (name == kTensorStrides) self->strides.assign(numbers, numbers + count);
-  if (name == kEngineIndex) self->engine = *numbers;
+  if (name == kEngineIndex) self->engine = static_cast<std::int64_t>(*numbers);
   for (std::int64_t index = 0; type == kDescriptorType && index < count; ++index) {
     const Descriptor* part = static_cast<const Descriptor* const*>(values)[index];
     if (part == nullptr) continue;
     if (name < kFirstOfConvolutions || name > kLastOfConvolutions) {
       self->inherit(*part);
     } else {
-      self->add_operand(*part, name == kForwardFilter || name == kBackwardDataFilter || name == kBackwardFilterFilter);
+      self->add_operand(*part, name == kForwardFilter || name == kBackwardDataFilter ||
+                                   name == kBackwardFilterFilter);
     }
   }
   return kSuccess;
 }
 
-ALLOCSIM_EXPORT int cudnnBackendGetAttribute(const Descriptor* self, int name, int /*type*/, std::int64_t capacity, std::int64_t* count, void* values) {
+ALLOCSIM_EXPORT int cudnnBackendGetAttribute(const Descriptor* self, int name, int /*type*/,
+                                             std::int64_t capacity, std::int64_t* count,
+                                             void* values) {
   auto* number = static_cast<std::int64_t*>(values);
   auto* const* parts = static_cast<Descriptor* const*>(values);
   std::int64_t found = 1;

@@ -14,17 +14,6 @@ namespace {
 constexpr std::array<unsigned, 4> kGatesByCell = {1, 1, 4, 3};  // ReLU, tanh, LSTM and GRU.
 constexpr int kTraining = 1;
 
-template <class Descriptor>
-int create(Descriptor** out) {
-  return answer(out, new Descriptor);
-}
-
-template <class Descriptor>
-int destroy(Descriptor* descriptor) {
-  delete descriptor;
-  return kSuccess;
-}
-
 }  // namespace
 
 struct Tensor {
@@ -74,27 +63,35 @@ ALLOCSIM_EXPORT int cudnnCreateRNNDataDescriptor(Sequences** out) { return creat
 ALLOCSIM_EXPORT int cudnnDestroyRNNDataDescriptor(Sequences* data) { return destroy(data); }
 ALLOCSIM_ACCEPTS(cudnnSetTensorNdDescriptor)
 
-ALLOCSIM_EXPORT int cudnnGetTensorNdDescriptor(const Tensor* tensor, int /*capacity*/, int* type, int* rank, unsigned* extents) {
+ALLOCSIM_EXPORT int cudnnGetTensorNdDescriptor(const Tensor* tensor, int /*capacity*/, int* type,
+                                               int* rank, unsigned* extents) {
   std::copy(tensor->extents.begin(), tensor->extents.end(), extents);
   answer(type, tensor->type);
   return answer(rank, tensor->extents.size());
 }
 
-ALLOCSIM_EXPORT int cudnnSetRNNDataDescriptor(Sequences* data, int /*type*/, int /*layout*/, unsigned longest, unsigned batch) {
+ALLOCSIM_EXPORT int cudnnSetRNNDataDescriptor(Sequences* data, int /*type*/, int /*layout*/,
+                                              unsigned longest, unsigned batch) {
   return answer(data, Sequences{Bytes{longest} * batch});
 }
 
-ALLOCSIM_EXPORT int cudnnSetRNNDescriptor_v8(Rnn* rnn, int /*algorithm*/, unsigned cell, int bias_mode, unsigned is_bidirectional,
-    int /*input_mode*/, int type, int /*precision*/, int /*math*/, unsigned input, unsigned hidden, unsigned projection, unsigned layers) {
-  return answer(rnn, Rnn{type, kGatesByCell.at(cell), bias_mode == 0 ? 0U : 2U, 1 + is_bidirectional, input, hidden, projection, layers});
+ALLOCSIM_EXPORT int cudnnSetRNNDescriptor_v8(Rnn* rnn, int /*algorithm*/, unsigned cell,
+                                             int bias_mode, unsigned is_bidirectional,
+                                             int /*input_mode*/, int type, int /*precision*/,
+                                             int /*math*/, unsigned input, unsigned hidden,
+                                             unsigned projection, unsigned layers) {
+  return answer(rnn, Rnn{type, kGatesByCell.at(cell), bias_mode == 0 ? 0U : 2U,
+                         1 + is_bidirectional, input, hidden, projection, layers});
 }
 
 ALLOCSIM_EXPORT int cudnnGetRNNWeightSpaceSize(Handle /*handle*/, const Rnn* rnn, Bytes* size) {
   return answer(size, rnn->bias_offset(rnn->cells(), 0));
 }
 
-ALLOCSIM_EXPORT int cudnnGetRNNWeightParams(Handle /*handle*/, const Rnn* rnn, unsigned cell, Bytes /*size*/, Address weights, unsigned index,
-    Tensor* matrix, Address* matrix_address, Tensor* bias, Address* bias_address) {
+ALLOCSIM_EXPORT int cudnnGetRNNWeightParams(Handle /*handle*/, const Rnn* rnn, unsigned cell,
+                                            Bytes /*size*/, Address weights, unsigned index,
+                                            Tensor* matrix, Address* matrix_address, Tensor* bias,
+                                            Address* bias_address) {
   const auto [rows, columns] = rnn->shape(cell, index);
   const bool has_bias = index < rnn->gates * rnn->biases_per_gate;
   answer(matrix, Tensor{rnn->type, {1, rows, columns}});
@@ -106,7 +103,9 @@ ALLOCSIM_EXPORT int cudnnGetRNNWeightParams(Handle /*handle*/, const Rnn* rnn, u
 
 // What the backward pass must keep is each step's gates and states, in every layer. The workspace
 // holds one layer's gates, from the input and from the state.
-ALLOCSIM_EXPORT int cudnnGetRNNTempSpaceSizes(Handle /*handle*/, const Rnn* rnn, int mode, const Sequences* data, Bytes* workspace, Bytes* kept) {
+ALLOCSIM_EXPORT int cudnnGetRNNTempSpaceSizes(Handle /*handle*/, const Rnn* rnn, int mode,
+                                              const Sequences* data, Bytes* workspace,
+                                              Bytes* kept) {
   const Bytes state = data->steps * rnn->hidden * element_size(rnn->type);
   answer(workspace, modelled_workspace(state * rnn->directions * 2 * rnn->gates));
   answer(kept, mode == kTraining ? modelled_workspace(state * rnn->cells() * (rnn->gates + 2)) : 0);

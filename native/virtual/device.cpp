@@ -53,14 +53,14 @@ std::vector<Property> properties() {
       {7, 65535, {344, 344}},
       {8, 48 * kKibibyte, {296, 296}},  // Shared memory for a block.
       {9, 64 * kKibibyte, {352, 352}},  // Constant memory.
-      {10, 32, {308, 308}},  // Threads in a warp.
-      {11, most, {312, 312}},  // The widest pitch.
-      {12, 65536, {304, 304}},  // Registers for a block.
-      {13, 1'500'000, {348, 0}},  // The clock in kHz. Like the next three, it is made up.
-      {36, 1'500'000, {608, 0}},  // The memory's clock.
-      {37, 4096, {612, 592}},  // Its bus width.
-      {38, 40 << 20, {616, 596}},  // The L2 cache.
-      {14, 512, {368, 368}},  // The alignment of textures.
+      {10, 32, {308, 308}},             // Threads in a warp.
+      {11, most, {312, 312}},           // The widest pitch.
+      {12, 65536, {304, 304}},          // Registers for a block.
+      {13, 1'500'000, {348, 0}},        // The clock in kHz. Like the next three, it is made up.
+      {36, 1'500'000, {608, 0}},        // The memory's clock.
+      {37, 4096, {612, 592}},           // Its bus width.
+      {38, 40 << 20, {616, 596}},       // The L2 cache.
+      {14, 512, {368, 368}},            // The alignment of textures.
       {16, card.multiprocessors, {388, 384}},
       {19, 1, {400, 392}},  // It can map host memory.
       {31, 1, {576, 560}},  // It runs kernels at once.
@@ -72,12 +72,12 @@ std::vector<Property> properties() {
       {78, 1, {628, 608}},  // Stream priorities.
       {81, shared, {640, 624}},
       {82, 65536, {648, 632}},  // Registers for a multiprocessor.
-      {95, 1, {688, 668}},  // Cooperative launches.
+      {95, 1, {688, 668}},      // Cooperative launches.
       {97, shared - kept_per_block, {696, 672}},
       {102, 1},  // Virtual memory management.
       {106, blocks_per_multiprocessor(), {712, 688}},
       {111, kept_per_block, {720, 696}},
-      {115, 1, {744, 720}},  // Memory pools.
+      {115, 1, {744, 720}},                           // Memory pools.
       {120, capability() >= 90 ? 1 : 0, {772, 748}},  // Clusters.
   };
 }
@@ -86,7 +86,9 @@ std::vector<Property> properties() {
 
 int device_attribute(int attribute) {
   static const auto* const all = new std::vector(properties());
-  const auto found = std::find_if(all->begin(), all->end(), [&](const Property& property) { return property.attribute == attribute; });
+  const auto found = std::find_if(all->begin(), all->end(), [&](const Property& property) {
+    return property.attribute == attribute;
+  });
   return found == all->end() ? 0 : found->value;
 }
 

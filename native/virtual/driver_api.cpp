@@ -23,13 +23,15 @@ enum PoolAttribute : std::uint8_t {
 enum FunctionAttribute : std::uint8_t { kMostThreads = 0, kRegisters = 4 };
 constexpr int kDevicePointer = 3;
 
-int check(int device) { return device >= 0 && device < settings().gpus ? kSuccess : kInvalidDevice; }
+int check(int device) {
+  return device >= 0 && device < settings().gpus ? kSuccess : kInvalidDevice;
+}
 
 }  // namespace
 
 // Callers ask by the name without its version. Each entry point has one version here.
-int cuGetProcAddress_v2(const char* name, void** function, int /*version*/,
-                                        std::uint64_t /*flags*/, int* not_found) {
+int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
+                        int* not_found) {
   *function = own_symbol(name);
   if (*function == nullptr) *function = own_symbol(std::string(name) + "_v2");
   if (*function == nullptr) *function = stopping_stub(name);
@@ -129,8 +131,13 @@ ALLOCSIM_ACCEPTS(cuMemUnmap)
 ALLOCSIM_ACCEPTS(cuMemSetAccess)
 
 // Older releases of PyTorch insist on finding these, also when they share nothing.
-ALLOCSIM_EXPORT int cuMemExportToShareableHandle() { stop_at_uncovered(__func__); }
-ALLOCSIM_EXPORT int cuMemImportFromShareableHandle() { stop_at_uncovered(__func__); }
+#define ALLOCSIM_STOPS(name) \
+  ALLOCSIM_EXPORT int name() { stop_at_uncovered(#name); }
+ALLOCSIM_STOPS(cuMemExportToShareableHandle)
+ALLOCSIM_STOPS(cuMemImportFromShareableHandle)
+ALLOCSIM_STOPS(cuMulticastAddDevice)
+ALLOCSIM_STOPS(cuMulticastBindMem)
+ALLOCSIM_STOPS(cuMulticastCreate)
 
 int cuDeviceGetDefaultMemPool(Handle* pool, int device) {
   *pool = kDefaultMemPool;
@@ -178,14 +185,15 @@ ALLOCSIM_LAUNCHES(cuLaunchKernel)
 ALLOCSIM_LAUNCHES(cuLaunchKernelEx)
 ALLOCSIM_LAUNCHES(cuLaunchCooperativeKernel)
 ALLOCSIM_LAUNCHES(cuMemsetD32Async)
-ALLOCSIM_LAUNCHES(cuStreamWriteValue32_v2)
+ALLOCSIM_LAUNCHES(cuStreamWriteValue32)
 
 ALLOCSIM_EXPORT int cuFuncGetAttribute(int* value, int attribute) {
   if (attribute == kMostThreads) return answer(value, kThreadsPerBlock);
   return answer(value, attribute == kRegisters ? kRegistersPerThread : 0);
 }
 
-ALLOCSIM_EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle /*kernel*/, int threads) {
+ALLOCSIM_EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle /*kernel*/,
+                                                                int threads) {
   return answer(blocks, resident_blocks(threads));
 }
 

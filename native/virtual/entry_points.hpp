@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdio>
 #include <string>
+#include <utility>
 
 #include "virtual/context.hpp"
 #include "virtual/work.hpp"
@@ -26,15 +27,28 @@ inline constexpr int kCudaVersion = 13000;
 inline constexpr const char* kPciBusId = "0000:01:00.0";
 
 template <class Out, class Value>
-int answer(Out* out, Value value) {
+int answer(Out* out, Value&& value) {
   if (out == nullptr) return kInvalidValue;
-  *out = static_cast<Out>(value);
+  *out = static_cast<Out>(std::forward<Value>(value));
   return kSuccess;
 }
 
 inline int answer_text(char* out, std::size_t capacity, const std::string& text) {
   if (out == nullptr || capacity == 0) return kInvalidValue;
   std::snprintf(out, capacity, "%s", text.c_str());
+  return kSuccess;
+}
+
+// For a handle that holds something.
+template <class Object>
+int create(Object** out, Object object = {}) {
+  *out = new Object(std::move(object));
+  return kSuccess;
+}
+
+template <class Object>
+int destroy(Object* object) {
+  delete object;
   return kSuccess;
 }
 
@@ -48,6 +62,7 @@ ALLOCSIM_EXPORT int cuMemPoolSetAttribute(Handle pool, int attribute, const Byte
 ALLOCSIM_EXPORT int cuMemPoolTrimTo(Handle pool, Bytes kept);
 ALLOCSIM_EXPORT int cuCtxSynchronize();
 ALLOCSIM_EXPORT int cuDeviceGetAttribute(int* value, int attribute);
-ALLOCSIM_EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t flags, int* not_found);
+ALLOCSIM_EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version,
+                                        std::uint64_t flags, int* not_found);
 
 }  // namespace allocsim::virtual_gpu

@@ -26,7 +26,7 @@ int join(Communicator** out, Communicator communicator) {
     last_error = "Cuda failure 2 'out of memory'";
     return kUnhandledCudaError;
   }
-  return answer(out, new Communicator(communicator));
+  return create(out, communicator);
 }
 
 }  // namespace
@@ -41,7 +41,8 @@ ALLOCSIM_EXPORT int ncclCommInitRank(Communicator** out, int size, UniqueId /*id
   return join(out, {size, rank});
 }
 
-ALLOCSIM_EXPORT int ncclCommInitRankConfig(Communicator** out, int size, UniqueId /*id*/, int rank) {
+ALLOCSIM_EXPORT int ncclCommInitRankConfig(Communicator** out, int size, UniqueId /*id*/,
+                                           int rank) {
   return join(out, {size, rank});
 }
 
@@ -49,16 +50,24 @@ ALLOCSIM_EXPORT int ncclCommInitRankScalable(Communicator** out, int size, int r
   return join(out, {size, rank});
 }
 
-ALLOCSIM_EXPORT int ncclCommSplit(const Communicator* whole, int colour, int key, Communicator** out) {
+ALLOCSIM_EXPORT int ncclCommSplit(const Communicator* whole, int colour, int key,
+                                  Communicator** out) {
   return colour == kNoColour ? answer(out, nullptr) : join(out, {whole->size, key});
 }
 
-ALLOCSIM_EXPORT int ncclCommCount(const Communicator* group, int* size) { return answer(size, group->size); }
-ALLOCSIM_EXPORT int ncclCommUserRank(const Communicator* group, int* rank) { return answer(rank, group->rank); }
-ALLOCSIM_EXPORT int ncclCommGetAsyncError(Handle /*group*/, int* error) { return answer(error, kSuccess); }
+ALLOCSIM_EXPORT int ncclCommCount(const Communicator* group, int* size) {
+  return answer(size, group->size);
+}
+ALLOCSIM_EXPORT int ncclCommUserRank(const Communicator* group, int* rank) {
+  return answer(rank, group->rank);
+}
+ALLOCSIM_EXPORT int ncclCommGetAsyncError(Handle /*group*/, int* error) {
+  return answer(error, kSuccess);
+}
 ALLOCSIM_EXPORT int ncclRedOpCreatePreMulSum(int* operation) { return answer(operation, 0); }
 
-ALLOCSIM_EXPORT int ncclCommRegister(Handle /*group*/, Address /*buffer*/, Bytes /*size*/, Handle* out) {
+ALLOCSIM_EXPORT int ncclCommRegister(Handle /*group*/, Address /*buffer*/, Bytes /*size*/,
+                                     Handle* out) {
   return answer_handle(out);
 }
 

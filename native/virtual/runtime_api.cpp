@@ -37,7 +37,8 @@ ALLOCSIM_EXPORT int cudaSetDevice(int device) {
   return kSuccess;
 }
 
-ALLOCSIM_EXPORT int cudaGetDriverEntryPoint(const char* name, void** function, std::uint64_t flags, int* not_found) {
+ALLOCSIM_EXPORT int cudaGetDriverEntryPoint(const char* name, void** function, std::uint64_t flags,
+                                            int* not_found) {
   return cuGetProcAddress_v2(name, function, kCudaVersion, flags, not_found);
 }
 
@@ -75,7 +76,8 @@ ALLOCSIM_EXPORT int cudaMemGetInfo(Bytes* free, Bytes* total) {
 
 // Unlike the driver API, the runtime takes a size of 0 and a null pointer.
 ALLOCSIM_EXPORT int cudaMalloc(Address* address, Bytes size) {
-  return size == 0 ? answer(address, 0) : remembered(context_for_allocating().malloc(address, size));
+  return size == 0 ? answer(address, 0)
+                   : remembered(context_for_allocating().malloc(address, size));
 }
 
 ALLOCSIM_EXPORT int cudaFree(Address address) {
@@ -108,7 +110,8 @@ ALLOCSIM_EXPORT int cudaMemPoolTrimTo(Handle pool, Bytes kept) {
 }
 
 // What a graph allocates is counted in the one pool.
-ALLOCSIM_EXPORT int cudaDeviceGetGraphMemAttribute(int /*device*/, int /*attribute*/, Bytes* value) {
+ALLOCSIM_EXPORT int cudaDeviceGetGraphMemAttribute(int /*device*/, int /*attribute*/,
+                                                   Bytes* value) {
   return answer(value, 0);
 }
 ALLOCSIM_ACCEPTS(cudaDeviceSetGraphMemAttribute)

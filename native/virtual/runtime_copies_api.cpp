@@ -1,5 +1,4 @@
 // libcudart: pinned memory and copies. The device's memory holds nothing, and reads as zeros.
-#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -50,7 +49,9 @@ struct PointerAttributes {
 
 // For allocsim/playing. An operator such as nonzero reads its output's length from the device.
 ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_read = count; }
-ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) { on_unanswered_read = handler; }
+ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) {
+  on_unanswered_read = handler;
+}
 
 ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size) {
   if (is_on_device(to) || size == 0) return launch();
@@ -58,7 +59,7 @@ ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size
     std::memmove(to, from, size);
   } else if (size <= kLargestWritten) {
     std::memset(to, 0, size);
-    if (count_to_read > 0) std::memcpy(to, &count_to_read, std::min(size, sizeof count_to_read));
+    if (count_to_read > 0 && size <= sizeof count_to_read) std::memcpy(to, &count_to_read, size);
     if (count_to_read == kNoAnswer && on_unanswered_read != nullptr) on_unanswered_read();
   }
   return launch();
@@ -75,7 +76,9 @@ ALLOCSIM_LAUNCHES(cudaMemcpyToSymbolAsync)
 ALLOCSIM_LAUNCHES(cudaMemset)
 ALLOCSIM_LAUNCHES(cudaMemsetAsync)
 
-ALLOCSIM_EXPORT int cudaGetSymbolAddress(Address* address) { return answer(address, kFirstAddress); }
+ALLOCSIM_EXPORT int cudaGetSymbolAddress(Address* address) {
+  return answer(address, kFirstAddress);
+}
 
 ALLOCSIM_EXPORT int cudaHostRegister(void* pointer, std::size_t size) {
   const std::scoped_lock lock(pinned().mutex);

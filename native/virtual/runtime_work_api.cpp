@@ -17,7 +17,8 @@ constexpr Handle kCapturedGraph = 0x400;
 
 struct FunctionAttributes {
   std::size_t shared, constant, local;
-  int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared, carveout;
+  int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared,
+      carveout;
 };
 
 // NOLINTBEGIN(bugprone-reserved-identifier): nvcc's generated code calls these.
@@ -51,14 +52,18 @@ ALLOCSIM_ACCEPTS(cudaLibraryUnload)
 
 ALLOCSIM_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out) {
   const int version = (settings().capability_major * 10) + settings().capability_minor;
-  return answer(out, FunctionAttributes{0, 0, 0, kThreadsPerBlock, kRegistersPerThread, version, version, 0, 48 << 10, -1});
+  return answer(out, FunctionAttributes{0, 0, 0, kThreadsPerBlock, kRegistersPerThread, version,
+                                        version, 0, 48 << 10, -1});
 }
 
-ALLOCSIM_EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle /*kernel*/, int threads) {
+ALLOCSIM_EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle /*kernel*/,
+                                                                  int threads) {
   return answer(blocks, resident_blocks(threads));
 }
 
-ALLOCSIM_EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, Handle /*kernel*/, int threads) {
+ALLOCSIM_EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
+                                                                           Handle /*kernel*/,
+                                                                           int threads) {
   return answer(blocks, resident_blocks(threads));
 }
 
@@ -74,7 +79,9 @@ ALLOCSIM_EXPORT int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) 
   return kSuccess;
 }
 
-ALLOCSIM_EXPORT int cudaStreamGetPriority(Handle /*stream*/, int* priority) { return answer(priority, 0); }
+ALLOCSIM_EXPORT int cudaStreamGetPriority(Handle /*stream*/, int* priority) {
+  return answer(priority, 0);
+}
 
 ALLOCSIM_EXPORT int cudaStreamSynchronize(Handle stream) {
   finish_stream(stream);
@@ -104,7 +111,9 @@ ALLOCSIM_EXPORT int cudaEventRecordWithFlags(Handle event, Handle stream) {
   return cudaEventRecord(event, stream);
 }
 
-ALLOCSIM_EXPORT int cudaEventQuery(Handle event) { return is_complete(event) ? kSuccess : kNotReady; }
+ALLOCSIM_EXPORT int cudaEventQuery(Handle event) {
+  return is_complete(event) ? kSuccess : kNotReady;
+}
 
 ALLOCSIM_EXPORT int cudaEventSynchronize(Handle event) {
   wait_on_host(event);
@@ -120,7 +129,9 @@ ALLOCSIM_EXPORT int cudaEventElapsedTime(float* milliseconds) {
   return answer(milliseconds, kMillisecondsBetweenEvents);
 }
 
-ALLOCSIM_EXPORT int cudaEventElapsedTime_v2(float* milliseconds) { return cudaEventElapsedTime(milliseconds); }
+ALLOCSIM_EXPORT int cudaEventElapsedTime_v2(float* milliseconds) {
+  return cudaEventElapsedTime(milliseconds);
+}
 
 ALLOCSIM_EXPORT int cudaStreamBeginCapture(Handle stream) {
   begin_capture(stream);
@@ -136,13 +147,15 @@ ALLOCSIM_EXPORT int cudaStreamIsCapturing(Handle stream, int* status) {
   return answer(status, capture_on(stream) != 0);
 }
 
-ALLOCSIM_EXPORT int cudaStreamGetCaptureInfo(Handle stream, int* status, std::uint64_t* id, Handle* graph) {
+ALLOCSIM_EXPORT int cudaStreamGetCaptureInfo(Handle stream, int* status, std::uint64_t* id,
+                                             Handle* graph) {
   answer(id, capture_on(stream));
   answer(graph, kCapturedGraph);
   return cudaStreamIsCapturing(stream, status);
 }
 
-ALLOCSIM_EXPORT int cudaStreamGetCaptureInfo_v2(Handle stream, int* status, std::uint64_t* id, Handle* graph) {
+ALLOCSIM_EXPORT int cudaStreamGetCaptureInfo_v2(Handle stream, int* status, std::uint64_t* id,
+                                                Handle* graph) {
   return cudaStreamGetCaptureInfo(stream, status, id, graph);
 }
 

@@ -157,3 +157,13 @@ def test_models_that_cannot_be_fetched(serve, monkeypatch, tmp_path, code, messa
     monkeypatch.delenv("HF_TOKEN", raising=False)
     with pytest.raises(allocsim.InputError, match=message):
         estimate("someone/something")
+
+
+def test_the_readmes_llama(model):
+    """Against a separate script's figures, from PyTorch's allocator with no GPU."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    llama = model(vocab_size=128256, dtype="bfloat16", **sizes, **heads)
+    job = {"gpus": 8, "shard": "zero2", "lora": 16, "seq": 8192, "checkpointing": True}
+    peak = estimate(llama, "a100-80gb", **job).device.peak
+    assert (peak.allocated / 2**30, peak.reserved / 2**30) == pytest.approx((30.9, 36.5), rel=0.05)

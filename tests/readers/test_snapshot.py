@@ -68,6 +68,11 @@ def test_the_oldest_schema(load):
         assert trace.stacks[trace.devices[0].start.blocks["stack"][0]][0].name == "old"
 
 
+def test_a_frame_with_no_line(load):
+    trace = load(with_event(frames=[{"filename": "a.py", "line": 2**64 - 1, "name": "f"}]))
+    assert trace.stacks[trace.devices[0].requests["stack"][0]] == [("a.py", 0, "f")]
+
+
 def test_an_empty_snapshot(load):
     assert allocsim.replay(load(snapshot([], [], []))).devices[0].peak == allocsim.Peak(0, 0, 0)
 

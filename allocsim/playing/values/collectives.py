@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .contents import Tensor, Value, assign, is_small, value_of
+from .contents import Standing, Tensor, Value, assign, is_small, value_of
 
 _SUM = 0
 Change = Callable[[Tensor, Tensor, int], Tensor]
@@ -47,10 +47,11 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     written, read, change = COLLECTIVES[name]
     listed = list(arguments.values())
     outputs, inputs = _flat(listed[written]), _flat(listed[read])
-    values = list(_changed(outputs, inputs, change, _terms(arguments)))
+    terms, standing = _terms(arguments)
+    values = list(_changed(outputs, inputs, change, terms))
     result = run()
     for output, value in zip(outputs, values):
-        assign(output, value)
+        assign(output, value and value._replace(standing=max(value.standing, standing)))
     return result
 
 
@@ -64,7 +65,11 @@ def _changed(
         yield value and Value(change(value.host, output, terms), value.standing)
 
 
-def _terms(arguments: dict[str, Any]) -> int:
-    if "reduce_op" not in arguments or arguments["reduce_op"].op() != _SUM:
-        return 1
-    return int(torch.distributed.ProcessGroup.unbox(arguments["process_group"]).size())
+def _terms(arguments: dict[str, Any]) -> tuple[int, Standing]:
+    """How many ranks' values are added up. Older releases don't say which reduction it is."""
+    reduction = arguments.get("reduce_op")
+    is_known = reduction is None or hasattr(reduction, "op")
+    if reduction is None or (is_known and reduction.op() != _SUM):
+        return 1, Standing.TRUE
+    ranks = torch.distributed.ProcessGroup.unbox(arguments["process_group"]).size()
+    return ranks, Standing.TRUE if is_known else Standing.GUESSED

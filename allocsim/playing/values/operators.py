@@ -22,6 +22,7 @@ from .tracking import coalesce, track
 _CUDA = torch._C.DispatchKey.CUDA
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_WIDEST = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -105,10 +106,12 @@ def _dispatch(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict
 
 def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
     other = next((each for each in args if isinstance(each, torch.Tensor)), 0)
-    return tuple(
-        torch.scalar_tensor(each, dtype=torch.result_type(other, each)) if i in numbers else each
-        for i, each in enumerate(args)
-    )
+
+    def as_tensor(number: Any) -> Any:
+        exact = torch.scalar_tensor(number, dtype=_WIDEST.get(type(number), torch.float64))
+        return exact.to(torch.result_type(other, number))
+
+    return tuple(as_tensor(each) if i in numbers else each for i, each in enumerate(args))
 
 
 def hide_from_dynamo(dynamo: Any) -> None:

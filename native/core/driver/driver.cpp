@@ -78,7 +78,8 @@ void Driver::free(Address address) {
 
 // Falling addresses are rising ones seen in a mirror. Applied twice, it gives the position back.
 Address Driver::mirrored(Bytes position, Bytes size) const {
-  return card_.rules.falling_addresses ? kFirstAddress + card_.addresses_end - position - size : position;
+  return card_.rules.falling_addresses ? kFirstAddress + card_.addresses_end - position - size
+                                       : position;
 }
 
 std::optional<Address> Driver::reserve(Bytes size) {

@@ -41,7 +41,10 @@ std::uint32_t StackInterner::intern_frame(Value value) {
     return known->second;
   }
   const Record record(document_, value, "a frame");
-  const Frame frame{record.integer(record.find("line"), "line", 0),
+  // PyTorch writes the -1 of an instruction with no line as an unsigned number.
+  const auto line = record.find("line");
+  const bool has_none = line && document_.kind(*line) == Kind::BigInt;
+  const Frame frame{has_none ? 0 : record.integer(line, "line", 0),
                     intern_text(record.need("filename", Kind::Text)),
                     intern_text(record.need("name", Kind::Text))};
   const auto [entry, is_new] = frame_ids_.try_emplace(

@@ -169,14 +169,16 @@ void CachingAllocator::rank_as_new(Block* block) {
 
 void CachingAllocator::describe_pool(PoolId pool, PoolTraits traits) {
   heap_.owner(pool).traits = traits;
-  // PyTorch numbers MemPools apart from graphs, and keeps lenders in a table with Fibonacci hashing.
+  // PyTorch numbers MemPools apart from graphs, and keeps lenders in a table with Fibonacci
+  // hashing.
   if (!capturing_) ++mem_pools_;
   if (traits.use_on_oom) lenders_.emplace(mem_pools_ * 0x9E3779B97F4A7C15U, pool);
 }
 
 void CachingAllocator::release_pool(PoolId pool, bool empty_it) {
   Owner& owner = heap_.owner(pool);
-  const auto lender = std::find_if(lenders_.begin(), lenders_.end(), [&](const auto& each) { return each.second == pool; });
+  const auto lender = std::find_if(lenders_.begin(), lenders_.end(),
+                                   [&](const auto& each) { return each.second == pool; });
   if (lender != lenders_.end()) lenders_.erase(lender);
   if (empty_it) {
     ++stats_.syncs;
