@@ -12,7 +12,8 @@ import pytest
 import allocsim
 
 ROOT = Path(__file__).parents[1]
-TEXT = "\n".join(path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TEXT = "\n".join(path.read_text("utf-8") for path in PAGES)
 
 
 def examples(language):
@@ -42,3 +43,13 @@ def test_files(save):
     (trace,), (profile,) = examples("csv"), examples("toml")
     result = allocsim.replay(save(trace), gpu=save(profile, "profile"))
     assert (result.gpu.name, result.devices[0].peak.reserved) == ("My card", 532 << 20)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

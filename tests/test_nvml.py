@@ -33,7 +33,9 @@ def api(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pid", "size", "share"), [(os.getpid(), 30, 30), (os.getpid(), None, 50), (1, 30, 50)]
+    ("pid", "size", "share"),
+    [(os.getpid(), 30, 30), (os.getpid(), None, 50), (1, 30, 50)],
+    ids=["listed", "no figure", "another namespace"],
 )
 def test_the_cards_change_stands_in_for_a_missing_figure(api, pid, size, share):
     meter = Nvml(api).meter(0)

@@ -59,5 +59,8 @@ def main() -> None:
     except InputError as error:
         print(f"allocsim: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except MemoryError:
+        print("allocsim: this machine has too little memory for that input", file=sys.stderr)
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

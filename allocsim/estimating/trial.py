@@ -48,6 +48,7 @@ def try_job(job: Job, gpu: Gpu, python: str, output: Path | None = None) -> Tria
                 gpu=gpu,
                 gpus=job.gpus,
                 steps=0,
+                max_events=2**32 - 1,  # The parts need the whole history.
                 output=output,
                 conf=job.conf,
                 unprotected=True,  # It is our own script, which saves nothing.

@@ -10,7 +10,7 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 
 from allocsim.errors import InputError
-from allocsim.sizes import MiB
+from allocsim.sizes import GiB, MiB
 
 Progress = Callable[[int, int], None]
 
@@ -21,9 +21,16 @@ _MEMORY_PER_BYTE = 64
 _MEMORY_ALLOWANCE = 64 * MiB
 _ITEMS_PER_BYTE = 12  # Real JSON snapshots have up to 4 for each gzipped byte.
 _ITEMS_ALLOWANCE = 200_000
+_LARGEST_CONTENT = 64 * GiB
+_LARGEST_TEXT = 8 * GiB  # Parsing it takes several times that in memory.
 _HEAD = 4096
 _PIECE = MiB
 _GUNZIP = "if you trust it, gunzip it first"
+
+
+def _check_size(size: int, limit: int, kind: str) -> None:
+    if size > limit:
+        raise InputError(f"it is over {limit // GiB} GiB, the limit for {kind}; record fewer steps")
 
 
 class _CountedFile:
@@ -46,6 +53,7 @@ class Source:
     """A file being read from start to end."""
 
     def __init__(self, file: BufferedReader, size: int, progress: Progress | None) -> None:
+        _check_size(size, _LARGEST_CONTENT, "a file")
         self._file = _CountedFile(file)
         packed = file.peek(2).startswith(b"\x1f\x8b")
         self._content = gzip.GzipFile(fileobj=self._file, mode="rb") if packed else self._file
@@ -77,6 +85,7 @@ class Source:
             raise InputError(
                 f"it unpacks to over {_MOST_EXPANSION} times its size, the limit; {_GUNZIP}"
             )
+        _check_size(self._unpacked, _LARGEST_CONTENT, "a file")
         if self._progress:
             self._progress(self._file.consumed, self.size)
         return data
@@ -90,6 +99,7 @@ class Source:
         pieces = []
         items = 0
         while piece := self.read(_PIECE):
+            _check_size(max(self.size, self._unpacked), _LARGEST_TEXT, "JSON or a CSV")
             pieces.append(piece)
             items += sum(map(piece.count, separators))
             if items > _ITEMS_ALLOWANCE + _ITEMS_PER_BYTE * self._file.consumed:

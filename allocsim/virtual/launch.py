@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from allocsim import playing
+from allocsim.capture import MAX_EVENTS
 from allocsim.capture.naming import labelled
 from allocsim.errors import InputError
 from allocsim.files import check_output, write_atomically
@@ -22,6 +23,7 @@ from allocsim.virtual.card import BOARD, virtual_card
 from allocsim.virtual.protection import Guard, sheltered
 from allocsim.virtual.result import Run, answer
 
+_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MOST_GPUS = 1 << 16
 _NO_TRACE = (
     "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
@@ -41,6 +43,7 @@ def run(
     unprotected: bool = False,
     online: bool = False,
     tracks_values: bool = True,
+    max_events: int = MAX_EVENTS,
     stdout: int | None = None,
     stderr: int | None = None,
 ) -> Run:
@@ -57,6 +60,7 @@ def run(
         unprotected: Let the command change real files.
         online: Let it send HTTP requests that can change things.
         tracks_values: With False, every value on the device reads as 0.
+        max_events: How many of the latest events the trace keeps.
         stdout, stderr: Descriptors for the command's output.
     """
     card = find_gpu(gpu)
@@ -72,9 +76,9 @@ def run(
         environment = {
             **sheltered(os.environ, open_to_all),
             **settings,
-            **recording_environment(traces / "trace.pickle", open_to_all),
+            **recording_environment(traces / "trace.pickle", open_to_all, max_events),
             **_ranks(gpus, command),
-            **({} if conf is None else {"PYTORCH_CUDA_ALLOC_CONF": conf}),
+            **({} if conf is None else dict.fromkeys(_CONF_VARIABLES, conf)),
             playing.VARIABLE: json.dumps(orders._asdict()),
         }
         _check_backend(environment)
@@ -118,7 +122,7 @@ def _check(
 
 
 def _check_backend(environment: Mapping[str, str]) -> None:
-    settings = (environment.get(f"PYTORCH{kind}_ALLOC_CONF", "") for kind in ("_CUDA", ""))
+    settings = (environment.get(name, "") for name in _CONF_VARIABLES)
     if "cudaMallocAsync" in "".join(settings):
         raise InputError(
             "PyTorch records nothing with that backend. Run without it and with -o TRACE, and "

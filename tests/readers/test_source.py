@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import pickle
 import random
 import subprocess
@@ -105,3 +106,28 @@ def test_a_small_file_cannot_take_much_memory(save, kind):
     message, peak_kib = output.splitlines()
     assert any(words in message for words in ("unpacks to", "proportion", "far more"))
     assert int(peak_kib) < 250_000
+
+
+def capped_at_a_gibibyte():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs sparse files and RLIMIT_DATA")
+@pytest.mark.parametrize(
+    ("start", "size", "message"),
+    [
+        (b"\x80\x04", 65 << 30, "over 64 GiB"),
+        (b'{"segments": [', 9 << 30, "over 8 GiB"),
+        (b"op,id,size\n" + b"sync\n" * 999, 9 << 30, "over 8 GiB"),
+        (b"op,id,size\n" + b"sync\n" * 999, 2 << 30, "too little memory"),
+        (b'{"segments": ' + b"[" * 10**6, 0, "nested far deeper"),
+        (b"\x80\x04" + b"]" * 10**6 + b"a" * (10**6 - 1) + b".", 0, "holds a list"),
+    ],
+    ids=["file", "json", "csv", "memory", "deep json", "deep pickle"],
+)
+def test_input_past_a_limit_is_refused_under_a_cap(save, command_line, start, size, message):
+    os.truncate(path := save(start), size or len(start))
+    capped = {"preexec_fn": capped_at_a_gibibyte, "env": os.environ | {"OPENBLAS_NUM_THREADS": "1"}}
+    assert message in command_line("replay", path, status=2, **capped)
