@@ -120,3 +120,12 @@ def format_size(size: int) -> str:
     if size >= MiB:
         return f"{size / MiB:,.1f}".removesuffix(".0") + " MiB"
     return f"{size:,} B"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / MiB:,.0f} MiB"
+
+
+def rough_size(size: int) -> str:
+    """For an estimate, whose last digits mean nothing."""
+    return f"{size / GiB:,.1f} GiB" if size >= GiB else mebibytes(size)

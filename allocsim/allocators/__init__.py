@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from allocsim import _core
 from allocsim.allocators.cupy_pool import CupyModel
-from allocsim.allocators.direct import DirectModel
 from allocsim.allocators.model import Model
+from allocsim.allocators.plain import PlainModel
 from allocsim.allocators.stream_ordered import StreamOrderedModel
 from allocsim.allocators.torch_conf import parse_conf
 from allocsim.allocators.torch_model import TorchModel
@@ -25,7 +26,7 @@ MODELS: dict[str, Callable[[str | None, str | None], Model]] = {
     "torch": _torch_backend,
     "cupy": CupyModel.configure,
     "async": StreamOrderedModel.configure,
-    "none": DirectModel.configure,
+    **{name: PlainModel(name).configure for name in _core.plain_models()},
 }
 
 

@@ -6,7 +6,7 @@ from allocsim.allocators import TorchModel
 from allocsim.errors import InputError
 from allocsim.explaining.inspection import Inspection, inspect
 from allocsim.explaining.message import Message
-from allocsim.explaining.reconcile import Holding
+from allocsim.explaining.of_process import Holding
 from allocsim.explaining.result import Account, Cause, Finding, Line
 from allocsim.gpus import Gpu
 from allocsim.ledger import MEANINGS, Ledger

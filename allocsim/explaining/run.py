@@ -7,11 +7,11 @@ from operator import itemgetter
 from pathlib import Path
 
 from allocsim.errors import InputError
-from allocsim.explaining import reconcile
 from allocsim.explaining.causes import diagnose
 from allocsim.explaining.evidence import UNDERSTOOD, Evidence
+from allocsim.explaining.of_card import of_card, own_process, with_processes
+from allocsim.explaining.of_process import Holding, of_process, of_row_alone
 from allocsim.explaining.of_trace import holding_of, of_device
-from allocsim.explaining.reconcile import Holding
 from allocsim.explaining.result import Explanation, Finding
 from allocsim.explaining.smi import CardState
 from allocsim.explaining.smi_readers import cards_now
@@ -134,7 +134,7 @@ class _Explainer:
         if holding is not None:
             findings.append(self._reconciled(holding, smi))
         elif smi is not None and not (result or evidence.summaries):
-            findings.append(reconcile.of_row_alone(smi, self._gpu))
+            findings.append(of_row_alone(smi, self._gpu))
         findings += self._of_other_cards()
         if not findings:
             raise InputError(f"the input has nothing on GPU {self._device}")
@@ -145,7 +145,7 @@ class _Explainer:
 
     def _card_for(self, device: int | None, held: int) -> CardState | None:
         """A program numbers only the GPUs that it can see, so its number is only a first guess."""
-        owners = [(reconcile.own_process(card, held, self._pid), card) for card in self._cards]
+        owners = [(own_process(card, held, self._pid), card) for card in self._cards]
         sizes = [(own.used or 0, card) for own, card in owners if own]
         if sizes and self._pid is not None:
             return max(sizes, key=itemgetter(0))[1]
@@ -156,15 +156,14 @@ class _Explainer:
 
     def _of_other_cards(self) -> list[Finding]:
         owners = [
-            (reconcile.own_process(card, 0, self._pid) if self._pid else None, card)
+            (own_process(card, 0, self._pid) if self._pid else None, card)
             for card in self._unclaimed.values()
         ]
         owners.sort(
             key=lambda o: (-(o[0].used or 0) if o[0] else 1, -(o[1].used or 0) / (o[1].total or 1))
         )
         return [
-            reconcile.of_card(card, self._evidence.cards, own, self._profile(card))
-            for own, card in owners
+            of_card(card, self._evidence.cards, own, self._profile(card)) for own, card in owners
         ]
 
     def _of_failures(self) -> Iterator[Finding]:
@@ -173,7 +172,7 @@ class _Explainer:
                 continue
             card = next((c for c in self._cards if c.index == message.device), None)
             card = card or self._card_for(None, message.reserved or 0)
-            filled = reconcile.with_processes(message, card, self._pid) if card else message
+            filled = with_processes(message, card, self._pid) if card else message
             finding = diagnose(filled, self._profile(card))
             moment = ("nvidia-smi's processes are taken to be those at the failure.",)
             assumptions = finding.assumptions + moment * (filled != message)
@@ -211,8 +210,8 @@ class _Explainer:
         card = self._card_for(holding.device, held)
         gpu = self._profile(card) or gpu
         if card is None:
-            return reconcile.of_process(holding, smi, gpu)
-        own = reconcile.own_process(card, held if smi is None else smi, self._pid)
+            return of_process(holding, smi, gpu)
+        own = own_process(card, held if smi is None else smi, self._pid)
         assumptions: Sequence[str] = ()
         row = smi if smi is not None else own.used if own else None
         if row is None and card.used is not None:
@@ -236,8 +235,8 @@ class _Explainer:
                 f"Process {own.pid} is taken to be this one, by its size; --pid names another.",
             )
         self._unclaimed.pop(card.index, None)
-        process = reconcile.of_process(holding, row, gpu, is_own_row=True)
-        whole = reconcile.of_card(card, self._evidence.cards, own, gpu)
+        process = of_process(holding, row, gpu, is_own_row=True)
+        whole = of_card(card, self._evidence.cards, own, gpu)
         card_figures = {
             name: getattr(whole.figures, name)
             for name in ("device", "total", "free", "other_process")

@@ -75,7 +75,7 @@ class Series:
     def samples(self, rules: Rules) -> Rows:
         """The state at the start, and after each call."""
         driver = _core.Driver(core_rules(rules._asdict()), _core.UNLIMITED, _core.UNLIMITED)
-        allocator = _core.DirectAllocator(driver, rules.alignment)
+        allocator = _core.plain_models()["none"].build(driver, rules.alignment)
         outcome = _core.run_requests(allocator, as_bytes(self.requests), True)
         return outcome.take_timeline().view(layout("sample"))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from allocsim import _core
-from allocsim.allocators.direct import DirectModel
+from allocsim.allocators.plain import PlainModel
 from allocsim.gpus import Machine
 from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.replaying.oom import Oom
@@ -22,7 +22,7 @@ class Logged:
     @classmethod
     def on(cls, machine: Machine, part: DeviceTrace, totals: Totals) -> "Logged":
         unlimited = replace(machine, capacity=None)
-        driver = DirectModel().build(unlimited.new_driver(), unlimited)
+        driver = PlainModel("none").build(unlimited.new_driver(), unlimited)
         outcome = _core.run_requests(driver, as_bytes(totals.segment_calls), True)
         after_call = outcome.take_timeline().view(layout("sample"))
         granularity = after_call["committed"] - after_call["reserved"]

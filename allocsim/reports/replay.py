@@ -6,7 +6,7 @@ from allocsim.allocators import TorchModel
 from allocsim.replaying import DeviceResult, Oom, Result
 from allocsim.reports.layout import bullets, paragraph
 from allocsim.reports.ledger import ledger_table
-from allocsim.sizes import GiB, MiB, format_size
+from allocsim.sizes import GiB, format_size, mebibytes, rough_size
 from allocsim.text import count_of
 from allocsim.trace import Op
 
@@ -44,7 +44,7 @@ def verdict(result: Result, device: DeviceResult) -> str:
         amounts = f"{format_size(device.peak.committed)} committed"
     if device.nvidia_smi:
         size = device.nvidia_smi.expected
-        roughly = f"{size / GiB:,.1f} GiB" if size >= GiB else f"{size / MiB:,.0f} MiB"
+        roughly = rough_size(size)
         amounts += f", about {roughly} in nvidia-smi"
     if len(device.trace.requests) == 0 and not device.what_if:
         return f"{subject} had {amounts} when the snapshot was taken."
@@ -77,9 +77,9 @@ def measurements(device: DeviceResult) -> Iterator[str]:
     card, measured = device.trace.card, device.measured_nvidia_smi
     if card and measured is not None:
         figure = "the whole card rose by" if card.is_whole_cards_change else "nvidia-smi peaked at"
-        yield f"Measured in the recording, on the {card.name}: {figure} {measured / MiB:,.0f} MiB."
+        yield f"Measured in the recording, on the {card.name}: {figure} {mebibytes(measured)}."
         if card.context is not None:
-            yield f"At the end, {card.context / MiB:,.0f} MiB lay outside the allocator."
+            yield f"At the end, {mebibytes(card.context)} lay outside the allocator."
     if device.what_if and device.trace.totals:
         reserved = int(device.trace.totals.states["reserved"].max())
         yield f"As recorded, reserved memory peaked at {format_size(reserved)}."

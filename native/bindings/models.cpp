@@ -3,10 +3,11 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arrays.hpp"
-#include "core/allocators/direct.hpp"
+#include "core/allocators/plain_models.hpp"
 #include "core/allocators/pools/cupy.hpp"
 #include "core/allocators/pools/stream_ordered.hpp"
 #include "core/allocators/torch/caching_allocator.hpp"
@@ -105,8 +106,15 @@ void bind_models(nb::module_& module) {
   bind_driver(module);
   bind_allocator(module);
   bind_torch(module);
-  nb::class_<DirectAllocator, Allocator>(module, "DirectAllocator")
-      .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
+  nb::class_<PlainModel>(module, "PlainModel")
+      .def_ro("description", &PlainModel::description)
+      .def(
+          "build",
+          [](const PlainModel& self, Driver& driver, Bytes alignment) {
+            return self.build(driver, alignment);
+          },
+          nb::keep_alive<0, 2>());
+  module.def("plain_models", plain_models);
   nb::class_<CupyPool, Allocator>(module, "CupyPool")
       .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
   nb::class_<StreamOrderedSettings>(module, "StreamOrderedSettings")

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "guard/calls.hpp"
+#include "guard/watched.hpp"
 
 namespace allocsim::guard {
 namespace {

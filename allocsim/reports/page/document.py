@@ -14,7 +14,7 @@ import jinja2
 from allocsim.explaining import Account, Line
 from allocsim.reports.page.content import Subject, content_of
 from allocsim.reports.page.drawings import drawings
-from allocsim.sizes import GiB, MiB, format_size
+from allocsim.sizes import format_size, rough_size
 from allocsim.text import printable
 
 
@@ -37,7 +37,7 @@ def _bars(account: Account) -> Iterator[_Bar]:
         size = abs(line.size)
         amount = format_size(size) if size else "0"
         if line.is_estimate:
-            amount = f"~{size / GiB:,.1f} GiB" if size >= GiB else f"~{size / MiB:,.0f} MiB"
+            amount = f"~{rough_size(size)}"
         amount = "\u2212" * (line.size < 0) + amount
         yield _Bar(line, amount, 100 * start / scale, 100 * (end - start) / scale)
 

@@ -1,4 +1,4 @@
-"""No allocator: each request goes straight to cudaMalloc."""
+"""The models that have no settings, which the core lists."""
 
 from dataclasses import dataclass
 
@@ -9,27 +9,27 @@ from allocsim.trace import DeviceTrace
 
 
 @dataclass(frozen=True)
-class DirectModel:
-    name: str = "none"
+class PlainModel:
+    name: str
     ties: str = ""
 
-    @classmethod
-    def configure(cls, conf: str | None, torch: str | None) -> "DirectModel":
+    def configure(self, conf: str | None, torch: str | None) -> "PlainModel":
         if conf or torch:
             raise InputError(
-                "PyTorch's settings and release mean nothing to the allocator 'none'; "
+                f"PyTorch's settings and release mean nothing to the allocator '{self.name}'; "
                 "for them, give --allocator torch"
             )
-        return cls()
+        return self
 
     def describe(self) -> str:
-        return "plain cudaMalloc"
+        return _core.plain_models()[self.name].description
 
     def to_dict(self) -> dict[str, str | None]:
         return {"conf": None, "torch": None}
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.Allocator:
-        return _core.DirectAllocator(driver, machine.driver_figures["alignment"].value)
+        alignment = machine.driver_figures["alignment"].value
+        return _core.plain_models()[self.name].build(driver, alignment)
 
     def limit(self, machine: Machine) -> int | None:
         return machine.capacity
