@@ -18,3 +18,10 @@ class OutOfMemoryError(MemoryError):
 
     def __str__(self) -> str:
         return f"the simulated GPU has no room for {self.requested:,} more bytes"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Another signal that asks for an end, raised so that all is tidied as after Ctrl-C."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number

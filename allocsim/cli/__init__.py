@@ -15,7 +15,7 @@ import sys
 from typing import NoReturn
 
 from allocsim.cli import estimate, explain, fit, gpus, probe, record, replay, run, tune, verify
-from allocsim.errors import InputError
+from allocsim.errors import InputError, Interrupted
 from allocsim.text import printable
 
 # A command is a module with add_arguments() and run(). Its docstring is its help. What only its
@@ -47,10 +47,17 @@ def _parser() -> _Parser:
     return parser
 
 
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise Interrupted(number)
+
+
 def main() -> None:
     # Otherwise `| head` would end the command with a traceback, and the status of "does not fit".
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -62,5 +69,5 @@ def main() -> None:
     except MemoryError:
         print("allocsim: this machine has too little memory for that input", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    except KeyboardInterrupt as stop:
+        sys.exit(128 + (stop.number if isinstance(stop, Interrupted) else signal.SIGINT))

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from allocsim import virtual
-from allocsim.errors import InputError
+from allocsim.errors import InputError, Interrupted
 from allocsim.gpus import Figure, Gpu
 from allocsim.jobs.spec import Job
 from allocsim.replaying import Result
@@ -57,8 +57,8 @@ def try_job(job: Job, gpu: Gpu, python: str, output: Path | None = None) -> Tria
             )
         found = json.loads(file.read_text("utf-8"))
         last_words = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-    if done.status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
+    if done.status - 128 in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        raise Interrupted(done.status - 128)
     if problem := done.problem or found.get("error"):
         raise InputError(problem)
     if done.result is None or done.fits is None:

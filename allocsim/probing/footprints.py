@@ -3,10 +3,11 @@
 import importlib
 import importlib.util
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from subprocess import Popen
 
 from allocsim.errors import InputError
 from allocsim.foreground import start
@@ -49,13 +50,26 @@ def footprint(
     return replace(readings, footprints=footprints)
 
 
+@contextmanager
+def _ending_with_us(child: Popen[bytes]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        psutil = importlib.import_module("psutil")
+        with suppress(psutil.Error):
+            for process in [root := psutil.Process(child.pid), *root.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    process.terminate()
+        raise
+
+
 def _of_command(command: Sequence[str], bus_id: str | None, stdout: int | None) -> Footprint:
     psutil = importlib.import_module("psutil")
     meter = Nvml().meter_at(bus_id)
     if meter is None or meter.before is None:
         raise InputError("NVML gives no memory figures for this card")
     host = by_process = by_card = 0
-    with start(command, None, stdout) as child:
+    with start(command, None, stdout) as child, _ending_with_us(child):
         while child.poll() is None:
             with suppress(psutil.Error):  # One of them has just ended.
                 family = [root := psutil.Process(child.pid), *root.children(recursive=True)]
