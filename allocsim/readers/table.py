@@ -17,7 +17,7 @@ from allocsim.trace import Trace
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
 _LONGEST_HEADER = 4096
-_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #DIV/0! is none.
+_COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #DIV/0! is none.
 
 
 class Table(ABC):

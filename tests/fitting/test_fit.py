@@ -82,7 +82,7 @@ def test_the_k10(command_line, tmp_path):
 
     text = command_line("fit", K10, "-o", profile)
     assert "class_limits, " in flowing(text).partition("Undetermined")[2]
-    assert_one_screen(text)
+    assert_one_screen(text.replace(str(tmp_path), ""))
 
 
 def test_a_known_card_supplies_only_what_is_open(pytestconfig):

@@ -25,6 +25,7 @@ FORMS = {
     "spaces round cells": CLEAN.replace(",", " , "),
     "capitals": CLEAN.upper(),
     "title and gaps": "My trace\n\n" + CLEAN.replace("\n", "\n,,,\n\n# note\n"),
+    "from a chat": f"```csv\n{CLEAN}```\n",
     "short rows": CLEAN.replace(",,,", "").replace(",,", "").replace(",0\n", "\n"),
     "units": CLEAN.replace("1689600", "1650 KiB"),
     "thousands": CLEAN.replace("1689600", '"1,689,600"'),
