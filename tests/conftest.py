@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -80,6 +81,8 @@ def plug_in(monkeypatch):
             ).items():
                 monkeypatch.setenv(name, value)
             if rerouted:
+                if not find_spec("cupy"):
+                    pytest.skip("CuPy has no build for this Python")
                 monkeypatch.setenv("PYTHONPATH", REROUTING, prepend=os.pathsep)
 
         yield plug

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 
@@ -139,6 +140,7 @@ def test_a_command_that_never_uses_the_gpu_is_called_that(plug_in, command_line)
     assert "true: it was not seen on this GPU" in command_line("probe", "--footprint", "--", "true")
 
 
+@pytest.mark.skipif(not find_spec("cupy"), reason="CuPy has no build for this Python")
 def test_the_footprint_of_each_installed_framework(plug_in, monkeypatch, tmp_path, command_line):
     """The framework here is a mock that allocates once, and CuPy can't reach the virtual GPU."""
     plug_in(gpu := card_with())
