@@ -46,7 +46,10 @@ class Nvml:
 
     def meter_at(self, bus_id: str | None) -> Meter | None:
         card = bus_id and self.ask("nvmlDeviceGetHandleByPciBusId", bus_id)
-        return self._meters.get(self.ask("nvmlDeviceGetIndex", card)) if card else None
+        # A MIG slice has the bus id of its whole card, whose figures are not the slice's.
+        if not card or (self.ask("nvmlDeviceGetMigMode", card) or [0])[0]:
+            return None
+        return self._meters.get(self.ask("nvmlDeviceGetIndex", card))
 
     def memory(self, card: Any) -> Any:
         """The first version, which old drivers alone need, counts their reserve as used."""
@@ -60,7 +63,8 @@ class Nvml:
     def ask(self, function: str, *arguments: Any) -> Any:
         try:
             return getattr(self._api, function)(*arguments)
-        except (self._api.NVMLError, self._api.NVMLLibraryMismatchError):  # Or an older driver.
+        # The second is for an older driver, and the third for names under WSL.
+        except (self._api.NVMLError, self._api.NVMLLibraryMismatchError, UnicodeDecodeError):
             return None
 
 

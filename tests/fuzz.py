@@ -4,6 +4,8 @@ Usage, from the repository's root: python -m tests.fuzz TARGET FOLDER -max_total
 Any input must give an answer or an InputError. The folder keeps the inputs that reached new code.
 """
 
+import gc
+import inspect
 import json
 import pickle
 import sys
@@ -12,18 +14,16 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["allocsim"]):
-    import allocsim
-    from allocsim.allocators.torch_conf import parse_conf
-    from allocsim.allocators.torch_release import parse_release
-    from allocsim.explaining import explain
-    from allocsim.gpus.profile import format_profile, parse_profile
-    from allocsim.readers import read_trace
-    from allocsim.readers.source import open_source
-    from allocsim.reports import explain as explain_report
-    from allocsim.reports import replay as replay_report
-    from allocsim.sizes import parse_size
-
+import allocsim
+from allocsim.allocators.torch_conf import parse_conf
+from allocsim.allocators.torch_release import parse_release
+from allocsim.explaining import explain
+from allocsim.gpus.profile import format_profile, parse_profile
+from allocsim.readers import read_trace
+from allocsim.readers.source import open_source
+from allocsim.reports import explain as explain_report
+from allocsim.reports import replay as replay_report
+from allocsim.sizes import parse_size
 from tests.explaining import test_cards, test_messages
 from tests.readers import test_notes, test_profiler
 from tests.support.snapshots import one_tensor
@@ -82,5 +82,9 @@ if __name__ == "__main__":
         with suppress(allocsim.InputError):
             target(data)
 
+    # Its import hook doesn't see an editable install.
+    for function in filter(inspect.isfunction, gc.get_objects()):
+        if function.__code__.co_filename.startswith(str(Path(allocsim.__file__).parent)):
+            atheris.instrument_func(function)
     atheris.Setup(sys.argv, attempt)
     atheris.Fuzz()

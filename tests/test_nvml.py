@@ -26,6 +26,7 @@ def api(monkeypatch):
         **{name: create_autospec(getattr(pynvml, name)) for name in names},
     )
     mock.nvmlDeviceGetCount.return_value = 1
+    mock.nvmlDeviceGetMigMode.side_effect = NOT_SUPPORTED
     mock.nvmlDeviceGetIndex.return_value = 0
     mock.nvmlDeviceGetComputeRunningProcesses.return_value = []
     mock.nvmlDeviceGetMemoryInfo.return_value = pynvml.c_nvmlMemory_v2_t(used=100, reserved=7)
@@ -63,3 +64,14 @@ def test_a_card_that_tells_nothing(api):
     assert Nvml(api).meter(0).read() is None
     api.nvmlDeviceGetCount.side_effect = NOT_SUPPORTED
     assert Nvml(api).meter(0) is None
+
+
+@pytest.mark.parametrize("mode", [pynvml.NVML_DEVICE_MIG_DISABLE, pynvml.NVML_DEVICE_MIG_ENABLE])
+def test_a_slice_never_gets_its_whole_cards_figures(api, mode):
+    api.nvmlDeviceGetMigMode.side_effect = lambda _: [mode, mode]
+    assert (Nvml(api).meter(0) is None) == (mode == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def test_a_name_that_is_no_text(api):
+    api.nvmlDeviceGetName.side_effect = lambda _: b"\xf8\x95".decode()
+    assert Nvml(api).ask("nvmlDeviceGetName", 0) is None

@@ -92,9 +92,11 @@ class CupyCapture:
             log.total = total
             log.add("empty_cache")
 
-    def _before_malloc(self, *, device_id: int, **_: int) -> None:
+    def _before_malloc(self, **_: int) -> None:
         if not self._is_attached:
             return
+        # The malloc hooks' own device_id is the one that was current when the pool was first used.
+        device_id = self._cupy.cuda.get_device_id()
         self._empty_dropped_pools()
         pool = getattr(self._cupy.cuda.get_allocator(), "__self__", None)
         if isinstance(pool, self._cupy.cuda.MemoryPool) and pool not in self._pools:
@@ -111,9 +113,9 @@ class CupyCapture:
         self._allocating.add(threading.get_ident())
         self._grew.discard(threading.get_ident())
 
-    def _after_malloc(self, *, device_id: int, size: int, mem_size: int, **found: int) -> None:
+    def _after_malloc(self, *, size: int, mem_size: int, **found: int) -> None:
         self._allocating.discard(threading.get_ident())
-        log = self._logs.get(device_id)
+        log = self._logs.get(self._cupy.cuda.get_device_id())
         if not self._is_attached or log is None or size == 0:
             return
         grew_unseen = threading.get_ident() in self._grew and self._total() == log.total

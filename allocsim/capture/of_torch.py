@@ -155,6 +155,7 @@ class TorchCapture:
             "total": card.total_memory,
             "memory_fraction": self._fractions.get(device, 1.0),
             "memory_fraction_changed": device in self._changed_midway,
+            "rejections": self._torch._C._cuda_memoryStats(device).get("num_oom_rejections", 0),
             "empty_cache": [] if count is None else self._places(device, snapshot, count),
             **self._watcher.about_card(device, sum(segment["total_size"] for segment in segments)),
         }

@@ -21,7 +21,8 @@ _ON_IMPORT = {
     "httpx2": "uploads.guard_httpx",
     "aiohttp": "uploads.guard_aiohttp",
     "huggingface_hub.hf_api": "uploads.silence_hub",
-    "mlflow": "uploads.silence_mlflow",
+    "mlflow.tracking._tracking_service.utils": "uploads.silence_mlflow",
+    "wandb.apis.public.service_api": "uploads.guard_wandb_service",
     "wandb": "uploads.silence_wandb",
 }
 

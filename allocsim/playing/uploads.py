@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from .journal import orders, tell
@@ -10,6 +13,7 @@ from .journal import orders, tell
 _READING = ("GET", "HEAD", "OPTIONS")
 _HUB_QUERY = "/paths-info/"  # It only reads, but is a POST.
 _HUB_WRITERS = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash_")
+_WANDB_READERS = ("api_id", "auth_", "download_", "features_", "graphql_", "read_")
 
 
 class UploadRefusedError(RuntimeError):
@@ -75,9 +79,31 @@ def silence_hub(api: Any) -> None:
             setattr(api, name, skipped)
 
 
-def silence_mlflow(mlflow: Any) -> None:
-    """It then writes to files, which are diverted."""
-    mlflow.set_tracking_uri = lambda *_, **__: tell("blocked", "MLflow's tracking server")
+def silence_mlflow(tracking: Any) -> None:
+    """It then writes to the run's own folder."""
+    local = Path(orders().journal).with_name("mlruns").as_uri()
+
+    def resolve(tracking_uri: object = None) -> Any:
+        if tracking_uri not in (None, local) or "MLFLOW_TRACKING_URI" in os.environ:
+            tell("blocked", "MLflow's tracking server")
+        return local
+
+    tracking.get_tracking_uri = tracking._resolve_tracking_uri = resolve
+    tracking.set_tracking_uri = lambda uri: resolve(uri)
+
+
+def guard_wandb_service(module: Any) -> None:
+    """Its API talks to the server through a program of its own, which no other guard sees."""
+    send = module.ServiceApi.send_api_request
+
+    def checked(api: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        parts = (field.name for field, _ in request.ListFields())
+        writes = not all(part.startswith(_WANDB_READERS) for part in parts)
+        if writes or re.search(r"\bmutation\b", request.graphql_request.query):
+            _check("POST", "Weights & Biases", "")
+        return send(api, request, *args, **kwargs)
+
+    module.ServiceApi.send_api_request = checked
 
 
 def silence_wandb(wandb: Any) -> None:

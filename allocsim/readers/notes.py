@@ -10,6 +10,7 @@ from allocsim.capture import FORMAT
 from allocsim.errors import InputError
 from allocsim.readers import fields
 from allocsim.readers.played import doubts_about, read_played
+from allocsim.text import count_of
 from allocsim.trace import Card, DeviceTrace, Op, Played, new_rows
 
 _BY_THE_PROGRAM = (Op.ALLOC, Op.ATTEMPT, Op.FREE, Op.FREE_LATER)
@@ -23,6 +24,7 @@ class DeviceNotes:
     reserved_at_start: int = 0
     free_at_failure: int | None = None
     fraction_changed: bool = False
+    rejections: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def _device(record: Mapping[str, Any], is_virtual: bool) -> DeviceNotes:
         fields.optional_amount(record, "reserved_at_start") or 0,
         fields.optional_amount(record, "free_at_failure"),
         bool(fields.optional(record, "memory_fraction_changed", bool)),
+        fields.optional_amount(record, "rejections") or 0,
     )
 
 
@@ -104,6 +107,11 @@ def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
         doubts = (
             "The program changed its memory fraction in mid-run. A replay has one all through, "
             f"here {card.memory_fraction:g}.",
+        )
+    if own.rejections:
+        doubts += (
+            f"throw_on_cudamalloc_oom refused {count_of(own.rejections, 'request')}, which PyTorch "
+            "doesn't record. The job ran out of memory there, and needs more than this shows.",
         )
     addresses = np.insert(recording.addresses, places, 0)
     return replace(

@@ -19,6 +19,8 @@ _KINDS = {"A": "created", "M": "changed", "D": "removed"}
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
@@ -38,7 +40,7 @@ class Change(NamedTuple):
 def sheltered(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
     """With trackers off, and with compile caches of its own, as they hold made-up timings."""
     return {
-        **{name: value for name, value in environment.items() if name != "MLFLOW_TRACKING_URI"},
+        **environment,
         **_TRACKERS_OFF,
         **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _SHARED_COMPILE_CACHES},
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),

@@ -92,6 +92,14 @@ def test_an_oom_is_kept_with_the_room_that_there_was(record_cupy, tmp_path):
     assert allocsim.replay(tmp_path / "trace.out", gpu="h100", capacity="70GiB").fits
 
 
+def test_each_gpu_gets_its_own_blocks(record, plug_in, tmp_path):
+    plug_in(rerouted=True, gpus=2)
+    use = "cupy.cuda.runtime.setDevice"
+    record(f"{PREAMBLE}a = new(100); {use}(1); new(8); {use}(0); c = new(4)")
+    devices = allocsim.replay(tmp_path / "trace.out").devices
+    assert {each.device: each.peak.reserved for each in devices} == {0: 104 * MiB, 1: 8 * MiB}
+
+
 def test_cupys_limit_is_noted(record_cupy, tmp_path):
     record_cupy("a = new(6); new(6)", CUPY_GPU_MEMORY_LIMIT=str(10 * MiB))
     trace = allocsim.load(tmp_path / "trace.out")

@@ -119,6 +119,14 @@ def test_a_fraction_that_came_late_is_not_applied_to_what_came_before(record_tor
     assert "changed its memory fraction in mid-run" in result.worst.assumptions[0]
 
 
+def test_a_rejected_request_is_noted(record_torch, tmp_path):
+    conf = "throw_on_cudamalloc_oom:True"
+    done, _ = record_torch("a = new(1); new(2000)", total=1 << 30, PYTORCH_CUDA_ALLOC_CONF=conf)
+    if "Unrecognized" in done.stderr:
+        pytest.skip("this release lacks the setting")
+    assert "refused 1 request" in "".join(allocsim.replay(tmp_path / "trace.out").worst.assumptions)
+
+
 def test_cuda_is_not_started_for_the_program(record_torch):
     done, names = record_torch("print(torch.cuda.is_initialized())")
     assert (done.stdout, done.returncode, names) == ("False\n", 2, [])

@@ -157,3 +157,39 @@ print(os.environ["WANDB_MODE"])
     done, printed = guarded(sys.executable, "-c", program, online=online)
     assert (printed, seen) == ("disabled\n", ["GET", "POST"][: 1 + online])
     assert done.blocked == (() if online else ("a POST request to 127.0.0.1",))
+
+
+TRACKERS = {
+    "mlflow/tracking/_tracking_service/utils.py": """
+import os
+get_tracking_uri = lambda: os.environ.get("MLFLOW_TRACKING_URI", "local")
+_resolve_tracking_uri = lambda uri=None: uri or get_tracking_uri()
+""",
+    "wandb/apis/public/service_api.py": """
+class ServiceApi:
+    send_api_request = lambda self, request: print(request.graphql_request.query)
+""",
+    "program.py": """
+import contextlib, os
+from types import SimpleNamespace as Fields
+os.environ["MLFLOW_TRACKING_URI"] = "server"
+from mlflow.tracking._tracking_service.utils import _resolve_tracking_uri
+from wandb.apis.public.service_api import ServiceApi
+print(_resolve_tracking_uri()[:5], _resolve_tracking_uri("server")[:5])
+for kind, query in ("graphql", "query"), ("graphql", "mutation"), ("stop_run", "stop"):
+    fields = lambda: [(Fields(name=kind + "_request"), None)]
+    with contextlib.suppress(RuntimeError):
+        request = Fields(ListFields=fields, graphql_request=Fields(query=query))
+        ServiceApi().send_api_request(request)
+""",
+}
+
+
+def test_trackers_that_the_script_points_at_a_server(guarded, folder):
+    """The trackers here are mocks of the modules that choose the server and write to it."""
+    for name, text in TRACKERS.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    done, printed = guarded(sys.executable, "program.py")
+    assert printed.split() == ["file:", "file:", "query"]
+    assert done.blocked == ("MLflow's tracking server", "a POST request to Weights & Biases")

@@ -42,9 +42,17 @@ def new_stream(*_):
     return output_of(cuda.cudaStreamCreateWithFlags)
 
 
+def set_device(number):
+    """The virtual GPU has memory on its first device only, which serves them all."""
+    global device
+    device = number
+    cuda.cudaSetDevice(0)
+
+
+device = 0
 FOR_CUPY = {
-    "getDeviceCount": CFUNCTYPE(c_int)(lambda: 1),
-    "getDevice": CFUNCTYPE(c_int)(lambda: 0),
+    "getDeviceCount": CFUNCTYPE(c_int)(lambda: output_of(cuda.cudaGetDeviceCount)),
+    "getDevice": CFUNCTYPE(c_int)(lambda: device),
     "malloc": CFUNCTYPE(c_ssize_t, c_size_t)(malloc),
     "free": CFUNCTYPE(py_object, c_ssize_t)(free),
     "memGetInfo": CFUNCTYPE(py_object)(free_and_total),
@@ -54,7 +62,7 @@ FOR_CUPY = {
 for name, function in FOR_CUPY.items():
     set_pointer(cupy_runtime.__pyx_capi__[name], ctypes.cast(function, c_void_p))
     ctypes.pythonapi.Py_IncRef(py_object(function))  # CuPy still frees as Python shuts down.
-cupy_runtime.setDevice = cuda.cudaSetDevice
+cupy_runtime.setDevice = set_device
 cupy_runtime.memGetInfo = free_and_total
 
 
