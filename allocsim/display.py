@@ -3,18 +3,8 @@
 import html
 import importlib
 import os
-from contextlib import suppress
 
-from allocsim.errors import InputError
-from allocsim.files import check_output, write_atomically
-
-
-def check_page_output(path: str | os.PathLike[str]) -> None:
-    """In ``--html job/*`` the shell makes a trace the page's name, so only a page is replaced."""
-    target = check_output(path)
-    with suppress(OSError), target.open("rb") as file:
-        if file.read(1) and not target.name.lower().endswith((".html", ".htm", ".html.gz")):
-            raise InputError(f"{os.fspath(path)}: the page would overwrite a file that is no page")
+from allocsim.files import PAGE, check_output, write_atomically
 
 
 class Displayed:
@@ -25,7 +15,7 @@ class Displayed:
         return page
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        check_page_output(path)
+        check_output(path, kind=PAGE)
         write_atomically(path, self.to_html().encode(errors="replace"))
 
     def _repr_html_(self) -> str:

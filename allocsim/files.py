@@ -5,16 +5,43 @@ from __future__ import annotations
 import gzip
 import os
 import stat
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import InputError
 
 
+class Kind(NamedTuple):
+    """What a command writes. A file is replaced only if it is named or begins like one."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    starts: tuple[bytes, ...] = ()
+
+    def may_replace(self, file: Path) -> bool:
+        try:
+            with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as content:
+                head = content.read(64)
+        except (OSError, EOFError, zlib.error):
+            return not file.exists()
+        is_named_so = file.name.lower().removesuffix(".gz").endswith(self.suffixes)
+        return not head or is_named_so or head.startswith(self.starts)
+
+
+PAGE = Kind("page", (".html", ".htm"))
+TRACE = Kind("trace", (".pickle",), (b"\x80\x04", b'{"allocsim":'))
+PROFILE = Kind("profile", (), (b"format = ",))
+READINGS = Kind("file of readings", (), (b'{"format":',))
+
+
 def check_output(
-    path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()
+    path: str | os.PathLike[str],
+    inputs: Iterable[str | os.PathLike[str]] = (),
+    kind: Kind | None = None,
 ) -> Path:
-    """Refuse, before any long work, a path that can't be written or that is one of the inputs."""
+    """Refuse, before any long work, a path that can't be written or that holds something else."""
     target = Path(os.path.realpath(path))
     try:
         if not stat.S_ISREG(target.stat().st_mode):
@@ -29,6 +56,10 @@ def check_output(
         raise InputError(f"{os.fspath(path)}: its folder can't be written to")
     if any(os.path.realpath(name) == str(target) for name in inputs):
         raise InputError(f"{os.fspath(path)}: the output would overwrite the input")
+    if kind and not kind.may_replace(target):
+        raise InputError(
+            f"{os.fspath(path)}: the output would overwrite a file that is no {kind.name}"
+        )
     return target
 
 

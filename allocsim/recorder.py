@@ -21,7 +21,7 @@ from allocsim.capture.naming import labelled, rank
 from allocsim.capture.process import CLAIMED, SAVED, VARIABLE
 from allocsim.capture.session import Session
 from allocsim.errors import InputError
-from allocsim.files import check_output
+from allocsim.files import TRACE, check_output
 from allocsim.foreground import run_in_foreground
 
 _STARTUP = Path(__file__).with_name("capture") / "startup"
@@ -130,7 +130,7 @@ def _still_running(claimed: Path) -> list[str]:
 def _check_ready(
     output: str | os.PathLike[str], max_events: int, inputs: Sequence[str] = ()
 ) -> None:
-    check_output(output, inputs)
+    check_output(output, inputs, TRACE)
     if not 0 < max_events < 2**32:
         raise InputError("the number of events to keep must lie from 1 to about 4 billion")
     # Elsewhere, since a process that has started CUDA can no longer fork or choose its GPUs.

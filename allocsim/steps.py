@@ -33,8 +33,8 @@ def find_steps(part: DeviceTrace, stacks: Stacks) -> Positions:
     votes, sites = Counter(map(len, by_site + by_size)), Counter(map(len, by_site))
     for count in sorted(votes, key=lambda count: (-votes[count], count))[:_MOST_COUNTS_TRIED]:
         beat = min((b for b in by_site + by_size if len(b) == count), key=lambda beat: beat[0])
-        is_even = np.ptp(np.diff(beat)) == 0
-        is_past_chance = is_even or count >= _PAST_CHANCE or sites[count] >= _VOTES_PAST_CHANCE
+        is_sure = np.ptp(np.diff(beat)) == 0 or (part.played and part.played.steps == count)
+        is_past_chance = is_sure or count >= _PAST_CHANCE or sites[count] >= _VOTES_PAST_CHANCE
         bounds = np.searchsorted(allocations, beat[max(count // 2 - 2, 0) :][:4])
         samples = (requests["stack"][allocations[start:end]] for start, end in pairwise(bounds))
         if is_past_chance and not any(_is_one_layer(sample, stacks) for sample in samples):

@@ -21,8 +21,9 @@ _SEPARATOR = r"[/\\]"
 _PYTHON_FILE = re.compile(r"\.py$|^<(stdin|string|ipython-|python-input)")
 _LIBRARY_FILE = re.compile(
     rf"(site|dist)-packages|(^|{_SEPARATOR})(torch|allocsim|[Ll]ib{_SEPARATOR}python[0-9.]*){_SEPARATOR}"
-    r"|torchinductor_"
+    r"|torchinductor_|^<string>$"
 )
+_FRAMEWORK_FILE = re.compile(rf"(^|{_SEPARATOR})torch{_SEPARATOR}")
 
 
 def layout(name: str) -> np.dtype[np.void]:
@@ -78,9 +79,13 @@ class Stacks:
         ]
 
     def users_frame(self, stack: int) -> Frame | None:
-        """The innermost line of the user's own Python, or else of any Python."""
+        """The innermost line of the user's own Python, or else outside torch, or else of any."""
         frames = [frame for frame in self[stack] if frame.is_python]
-        return next((frame for frame in frames if not frame.is_library), next(iter(frames), None))
+        return min(
+            frames,
+            key=lambda f: (f.is_library, bool(_FRAMEWORK_FILE.search(f.filename))),
+            default=None,
+        )
 
     def _text(self, index: int) -> str:
         return self.strings[index].decode(errors="replace")
@@ -164,6 +169,8 @@ class Played:
 
     steps: int
     was_stopped: bool
+    growth: int
+    """What the last step added to live memory, in new tensors."""
     gpus: int
     lag: int
     communicators: int

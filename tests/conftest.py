@@ -1,6 +1,7 @@
 import http.server
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +19,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
 )
 settings.load_profile("seeded")
+
+# A shell's & and nohup leave these ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

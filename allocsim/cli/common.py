@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from allocsim.display import check_page_output
 from allocsim.errors import InputError
-from allocsim.files import check_output
+from allocsim.files import PAGE, TRACE, check_output
 from allocsim.readers import load
 from allocsim.sizes import MiB
 from allocsim.text import printable
@@ -77,11 +76,10 @@ def add_html_argument(parser: ArgumentParser) -> None:
 def check_outputs(arguments: Namespace, inputs: Iterable[str], *names: str) -> None:
     """Before any long work."""
     taken = [*inputs, *filter(None, [arguments.gpu])]
-    for path in filter(None, (getattr(arguments, name) for name in names)):
-        check_output(path, taken)
-        taken.append(path)
-    if arguments.html:
-        check_page_output(arguments.html)
+    for name in names:
+        if path := getattr(arguments, name):
+            check_output(path, taken, PAGE if name == "html" else TRACE)
+            taken.append(path)
 
 
 def add_command_argument(parser: ArgumentParser) -> None:

@@ -11,7 +11,7 @@ Examples:
 from argparse import ArgumentParser, Namespace
 
 from allocsim.cli import common
-from allocsim.files import check_output
+from allocsim.files import PROFILE, check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
     from allocsim.reports.fit import report
 
     if arguments.output:
-        check_output(arguments.output, filter(None, (arguments.readings, arguments.gpu)))
+        check_output(arguments.output, filter(None, (arguments.readings, arguments.gpu)), PROFILE)
     with common.progress_bar("Fitting"):
         result = fit(arguments.readings, gpu=arguments.gpu)
     if arguments.output:

@@ -14,7 +14,7 @@ from argparse import ArgumentParser, Namespace
 
 from allocsim.cli import common
 from allocsim.errors import InputError
-from allocsim.files import check_output
+from allocsim.files import READINGS, check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
     if command and not arguments.footprint:
         raise InputError("a command is measured only with --footprint")
     if arguments.output:
-        check_output(arguments.output, command)
+        check_output(arguments.output, command, READINGS)
     elif not arguments.footprint:
         raise InputError("name the file for the readings, as in: allocsim probe -o readings.json")
 

@@ -38,14 +38,10 @@ def proposals(whole: Trial, parts: dict[str, int], gpu: Gpu, room: int) -> Itera
         yield from _more_shards(whole, parts, gpu, usable)
     context = room - (gpu.room or 0)
     larger = [card for card in known_gpus() if (card.room or 0) > (gpu.room or 0)]
-    larger = [card for card in larger if _capability(card) >= _OLDEST_CAPABILITY]
+    larger = [card for card in larger if (card.capability or 0) >= _OLDEST_CAPABILITY]
     roomy = [card for card in larger if ((card.room or 0) + context) * _USABLE_SHARE > needed]
     if card := min(roomy, key=_room, default=max(larger, key=_room, default=None)):
         yield Proposal(f"--gpu {card.name.lower().replace(' ', '-')}", job, card)
-
-
-def _capability(card: Gpu) -> float:
-    return float(card.figures["card"]["compute_capability"].value)
 
 
 def _room(card: Gpu) -> int:

@@ -17,6 +17,7 @@ class Alternative(NamedTuple):
     fits: bool
     reserved: int | None
     """At the peak, if it fits."""
+    is_tight: bool
 
 
 class Largest(NamedTuple):

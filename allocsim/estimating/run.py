@@ -13,7 +13,7 @@ from allocsim.estimating.checks import checked, choice
 from allocsim.estimating.parts import parts_of
 from allocsim.estimating.result import Alternative, Estimate, Largest
 from allocsim.estimating.search import largest
-from allocsim.estimating.trial import Trial, try_job, without_limit
+from allocsim.estimating.trial import Trial, try_job
 from allocsim.gpus import Gpu, GpuOrName, find_gpu
 from allocsim.jobs.spec import Job
 
@@ -48,9 +48,11 @@ def estimate(
     if name == "seq" and job.shortest:
         raise InputError("--max seq looks for one length, so --seq can't be a range")
 
-    def attempt(what: str, job: Job, card: Gpu = card, path: Path | None = None) -> Trial:
+    def attempt(
+        what: str, job: Job, card: Gpu = card, path: Path | None = None, limitless: bool = False
+    ) -> Trial:
         progress(what)
-        return try_job(job, card, python, path)
+        return try_job(job, card, python, path, limitless)
 
     trial, found = attempt("the job", job, path=None if name else path), None
     if name:
@@ -59,7 +61,7 @@ def estimate(
     if trial.fits:
         return Estimate(trial, trial, parts_of(trial), largest=found)
 
-    whole = attempt("without a limit", trial.job, without_limit(card), path)
+    whole = attempt("without a limit", trial.job, path=path, limitless=True)
     parts = parts_of(whole)
 
     def tried() -> Iterator[Alternative]:
@@ -70,9 +72,8 @@ def estimate(
                 result = attempt(words, other, its_card).result
             except InputError:
                 continue  # The model lacks it.
-            yield Alternative(
-                words, result.fits, result.worst.peak.reserved if result.fits else None
-            )
+            reserved = result.worst.peak.reserved if result.fits else None
+            yield Alternative(words, result.fits, reserved, result.fits and result.worst.is_tight)
 
     return Estimate(trial, whole, parts, tuple(tried()) if alternatives else ())
 

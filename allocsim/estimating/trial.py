@@ -2,19 +2,18 @@
 
 import json
 import signal
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from allocsim import virtual
 from allocsim.errors import InputError, Interrupted
-from allocsim.gpus import Figure, Gpu
+from allocsim.gpus import Gpu
 from allocsim.jobs.spec import Job
 from allocsim.replaying import Result
 
 # The working folder is dropped from the path, as it may hold anything.
 _START = "import sys; del sys.path[0]; from _allocsim.jobs.main import main; main(sys.argv[1])"
-_ENOUGH_FOR_ANYTHING = 8 << 40
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,7 @@ class Trial:
         return self.result.fits
 
 
-def without_limit(gpu: Gpu) -> Gpu:
-    card = {**gpu.figures["card"], "cuda_total": Figure(_ENOUGH_FOR_ANYTHING, "inferred")}
-    return replace(gpu, name=f"{gpu.name} without a limit", figures={**gpu.figures, "card": card})
-
-
-def try_job(job: Job, gpu: Gpu, python: str, output: Path | None = None) -> Trial:
+def try_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: bool) -> Trial:
     with TemporaryDirectory(prefix="allocsim-job-") as folder:
         file, log = Path(folder, "job.json"), Path(folder, "log")
         file.write_text(json.dumps(asdict(job)), "utf-8")
@@ -48,6 +42,7 @@ def try_job(job: Job, gpu: Gpu, python: str, output: Path | None = None) -> Tria
                 gpu=gpu,
                 gpus=job.gpus,
                 steps=0,
+                limitless=limitless,
                 max_events=2**32 - 1,  # The parts need the whole history.
                 output=output,
                 conf=job.conf,

@@ -13,7 +13,7 @@ from allocsim.sizes import MiB
 from allocsim.steps import Positions, find_steps, step_peaks
 from allocsim.trace import DeviceTrace, Op, Rows, Trace
 
-_NO_STACK = "no Python stack"
+NO_STACK = "no Python stack"
 _MOST_LISTED = 20
 _CUBLAS_WORKSPACE, _HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
 _FEWEST_STEPS_FOR_GROWTH = 4
@@ -74,7 +74,7 @@ class _Inspector:
 
     def _site_of(self, stack: int) -> str:
         frame = self._trace.stacks.users_frame(stack)
-        return f"{frame.place} in {frame.name[:40]}" if frame else _NO_STACK
+        return f"{frame.place} in {frame.name[:40]}" if frame else NO_STACK
 
     def _name(self, birth: np.void) -> str:
         is_workspace = birth["size"] == _CUBLAS_WORKSPACE

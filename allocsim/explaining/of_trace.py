@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from allocsim.allocators import TorchModel
 from allocsim.errors import InputError
-from allocsim.explaining.inspection import Inspection, inspect
+from allocsim.explaining.inspection import NO_STACK, Inspection, inspect
 from allocsim.explaining.message import Message
 from allocsim.explaining.of_process import Holding
 from allocsim.explaining.result import Account, Cause, Finding, Line
@@ -43,9 +43,7 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: b
     else:
         verdict, arithmetic = " ".join(_at_the_peak(subject, device)), ()
     if growth := sum(each.per_step for each in inspection.growth):
-        verdict += (
-            f" It grows by {format_size(growth)} a step, most at {inspection.growth[0].site}."
-        )
+        verdict += f" It grows by {format_size(growth)} a step{_place(', most at', inspection)}."
 
     ledger = oom.ledger if oom else device.ledger
     wants_setting = cause == "fragmentation" or (
@@ -76,6 +74,11 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: b
         device.assumptions,
         inspection,
     )
+
+
+def _place(lead: str, inspection: Inspection) -> str:
+    site = inspection.growth[0].site
+    return "" if site == NO_STACK else f"{lead} {site}"
 
 
 def _rounded(size: int) -> str:
@@ -115,7 +118,7 @@ def _why(result: Result, device: DeviceResult, oom: Oom) -> tuple[Cause, str, tu
         return "unknown", "The trace doesn't say how much room there was; --gpu would.", ()
 
     needed = live + oom.requested
-    sums = (
+    sums: tuple[str, ...] = (
         f"{format_size(live)} live + {format_size(oom.requested)} requested = "
         f"{format_size(needed)}, against room for {format_size(room)}.",
     )
@@ -142,11 +145,16 @@ def _why(result: Result, device: DeviceResult, oom: Oom) -> tuple[Cause, str, tu
             )
         return "other_process", f"That fits an empty card, and {lost} of this one was taken.", sums
     if needed > room:
+        peak = f"At their highest the tensors come to {format_size(oom.needed)}."
+        sums += (peak,) * (oom.needed > needed)
         return (
             "too_big",
             "This is not fragmentation: the tensors don't fit, whatever the allocator does.",
             sums,
         )
+    if oom.is_too_big:
+        whole = f"Later on the tensors alone come to {format_size(oom.needed)}"
+        return "too_big", f"{whole}, so no allocator setting can help.", sums
     if oom.room is None:
         return "unknown", "That fits an empty card, and the trace doesn't say what was free.", sums
     waste = oom.ledger.committed - live
@@ -181,7 +189,7 @@ def _next_steps(cause: Cause | None, inspection: Inspection) -> Iterator[str]:
             else f" At this rate it runs out within {count_of(left + 1, 'more step')}."
         )
         yield (
-            f"Find what keeps the tensors from {inspection.growth[0].site}: a list, or a loss that "
+            f"Find what keeps the tensors{_place(' from', inspection)}: a list, or a loss that "
             f"is summed without detach().{when}"
         )
     elif cause == "too_big":

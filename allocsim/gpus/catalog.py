@@ -17,7 +17,7 @@ GpuOrName = Gpu | str | os.PathLike[str]
 _CARDS = Path(__file__).with_name("cards")
 _BRANDING = re.compile(r"nvidia|tesla|geforce|rtx|[^a-z0-9]")
 _LARGEST_PROFILE = MiB
-_SAME_SIZE = 0.08  # Error correction and the driver's reserve move a card's total by some per cent.
+SAME_SIZE = 0.08  # Error correction and the driver's reserve move a card's total by some per cent.
 
 
 @cache
@@ -58,7 +58,7 @@ def shipped_profile(name: str, total: int) -> Gpu | None:
         card
         for card in known_gpus()
         if any(known == key or (is_cut and key and known.startswith(key)) for known in _keys(card))
-        and abs(total - (card.total or 0)) < _SAME_SIZE * total
+        and abs(total - (card.total or 0)) < SAME_SIZE * total
     ]
     return min(named, key=lambda card: abs(total - (card.total or 0)), default=None)
 

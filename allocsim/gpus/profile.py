@@ -1,6 +1,7 @@
 """A Gpu profile, and its TOML file. docs/gpus.md describes the format."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
@@ -40,6 +41,14 @@ class Gpu:
     aliases: tuple[str, ...]
     figures: Mapping[str, Figures]
     """By section (``card``, ``context``, ``driver``) and by name."""
+
+    @property
+    def capability(self) -> float | None:
+        """The compute capability."""
+        figure = self.figures["card"].get("compute_capability")
+        return (
+            float(figure.value) if figure and re.fullmatch(r"[0-9]+\.[0-9]", figure.value) else None
+        )
 
     @property
     def total(self) -> int | None:

@@ -103,23 +103,23 @@ def prepared(model: Any, job: Job) -> Any:
 def _quantize(model: Any, job: Job) -> None:
     """Each weight is packed as it reaches the GPU."""
     import bitsandbytes
+    from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings()
     for name, layer in list(model.named_modules()):
-        if type(layer) is not torch.nn.Linear or layer is head:
+        if type(layer) not in (torch.nn.Linear, Conv1D) or layer is head:
             continue
-        shape = layer.in_features, layer.out_features, layer.bias is not None
+        weight = layer.weight.data.T if type(layer) is Conv1D else layer.weight.data
+        shape = weight.shape[1], weight.shape[0], layer.bias is not None
         if job.quantize == "4bit":
             packed = bitsandbytes.nn.Linear4bit(
-                *shape, layer.weight.dtype, quant_type="nf4", device="meta"
+                *shape, weight.dtype, quant_type="nf4", device="meta"
             )
-            packed.weight = bitsandbytes.nn.Params4bit(
-                layer.weight.data, quant_type="nf4", module=packed
-            )
+            packed.weight = bitsandbytes.nn.Params4bit(weight, quant_type="nf4", module=packed)
         else:
             packed = bitsandbytes.nn.Linear8bitLt(*shape, has_fp16_weights=False, device="meta")
             packed.weight = bitsandbytes.nn.Int8Params(
-                layer.weight.data.cuda(), requires_grad=False
+                weight.contiguous().cuda(), requires_grad=False
             )
         packed.bias = layer.bias
         model.set_submodule(name, packed.cuda())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..errors import InputError
 from ..playing import DEFAULT_STEPS
 from .building import dtype_of, optimizer_for
 from .spec import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
@@ -60,6 +61,12 @@ def train(model: Any, plain: Any, job: Job, mark: Mark) -> None:
         mark("wrap")
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = optimizer_for(model, job)
+    trained = {each.dtype for group in optimizer.param_groups for each in group["params"]}
+    if job.mixed == "fp16" and trained != {torch.float32}:
+        raise InputError(
+            "a gradient scaler can't unscale 16-bit gradients; with --mixed fp16, give "
+            "--precision fp32 or --lora"
+        )
     scaler = torch.amp.GradScaler(enabled=job.mixed == "fp16")
     if head := getattr(plain, "get_output_embeddings", lambda: None)():
         head.register_forward_pre_hook(lambda *_: mark("head"))

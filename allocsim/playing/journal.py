@@ -23,6 +23,8 @@ class Orders(NamedTuple):
     lag: int
     online: bool
     tracks_values: bool
+    true_total: int | None
+    """The card's size, where its limit was lifted."""
 
 
 @cache

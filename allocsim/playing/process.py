@@ -62,9 +62,13 @@ def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
         frames = holder.get("frames")
         while frames and frames[0]["filename"].startswith(OWN_FILES):
             del frames[0]
+    if orders().true_total:
+        for device in snapshot["allocsim"]["devices"]:
+            device.update(total=orders().true_total, room=None)
     snapshot["allocsim"]["played"] = {
         "steps": steps.taken,
         "was_stopped": steps.was_stopped,
+        "growth": steps.growth,
         "gpus": orders().gpus,
         "lag": orders().lag,
         "communicators": native.communicators(),

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ class _Idle(type):
         idle._set_sequence_number_for_group = lambda _: None
         if hasattr(idle, "_create_internal"):
             return idle._create_internal(rank, size, idle.Options())
+        idle.options = SimpleNamespace()
         return idle(rank, size)
 
     def __instancecheck__(cls, group: object) -> bool:

@@ -21,6 +21,7 @@ def read_played(record: Mapping[str, Any]) -> Played:
     return Played(
         steps=fields.amount(record, "steps"),
         was_stopped=fields.field(record, "was_stopped", bool),
+        growth=fields.optional_amount(record, "growth") or 0,
         gpus=fields.amount(record, "gpus"),
         lag=fields.amount(record, "lag"),
         communicators=fields.bounded(record.get("communicators"), "'communicators'", most=1 << 16),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from allocsim import _core
 from allocsim.gpus import Machine
+from allocsim.gpus.catalog import shipped_profile
 from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
 from allocsim.replaying.what_if import WhatIf
 from allocsim.sizes import format_size
@@ -12,6 +13,7 @@ from allocsim.text import count_of
 from allocsim.trace import DeviceTrace, Op, Totals, Trace, new_rows
 
 # A recording that filled less than this share of a card, and still retried, was short of room.
+_AMPERE = 8.0
 _SAME_CARD_SHARE = 0.9
 
 
@@ -181,6 +183,21 @@ def about_roomier_card(machine: Machine, outcome: _core.Outcome) -> Iterator[str
         yield (
             f"The recording had to retry, so it may have had less room than an empty {gpu.name}. "
             f"There it could reserve more: try --capacity {format_size(gpu.room).replace(' ', '')}."
+        )
+
+
+def about_card(part: DeviceTrace, machine: Machine) -> Iterator[str]:
+    """A trace holds the requests of its own card's kernels."""
+    own = part.card and shipped_profile(part.card.name, part.card.total)
+    gpu = machine.gpu
+    if not (own and gpu and own.capability and gpu.capability):
+        return
+    if (own.capability >= _AMPERE) != (gpu.capability >= _AMPERE):
+        effect = "far more" if gpu.capability < _AMPERE else "less"
+        yield (
+            f"The trace is from the {own.name}, and cards before Ampere lack bf16 and flash "
+            f"attention. A job that uses either can need {effect} on the {gpu.name}; "
+            "'allocsim run' would show it."
         )
 
 

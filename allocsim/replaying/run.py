@@ -10,6 +10,7 @@ from allocsim import _core
 from allocsim.allocators import Model, TorchModel, choose_model
 from allocsim.errors import InputError
 from allocsim.gpus import GpuOrName, Machine
+from allocsim.gpus.catalog import SAME_SIZE
 from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.readers import TraceOrPath, as_trace
 from allocsim.replaying import assumptions
@@ -41,8 +42,9 @@ def replay(
     """Replay a trace, and account for every byte up to nvidia-smi.
 
     With no override this reproduces the recording, with its retries and OOMs, and ``gpu`` alone
-    keeps that while the recording fits the card. Anything else is a what-if: it is computed from
-    the program's requests alone, and stops at its first OOM.
+    keeps that while the recording fits the card and was not held back by a smaller one that it
+    names. Anything else is a what-if: it is computed from the program's requests alone, and stops
+    at its first OOM.
 
     Args:
         trace: What ``load`` returned, or a path to load.
@@ -100,14 +102,15 @@ class _Job:
     notes: tuple[str, ...]
 
     def reproduce(self) -> DeviceResult | None:
-        """Gives None where there is no recording to reproduce, or it doesn't fit the card."""
+        """Gives None where there is no recording to reproduce, or the card would change it."""
         if self.part.totals is not None:
             return self._from_totals(self.part.totals)
         recording = self.part.recording
         if recording is None or not isinstance(self.model, TorchModel):
             return None
         done = Reproduction.run(self.part, recording, self.model, self.machine)
-        if self._overruns_card(done.outcome.peaks.committed):
+        was_cramped = done.outcome.failure or done.outcome.counters["num_alloc_retries"]
+        if self._would_differ(done.outcome.peaks.committed, bool(was_cramped)):
             return None
         room = room_at_failure(self.trace, self.part, self.machine)
         at_failure = replace(self.machine, capacity=room.size) if room and not room.unused else None
@@ -127,14 +130,19 @@ class _Job:
             what_if=False,
         )
 
-    def _overruns_card(self, committed: int) -> bool:
-        # A recording that was made on this very card shows that its context was small enough.
-        rooms = None if self.machine.is_recorded else self.machine.rooms
-        return rooms is not None and committed > rooms.high
+    def _would_differ(self, committed: int, was_cramped: bool) -> bool:
+        """Whether the recording overruns the card, or was held back by a smaller one."""
+        card, machine = self.part.card, self.machine
+        if card and machine.is_recorded:
+            # The recording shows that it had room, unless a virtual GPU's limit was lifted.
+            return self.part.played is not None and committed > card.total
+        if card and was_cramped and (machine.total or 0) > (1 + SAME_SIZE) * card.total:
+            return True
+        return machine.rooms is not None and committed > machine.rooms.high
 
     def _from_totals(self, totals: Totals) -> DeviceResult | None:
         logged = Logged.on(self.machine, self.part, totals)
-        if self._overruns_card(logged.peak.committed):
+        if self._would_differ(logged.peak.committed, bool(logged.oom or totals.retries)):
             return None
         return DeviceResult(
             device=self.part.device,
@@ -148,6 +156,7 @@ class _Job:
             assumptions=(
                 *assumptions.about_recording(self.part, None),
                 *assumptions.about_totals(totals, self.machine),
+                *assumptions.about_card(self.part, self.machine),
             ),
             memory_stats=logged.memory_stats,
             trace=self.part,
@@ -218,7 +227,7 @@ class _Job:
             oom=_oom(outcome.failure, run, room, self.part if what_if else None)
             if outcome.failure
             else None,
-            assumptions=(*self.notes, *doubts),
+            assumptions=(*self.notes, *doubts, *assumptions.about_card(self.part, self.machine)),
             memory_stats=counters,
             trace=self.part,
             make_timeline=lambda: _timeline(rerun(None), has_start=self.part.start.reserved > 0),

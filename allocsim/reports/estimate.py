@@ -89,7 +89,8 @@ def part_rows(estimate: Estimate) -> list[tuple[str, ...]]:
 def outcome(alternative: Alternative) -> str:
     if alternative.reserved is None:
         return f"{alternative.options}: still does not fit"
-    return f"{alternative.options}: fits, with {format_size(alternative.reserved)} reserved"
+    fits = "only just fits" if alternative.is_tight else "fits"
+    return f"{alternative.options}: {fits}, with {format_size(alternative.reserved)} reserved"
 
 
 def _mebibytes(size: int) -> str:

@@ -107,7 +107,7 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         room = f", in {format_size(device.capacity)}" if device.capacity else ""
         yield f"{setting} {who} past the request that failed{room}. The recording can't show what"
         yield f"would follow, so it may need more than the {needs} that it needs up to there."
-        if passes_now and not tuning.is_already_best:
+        if passes_now and best.needs < present.needs and format_size(best.needs) != before:
             yield f"The setting below brings that down to {format_size(best.needs)}."
     elif tuning.is_already_best:
         yield "The present settings are already the best of those tried:"

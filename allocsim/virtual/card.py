@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from allocsim import _core
 from allocsim.errors import InputError
-from allocsim.gpus import Gpu
+from allocsim.gpus import Figure, Gpu
 from allocsim.gpus.nccl import COMMUNICATOR
 
 LIBRARY = Path(_core.__file__).with_name("libvirtual_gpu.so")
+_ENOUGH_FOR_ANYTHING = 8 << 40
 BOARD = "ALLOCSIM_VIRTUAL_BOARD"
 """Names the file through which processes share the card."""
 _DRIVER = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
@@ -46,6 +48,11 @@ def virtual_card(
             BOARD: str(folder / "board"),
             **{f"ALLOCSIM_VIRTUAL_{key.upper()}": _text(value) for key, value in settings.items()},
         }
+
+
+def without_limit(gpu: Gpu) -> Gpu:
+    card = {**gpu.figures["card"], "cuda_total": Figure(_ENOUGH_FOR_ANYTHING, "inferred")}
+    return replace(gpu, figures={**gpu.figures, "card": card})
 
 
 def _first_in(variable: str, entry: str) -> dict[str, str]:

@@ -12,14 +12,14 @@ from allocsim import playing
 from allocsim.capture import MAX_EVENTS
 from allocsim.capture.naming import labelled
 from allocsim.errors import InputError
-from allocsim.files import check_output, write_atomically
+from allocsim.files import TRACE, check_output, write_atomically
 from allocsim.foreground import run_in_foreground
 from allocsim.gpus import GpuOrName, find_gpu
 from allocsim.playing.journal import Orders
 from allocsim.readers import load
 from allocsim.recorder import recording_environment
 from allocsim.text import quote
-from allocsim.virtual.card import BOARD, virtual_card
+from allocsim.virtual.card import BOARD, virtual_card, without_limit
 from allocsim.virtual.protection import Guard, sheltered
 from allocsim.virtual.result import Run, answer
 
@@ -43,6 +43,7 @@ def run(
     unprotected: bool = False,
     online: bool = False,
     tracks_values: bool = True,
+    limitless: bool = False,
     max_events: int = MAX_EVENTS,
     stdout: int | None = None,
     stderr: int | None = None,
@@ -60,10 +61,12 @@ def run(
         unprotected: Let the command change real files.
         online: Let it send HTTP requests that can change things.
         tracks_values: With False, every value on the device reads as 0.
+        limitless: Give the card room for anything. The trace still names its true size.
         max_events: How many of the latest events the trace keeps.
         stdout, stderr: Descriptors for the command's output.
     """
-    card = find_gpu(gpu)
+    true_card = find_gpu(gpu)
+    card = without_limit(true_card) if limitless else true_card
     _check(command, gpus, steps, lag, output)
     with (
         virtual_card(card, gpus=gpus, lag=lag, preloaded=True) as settings,
@@ -72,7 +75,15 @@ def run(
         folder = Path(name).resolve()
         open_to_all = folder / "open"
         (traces := open_to_all / "traces").mkdir(parents=True)
-        orders = Orders(str(open_to_all / "journal"), steps, gpus, lag, online, tracks_values)
+        orders = Orders(
+            str(open_to_all / "journal"),
+            steps,
+            gpus,
+            lag,
+            online,
+            tracks_values,
+            true_card.total if limitless else None,
+        )
         environment = {
             **sheltered(os.environ, open_to_all),
             **settings,
@@ -118,7 +129,7 @@ def _check(
     if min(steps, lag) < 0:
         raise InputError("neither the steps nor the lag can be below 0")
     if output:
-        check_output(output, command)
+        check_output(output, command, TRACE)
 
 
 def _check_backend(environment: Mapping[str, str]) -> None:

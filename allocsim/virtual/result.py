@@ -9,12 +9,13 @@ import numpy as np
 
 from allocsim.gpus import Gpu
 from allocsim.replaying import Result, replay
-from allocsim.sizes import format_size
+from allocsim.sizes import MiB, format_size
 from allocsim.trace import Played, Trace
 from allocsim.virtual.protection import Change
 
 # Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
 _LARGEST_WORKSPACE_FACTOR = 4
+_NOTABLE_GROWTH = MiB // 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,16 @@ class Run:
     def played(self) -> Played | None:
         return self.result.worst.trace.played if self.result else None
 
+    @property
+    def steps_left(self) -> int | None:
+        """If it was stopped while its tensors grew: how many more such steps they have room for."""
+        played = self.played
+        if not (self.result and self.fits and played and played.was_stopped):
+            return None
+        device = self.result.worst
+        spare = max((device.capacity or 0) - device.peak.allocated, 0)
+        return spare // played.growth if played.growth >= _NOTABLE_GROWTH else None
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **(self.result.to_dict() if self.result else {"devices": []}),
@@ -52,6 +63,7 @@ class Run:
             "status": self.status,
             "problem": self.problem,
             "steps": self.played.steps if self.played else 0,
+            "steps_left": self.steps_left,
             "diverted": [change._asdict() for change in self.diverted],
             "blocked": list(self.blocked),
             "traces": list(map(str, self.traces)),

@@ -36,9 +36,11 @@ def test_a_full_disk_leaves_the_old_file(command_line, save, words):
     def fill_up():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 
-    old = save("old", "output.html")
+    old = save("", "output.html")
+    command_line(*words, old)
+    content = old.read_bytes()
     assert "can't be written" in command_line(*words, old, status=2, preexec_fn=fill_up)
-    assert [path.read_text() for path in old.parent.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in old.parent.iterdir()] == [content]
 
 
 @each_writer
@@ -47,6 +49,14 @@ def test_no_output_replaces_the_input(command_line, tmp_path, pytestconfig, word
     given = shutil.copy(pytestconfig.rootpath / sample, tmp_path / "input.html")
     (link := tmp_path / "link.html").symlink_to(given)
     assert "overwrite the input" in command_line(command, given, *rest, link, status=2)
+
+
+@each_writer
+def test_an_output_replaces_only_its_own_kind(command_line, save, words):
+    script = save("import torch", "train.py")
+    assert "overwrite a file that is no" in command_line(*words, script, status=2)
+    for _ in range(2):
+        command_line(*words, script.with_name("output.html"))
 
 
 def started_with(folder):
@@ -91,7 +101,6 @@ def test_an_interrupt_leaves_nothing(plug_in, tmp_path, words, processes, send, 
         [sys.executable, "-m", "allocsim", words[0], "-o", tmp_path / "output", *words[1:]],
         env=os.environ | {"TMPDIR": str(tmp_path)},
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
         stdout=subprocess.DEVNULL,
     ) as command:
         try:

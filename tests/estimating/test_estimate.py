@@ -110,6 +110,14 @@ def test_qlora_with_an_eight_bit_optimizer_and_changing_lengths(model):
     assert found.parts["optimizer_state"] == pytest.approx(2 * adapters, rel=0.05)
 
 
+def test_gpt2s_transposed_layers_are_packed_too(model):
+    sizes = {"n_embd": 512, "n_layer": 3, "n_head": 4, "n_positions": 2048}
+    found = estimate(model("gpt2", **sizes), quantize="4bit", generate=2, seq=8)
+    tables = (5000 + 2048) * 512
+    packed = (found.whole.parameters - tables) / 2
+    assert found.parts["weights"] == pytest.approx(4 * tables + packed, rel=0.02)
+
+
 def test_the_largest_batch_fits_and_the_next_does_not():
     card = card_with(cuda_total=600 * MiB)
     found = estimate("resnet18", card, maximize="batch", batch=4)
@@ -123,7 +131,10 @@ def test_a_job_that_does_not_fit_gets_changes_that_were_tried(model, tmp_path):
     tried = {each.options.split()[0]: each.fits for each in found.alternatives}
     assert (found.fits, tried["--batch"], tried["--gpu"]) == (False, True, True)
     assert "--checkpointing" in tried
-    assert allocsim.replay(tmp_path / "trace").worst.peak == found.device.peak
+    assert allocsim.replay(tmp_path / "trace", gpu="t4").worst.peak == found.device.peak
+    assert not allocsim.replay(tmp_path / "trace").fits
+    holders = allocsim.explain(tmp_path / "trace").findings[0].inspection.holders
+    assert holders[0].site.startswith("modeling_llama.py")
     assert "does not fit the T4" in next(report(found))
     assert "optimizer_state" in found.to_html()
 
@@ -137,6 +148,7 @@ def test_a_job_that_does_not_fit_gets_changes_that_were_tried(model, tmp_path):
             "remote code is never run",
         ),
         ({"model_type": "bert"}, {"seq": 4096}, "at most 2,048 tokens"),
+        ({"dtype": "float16"}, {"mixed": "fp16"}, "unscale 16-bit gradients"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "already quantized"),
     ],
 )

@@ -62,6 +62,13 @@ def test_other_causes(tmp_path, options, gpu, cause):
     assert explained(planted.pinning(), tmp_path, gpu, **options)[0].cause == cause
 
 
+def test_a_first_failure_by_a_little_is_no_near_miss_if_more_follows(load):
+    last = allocsim.find_gpu("t4").room - 14000 * MiB - 1024
+    rows = f"alloc,a,{14000 * MiB - 2048}\nalloc,b,{last}\nalloc,c,12GiB"
+    (finding,) = allocsim.explain(load(f"op,id,size\n{rows}"), gpu="t4").findings
+    assert (finding.cause, "Later on" in finding.verdict) == ("too_big", True)
+
+
 def test_idle_memory_by_stream(tmp_path):
     program = planted.Program()
     program.free(program.alloc(1, 40 * MiB), program.alloc(2, 60 * MiB, stream=1))

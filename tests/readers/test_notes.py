@@ -106,3 +106,9 @@ def test_damage_gets_a_message_or_a_ledger_that_adds_up(load, data, sample, junk
             result = allocsim.replay(trace, **options)
             assert min(result.worst.ledger.to_dict().values()) >= 0
             assert list(report(result))
+
+
+@pytest.mark.parametrize(("gpu", "is_told"), [("t4", True), ("a10g", False), (None, False)])
+def test_a_card_with_other_kernels_is_a_doubt(load, gpu, is_told):
+    assumptions = allocsim.replay(load(recorded()), gpu=gpu).worst.assumptions
+    assert ("can need far more" in "".join(assumptions)) == is_told

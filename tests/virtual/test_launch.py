@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import allocsim
+from allocsim.reports.run import report
 from allocsim.virtual import LIBRARY
 from tests.support.programs import MiB
 from tests.support.torch_python import PYTHON, needs_torch
@@ -26,7 +27,25 @@ def test_the_script_runs_out_of_memory_where_the_card_would(play, folder):
     done, printed = play(program, gpu="t4", output="trace.pickle.gz")
     assert printed == [f"T4 7 5 40 {15095 * MiB}"]
     assert (done.status, done.fits, done.result.worst.oom.requested) == (1, False, 512)
-    assert allocsim.replay(folder / "trace.pickle.gz", gpu="a10g", conf="").fits
+    assert allocsim.replay(folder / "trace.pickle.gz", gpu="a10g").fits
+
+
+@needs_torch
+def test_a_leak_is_told_before_the_verdict(play):
+    done, _ = play(
+        """
+        import torch
+        weights = torch.nn.Parameter(torch.ones(1, device="cuda"))
+        optimizer, kept = torch.optim.Adam([weights]), []
+        while True:
+            kept.append(torch.empty(1 << 30, dtype=torch.uint8, device="cuda"))
+            weights.sum().backward()
+            optimizer.step()
+        """,
+        gpu="t4",
+    )
+    assert (done.played.growth, done.steps_left) == (1 << 30, 11)
+    assert "Memory is still growing" in list(report(done))[1]
 
 
 @needs_torch

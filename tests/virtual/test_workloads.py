@@ -19,6 +19,7 @@ def peak_of(play):
     def run(name, steps=3, **options):
         done, printed = play("workloads.py", name, **options)
         assert (done.status, done.fits, done.played.steps) == (0, True, steps)
+        assert done.steps_left is None
         assert allocsim.verify(done.result.trace).exact
         return done.result.worst.peak.allocated, done, printed
 

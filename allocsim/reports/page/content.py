@@ -1,7 +1,7 @@
 """What the page says for each kind of result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from allocsim.estimating import Estimate
 from allocsim.estimating.parts import PARTS
@@ -94,15 +94,17 @@ def _of_replay(result: Result) -> Content:
 
 def _of_estimate(found: Estimate) -> Content:
     parts = [Line("+", name, size, PARTS[name]) for name, size in found.parts.items() if size]
+    whole = replace(found.device, oom=None)
+    about_limit = ["The figures and charts are of a run without a limit."] * (not found.fits)
     by_part = Account("By part", (*parts, Line("=", "reserved", found.device.peak.reserved)))
     return Content(
         "estimate",
         estimate.verdict(found),
         not found.fits,
-        lead=[estimate.circumstances(found)],
+        lead=[estimate.circumstances(found), *about_limit],
         next_steps=list(map(estimate.outcome, found.alternatives)),
-        accounts=[by_part, *_accounts(found.device)],
-        result=found.result,
+        accounts=[by_part, *_accounts(whole)],
+        result=replace(found.whole.result, devices=(whole,)),
         assumptions=found.device.assumptions,
     )
 
