@@ -109,6 +109,8 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         yield f"would follow, so it may need more than the {needs} that it needs up to there."
         if passes_now and best.needs < present.needs and format_size(best.needs) != before:
             yield f"The setting below brings that down to {format_size(best.needs)}."
+        elif passes_now and best.trial.retries < present.trial.retries:
+            yield f"The setting below gets there with {retries}."
     elif tuning.is_already_best:
         yield "The present settings are already the best of those tried:"
         fit = f"fits {_place(tuning)} with {retries}, and " if device.capacity else ""
