@@ -41,6 +41,7 @@ class Session:
         self._pid: int | None = None
         self._saving = threading.RLock()
         self._is_dying = False
+        self.on_failure: Callable[[str], None] = warn
         self._endings = Endings(self.save_at_the_end)
 
     def attach(self, module: ModuleType) -> None:
@@ -74,7 +75,7 @@ class Session:
         try:
             self.save()
         except Exception as error:  # As above.
-            warn(f"the trace can't be saved: {error}")
+            self.on_failure(f"the trace can't be saved: {error}")
 
     def save_at_the_end(self) -> None:
         if self._pid != os.getpid():

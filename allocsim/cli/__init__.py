@@ -63,7 +63,7 @@ def main() -> None:
     try:
         arguments = _parser().parse_args(sys.argv[1:] or ["--help"])
         sys.exit(arguments.run(arguments))
-    except InputError as error:
+    except (InputError, OSError) as error:
         print(f"allocsim: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except MemoryError:

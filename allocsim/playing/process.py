@@ -42,6 +42,7 @@ def attach(torch: Any) -> None:
         # Made-up probabilities would fail its checks.
         torch.distributions.Distribution.set_default_validate_args(False)
     session = recording_process(partial(_amend, Steps(orders().steps))).session
+    session.on_failure = partial(tell, "problem")
     session.attach(torch)
     before_the_end.append(session.save_at_the_end)
 

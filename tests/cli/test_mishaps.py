@@ -31,15 +31,24 @@ each_writer = pytest.mark.parametrize("words", WRITERS, ids=lambda words: words[
 SLEEPER = "import subprocess; subprocess.run(['sleep', '600'])"
 
 
+def full_at(size):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+@needs_torch
+@pytest.mark.parametrize(("size", "message"), [(0, "temporary"), (4096, "trace can't be saved")])
+def test_a_full_temporary_folder_is_no_verdict(command_line, size, message):
+    script = "import torch; kept = [torch.empty(9, device='cuda') for _ in range(999)]"
+    words = ["run", "--gpu", "t4", "--", PYTHON, "-c", script]
+    assert message in command_line(*words, status=2, preexec_fn=full_at(size))
+
+
 @each_writer
 def test_a_full_disk_leaves_the_old_file(command_line, save, words):
-    def fill_up():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-
     old = save("", "output.html")
     command_line(*words, old)
     content = old.read_bytes()
-    assert "can't be written" in command_line(*words, old, status=2, preexec_fn=fill_up)
+    assert "can't be written" in command_line(*words, old, status=2, preexec_fn=full_at(100))
     assert [path.read_bytes() for path in old.parent.iterdir()] == [content]
 
 
