@@ -13,7 +13,7 @@ from allocsim.text import count_of
 from allocsim.trace import DeviceTrace, Op, Totals, Trace, new_rows
 
 # A recording that filled less than this share of a card, and still retried, was short of room.
-_AMPERE = 8.0
+AMPERE = 8.0
 _SAME_CARD_SHARE = 0.9
 
 
@@ -192,8 +192,8 @@ def about_card(part: DeviceTrace, machine: Machine) -> Iterator[str]:
     gpu = machine.gpu
     if not (own and gpu and own.capability and gpu.capability):
         return
-    if (own.capability >= _AMPERE) != (gpu.capability >= _AMPERE):
-        effect = "far more" if gpu.capability < _AMPERE else "less"
+    if (own.capability >= AMPERE) != (gpu.capability >= AMPERE):
+        effect = "far more" if gpu.capability < AMPERE else "less"
         yield (
             f"The trace is from the {own.name}, and cards before Ampere lack bf16 and flash "
             f"attention. A job that uses either can need {effect} on the {gpu.name}; "

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 
-from allocsim.gpus import Gpu, Machine
+from allocsim.gpus import Gpu, Machine, known_gpus
+from allocsim.replaying.assumptions import AMPERE, about_card
+from allocsim.trace import DeviceTrace
 from allocsim.tuning.bench import Bench
 
 VERDICTS = ("fits", "tight", "fails")
@@ -24,6 +27,13 @@ def verdict_on(gpu: Gpu, bench: Bench, with_no_limit: int) -> str:
         for room in (rooms.low, rooms.expected, rooms.high)
     }
     return "tight" if len(passes) > 1 else "fits" if True in passes else "fails"
+
+
+def about_older_cards(part: DeviceTrace, verdicts: Sequence[str]) -> list[str]:
+    """For the first card that passes although it may lack the kernels of the trace's own."""
+    passing = (gpu for gpu, word in zip(known_gpus(), verdicts, strict=True) if word != "fails")
+    older = (gpu for gpu in passing if (gpu.capability or AMPERE) < AMPERE)
+    return [doubt for gpu in islice(older, 1) for doubt in about_card(part, Machine(gpu))]
 
 
 def worst_verdicts(columns: Iterable[Sequence[str]]) -> list[str]:

@@ -14,7 +14,7 @@ from allocsim.readers import load
 from allocsim.readers.fields import within
 from allocsim.replaying import Result, replay
 from allocsim.trace import DeviceTrace, Op, Trace
-from allocsim.tuning.cards import verdict_on
+from allocsim.tuning.cards import about_older_cards, verdict_on
 from allocsim.tuning.result import DeviceTuning
 from allocsim.tuning.search import Question, Search, ran_on_windows
 
@@ -86,7 +86,12 @@ class Task:
                 )
         answer = replace(self, source=trace).replay(tuning, conf)
         guessed = [_GUESSED_SETTINGS] * (trace.conf_is_guess and self.question.conf is None)
-        assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions)
+        older = (
+            []
+            if self.question.machine.gpu
+            else about_older_cards(answer.worst.trace, columns[conf])
+        )
+        assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions, *older)
         return Conclusion(
             replace(tuning, assumptions=assumptions),
             columns[tuning.present.conf],

@@ -112,3 +112,7 @@ def test_damage_gets_a_message_or_a_ledger_that_adds_up(load, data, sample, junk
 def test_a_card_with_other_kernels_is_a_doubt(load, gpu, is_told):
     assumptions = allocsim.replay(load(recorded()), gpu=gpu).worst.assumptions
     assert ("can need far more" in "".join(assumptions)) == is_told
+
+
+def test_so_is_an_older_card_in_tunes_table(load):
+    assert "can need far more" in "".join(allocsim.tune(load(recorded())).worst.assumptions)
