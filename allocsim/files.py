@@ -6,7 +6,8 @@ import gzip
 import os
 import stat
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,17 +64,24 @@ def check_output(
     return target
 
 
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A draft beside the target, which takes its place only if the block ends well."""
+    draft = target.with_name(f".allocsim-{os.urandom(4).hex()}")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """A name that ends in ``.gz`` gets the content gzipped."""
     target = check_output(path)
-    draft = target.with_name(f".allocsim-{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as file:
+        with replacing(target) as draft, draft.open("xb") as file:
             file.write(gzip.compress(content, 6) if target.suffix == ".gz" else content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
     except OSError as error:
         raise InputError(f"{os.fspath(path)}: can't be written: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)

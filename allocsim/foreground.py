@@ -1,5 +1,6 @@
 """Running a user's command, so that it gets each signal as if allocsim weren't in between."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -19,6 +20,11 @@ class Ended(NamedTuple):
     status: int
     """As a shell gives it."""
     was_signalled: bool
+
+
+def first_in(variable: str, entry: str) -> dict[str, str]:
+    """For a command's environment: that search path, with the entry put first."""
+    return {variable: os.pathsep.join(filter(None, (entry, os.environ.get(variable))))}
 
 
 def start(

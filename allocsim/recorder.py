@@ -22,7 +22,7 @@ from allocsim.capture.process import CLAIMED, SAVED, VARIABLE
 from allocsim.capture.session import Session
 from allocsim.errors import InputError
 from allocsim.files import TRACE, check_output
-from allocsim.foreground import run_in_foreground
+from allocsim.foreground import first_in, run_in_foreground
 
 _STARTUP = Path(__file__).with_name("capture") / "startup"
 _SECONDS_FOR_STRAGGLERS = 20
@@ -110,10 +110,9 @@ def recording_environment(
     (folder / CLAIMED).mkdir()
     (folder / SAVED).mkdir()
     settings = {"output": str(output.absolute()), "folder": str(folder), "max_events": max_events}
-    search_path = filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH")))
     return {
         VARIABLE: json.dumps({**settings, "pynvml": pynvml.__file__}),
-        "PYTHONPATH": os.pathsep.join(search_path),
+        **first_in("PYTHONPATH", str(_STARTUP)),
     }
 
 

@@ -18,10 +18,15 @@ from allocsim.trace import Trace
 _SLOW_TO_READ = 4 * MiB
 
 
+def _add_gpu_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpu", metavar="NAME|FILE", help="a card from 'allocsim gpus', or a profile's file"
+    )
+
+
 def add_machine_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--gpu", metavar="NAME|FILE", help="a card from 'allocsim gpus', or a profile's file")
-    add(
+    _add_gpu_argument(parser)
+    parser.add_argument(
         "--capacity",
         metavar="SIZE",
         help="the room for allocations, such as 24GiB, with no context charged against it",
@@ -51,12 +56,8 @@ def add_release_and_device(parser: ArgumentParser) -> None:
 
 
 def add_virtual_arguments(parser: ArgumentParser) -> None:
+    _add_gpu_argument(parser)
     add = parser.add_argument
-    add(
-        "--gpu",
-        metavar="NAME|FILE",
-        help="a card from 'allocsim gpus', or a profile's file",
-    )
     add("--gpus", metavar="N", type=int, help="how many the job runs on (default: 1)")
     add("--conf", metavar="TEXT", help="the text of PYTORCH_CUDA_ALLOC_CONF")
     add("-o", "--output", metavar="TRACE", help="save the trace, for tune and explain")
@@ -126,6 +127,16 @@ def _is_large(path: Path) -> bool:
         return path.stat().st_size > _SLOW_TO_READ
     except OSError:
         return False  # Loading it will say what is wrong.
+
+
+def print_answer(
+    arguments: Namespace, to_dict: Callable[[], dict[str, Any]], report: Iterator[str]
+) -> None:
+    """The report is a generator, so only the form that was asked for is worked out."""
+    if arguments.json:
+        print_json(to_dict())
+    else:
+        print_lines(report)
 
 
 def print_json(content: dict[str, Any]) -> None:

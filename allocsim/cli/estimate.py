@@ -92,10 +92,7 @@ def run(arguments: Namespace) -> int:
         )
     if arguments.html:
         found.save_html(arguments.html)
-    if arguments.json:
-        common.print_json(found.to_dict())
-    else:
-        common.print_lines(report(found))
+    common.print_answer(arguments, found.to_dict, report(found))
     return 0 if found.fits else 1
 
 
@@ -109,10 +106,7 @@ def _run_roughly(arguments: Namespace, options: dict[str, Any]) -> int:
     ]:
         raise InputError(f"--{unused[0].replace('_', '-')} takes a model, and not --params")
     rough = rough_estimate(arguments.params, gpu=arguments.gpu, **options)
-    if arguments.json:
-        common.print_json(rough.to_dict())
-    else:
-        common.print_lines(rough_report(rough))
+    common.print_answer(arguments, rough.to_dict, rough_report(rough))
     return int(rough.is_surely_too_big)
 
 

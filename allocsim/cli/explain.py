@@ -61,10 +61,7 @@ def run(arguments: Namespace) -> int:
         )
     if arguments.html:
         explanation.save_html(arguments.html)
-    if arguments.json:
-        common.print_json(explanation.to_dict())
-    else:
-        common.print_lines(report(explanation, arguments.all))
+    common.print_answer(arguments, explanation.to_dict, report(explanation, arguments.all))
     return 0
 
 

@@ -35,8 +35,5 @@ def run(arguments: Namespace) -> int:
         result = fit(arguments.readings, gpu=arguments.gpu)
     if arguments.output:
         result.save(arguments.output)
-    if arguments.json:
-        common.print_json(result.to_dict())
-    else:
-        common.print_lines(report(result, arguments.output))
+    common.print_answer(arguments, result.to_dict, report(result, arguments.output))
     return 0

@@ -58,8 +58,5 @@ def run(arguments: Namespace) -> int:
                 readings = probe(device=arguments.device, api=arguments.api, progress=progress)
     if arguments.output:
         readings.save(arguments.output)
-    if arguments.json:
-        common.print_json(readings.summary())
-    else:
-        common.print_lines(report(readings, arguments.output))
+    common.print_answer(arguments, readings.summary, report(readings, arguments.output))
     return 0

@@ -58,10 +58,7 @@ def run(arguments: Namespace) -> int:
     )
     if arguments.html and done.result and done.fits is not None:
         done.result.save_html(arguments.html)
-    if arguments.json:
-        common.print_json(done.to_dict())
-    else:
-        common.print_lines(report(done))
+    common.print_answer(arguments, done.to_dict, report(done))
     if done.problem:
         raise InputError(done.problem)
     return done.status

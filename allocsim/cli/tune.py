@@ -35,7 +35,8 @@ def run(arguments: Namespace) -> int:
     from allocsim.tuning import trace_files, tune
     from allocsim.tuning.cluster import dask_executor
 
-    common.check_outputs(arguments, trace_files(arguments.traces), "html")
+    if arguments.html:
+        common.check_outputs(arguments, trace_files(arguments.traces), "html")
     cluster = dask_executor(arguments.scheduler) if arguments.scheduler else nullcontext()
     with cluster as executor, common.progress_bar("Tuning:") as progress:
         tuning = tune(
@@ -51,10 +52,7 @@ def run(arguments: Namespace) -> int:
         )
     if arguments.html:
         tuning.save_html(arguments.html)
-    if arguments.json:
-        common.print_json(tuning.to_dict())
-    else:
-        common.print_lines(report(tuning, arguments.all))
+    common.print_answer(arguments, tuning.to_dict, report(tuning, arguments.all))
     if tuning.unreadable:
         first = printable(next(iter(tuning.unreadable)))
         files = count_of(len(tuning.unreadable), "file")

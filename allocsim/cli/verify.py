@@ -22,8 +22,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     trace = common.load_with_progress(arguments.trace)
     result = verify(trace, conf=arguments.conf, torch=arguments.torch, device=arguments.device)
-    if arguments.json:
-        common.print_json(result.to_dict())
-    else:
-        common.print_lines(report(result))
+    common.print_answer(arguments, result.to_dict, report(result))
     return 0 if result.exact else 1

@@ -36,10 +36,10 @@ def proposals(whole: Trial, parts: dict[str, int], gpu: Gpu, room: int) -> Itera
         yield Proposal(f"--conf {conf}", replace(job, conf=conf), gpu)
     if not (job.generate or job.quantize or job.optimizer in ("adamw8bit", "adafactor")):
         yield from _more_shards(whole, parts, gpu, usable)
-    context = room - (gpu.room or 0)
-    larger = [card for card in known_gpus() if (card.room or 0) > (gpu.room or 0)]
+    context = room - _room(gpu)
+    larger = [card for card in known_gpus() if _room(card) > _room(gpu)]
     larger = [card for card in larger if (card.capability or 0) >= _OLDEST_CAPABILITY]
-    roomy = [card for card in larger if ((card.room or 0) + context) * _USABLE_SHARE > needed]
+    roomy = [card for card in larger if (_room(card) + context) * _USABLE_SHARE > needed]
     if card := min(roomy, key=_room, default=max(larger, key=_room, default=None)):
         yield Proposal(f"--gpu {card.name.lower().replace(' ', '-')}", job, card)
 

@@ -62,9 +62,13 @@ class Inspection:
     """At most so many more, before the tensors alone fill the capacity."""
 
 
-def inspect(trace: Trace, device: DeviceResult, position: int | None) -> Inspection:
-    """``position`` is the moment, in the timeline."""
-    return _Inspector(trace, device.trace).run(device, position)
+def inspect(trace: Trace, device: DeviceResult) -> Inspection:
+    """At its OOM, or else at its peak."""
+    return _Inspector(trace, device.trace).run(device, device.telling_position)
+
+
+def _freed_by(requests: Rows) -> NDArray[np.uint32]:
+    return requests["block"][np.isin(requests["op"], (Op.FREE, Op.FREE_LATER))]
 
 
 class _Inspector:
@@ -114,7 +118,7 @@ class _Inspector:
             if position == device.oom_position:
                 made = made[:-1]
             is_live[made["block"][made["op"] == Op.ALLOC]] = True
-            is_live[made["block"][np.isin(made["op"], (Op.FREE, Op.FREE_LATER))]] = False
+            is_live[_freed_by(made)] = False
         births = births.copy()
         births["block"] = np.arange(len(births))
         return births[is_live]
@@ -122,8 +126,7 @@ class _Inspector:
     def _is_workspace(self, live: Rows) -> NDArray[np.bool_]:
         """One size is cuBLAS's alone. A block of the other must also be made in an operator, be the
         only one that its line keeps, and never be freed."""
-        requests = self._part.requests
-        freed = requests["block"][np.isin(requests["op"], (Op.FREE, Op.FREE_LATER))]
+        freed = _freed_by(self._part.requests)
         found: NDArray[np.bool_] = live["size"] == _CUBLAS_WORKSPACE
         maybe = (live["size"] == _HOPPERS_WORKSPACE) & ~np.isin(live["block"], freed) & ~found.any()
         counts = Counter(live[["stack", "stream"]][maybe].tolist())
@@ -190,7 +193,7 @@ class _Inspector:
         if len(starts) < _FEWEST_STEPS_FOR_GROWTH:
             return ()
         requests = self._part.requests[: starts[-1]]
-        freed = requests["block"][np.isin(requests["op"], (Op.FREE, Op.FREE_LATER))]
+        freed = _freed_by(requests)
         kept = np.flatnonzero((requests["op"] == Op.ALLOC) & ~np.isin(requests["block"], freed))
         kept = kept[kept >= starts[1]]
         steps = np.searchsorted(starts, kept, "right")

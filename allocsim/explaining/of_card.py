@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from allocsim.explaining.message import Message
+from allocsim.explaining.reason import USUAL_OUTSIDE
 from allocsim.explaining.result import Account, Finding, Line
 from allocsim.explaining.smi import CardState, Process, Slice
 from allocsim.gpus import Gpu
-from allocsim.sizes import GiB, MiB, format_size, mebibytes
+from allocsim.sizes import MiB, format_size, mebibytes
 from allocsim.text import count_of
 
-_LARGEST_BARE_CONTEXT = 3 * GiB // 2
 _DRIVERS_SHARE_PER_PROCESS = 10 * MiB  # Public readings show about 7.
 _PROCESSES_NAMED = 4
 
@@ -28,7 +28,7 @@ def with_processes(message: Message, card: CardState, pid: int | None) -> Messag
     if message.process or message.other_process or message.reserved is None:
         return message
     own = own_process(card, message.reserved, pid)
-    if own and pid is None and (own.used or 0) > message.reserved + _LARGEST_BARE_CONTEXT:
+    if own and pid is None and (own.used or 0) > message.reserved + USUAL_OUTSIDE:
         own = None  # The one that failed has gone.
     others = _held([process for process in card.processes if process is not own])
     outside = (message.total or 0) - (message.free or 0) - message.reserved
@@ -95,7 +95,7 @@ def _held(processes: Sequence[Process]) -> int:
 
 
 def _works_elsewhere(process: Process, card: CardState, cards: Sequence[CardState]) -> bool:
-    if process.is_graphics or not 0 < (size := process.used or 0) <= _LARGEST_BARE_CONTEXT:
+    if process.is_graphics or not 0 < (size := process.used or 0) <= USUAL_OUTSIDE:
         return False
     elsewhere = (p for other in cards if other is not card for p in other.processes)
     return any(p.pid == process.pid and (p.used or 0) > size for p in elsewhere)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from allocsim.allocators import TorchModel
 from allocsim.errors import InputError
 from allocsim.explaining.inspection import NO_STACK, Inspection, inspect
 from allocsim.explaining.message import Message
@@ -12,7 +11,8 @@ from allocsim.gpus import Gpu
 from allocsim.ledger import MEANINGS, Ledger
 from allocsim.replaying import DeviceResult, Oom, Result
 from allocsim.replaying.recorded import room_at_failure
-from allocsim.sizes import GiB, MiB, format_size
+from allocsim.sizes import GiB, format_size
+from allocsim.steps import NOTABLE_GROWTH
 from allocsim.text import count_of
 from allocsim.tuning import tune
 
@@ -22,7 +22,7 @@ _FRAMEWORKS = {"torch": "pytorch", "cupy": "cupy", "none": "rmm"}
 
 
 def holding_of(device: DeviceResult) -> Holding:
-    ledger = device.oom.ledger if device.oom else device.ledger
+    ledger = device.telling_ledger
     lines = tuple(
         Line(sign, name, getattr(ledger, name), meaning) for sign, name, meaning in MEANINGS
     )
@@ -31,9 +31,8 @@ def holding_of(device: DeviceResult) -> Holding:
 
 def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: bool) -> Finding:
     oom, holding = device.oom, holding_of(device)
-    position = device.oom_position if oom else device.peak_position
-    inspection = inspect(result.trace, device, position)
-    subject = f"GPU {device.device}" if len(result.devices) > 1 or device.device else "The job"
+    inspection = inspect(result.trace, device)
+    subject = result.subject(device)
     cause: Cause | None = None
     if oom:
         cause, why, arithmetic = _why(result, device, oom)
@@ -45,7 +44,7 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: b
     if growth := sum(each.per_step for each in inspection.growth):
         verdict += f" It grows by {format_size(growth)} a step{_place(', most at', inspection)}."
 
-    ledger = oom.ledger if oom else device.ledger
+    ledger = device.telling_ledger
     wants_setting = cause == "fragmentation" or (
         cause is None and _is_notable(_idle(ledger), ledger)
     )
@@ -122,12 +121,11 @@ def _why(result: Result, device: DeviceResult, oom: Oom) -> tuple[Cause, str, tu
         f"{format_size(live)} live + {format_size(oom.requested)} requested = "
         f"{format_size(needed)}, against room for {format_size(room)}.",
     )
-    is_capped = isinstance(device.model, TorchModel) and device.model.conf.memory_fraction < 1
     if oom.requested > max(rooms.high if rooms else 0, 2 * room):
         return "absurd_request", "That is far more than all the room that there was.", sums
     if (
         needed > room
-        and is_capped
+        and device.has_memory_fraction
         and needed <= (recorded.size if recorded else machine.capacity or 0)
     ):
         return (
@@ -181,7 +179,7 @@ def _at_the_peak(subject: str, device: DeviceResult) -> Iterator[str]:
 
 
 def _next_steps(cause: Cause | None, inspection: Inspection) -> Iterator[str]:
-    if inspection.growth and sum(each.per_step for each in inspection.growth) >= MiB // 16:
+    if inspection.growth and sum(each.per_step for each in inspection.growth) >= NOTABLE_GROWTH:
         left = inspection.steps_left
         when = (
             ""

@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from allocsim.explaining.result import Line
+from allocsim.ledger import MEANINGS
 
 _TITLE = re.compile(r"PyTorch CUDA memory summary, device ID (\d{1,4})")
 _CELL = r" *\| *(\d{1,18}) *([KMGTP]?)i?B"
 _ROW = re.compile(rf"(Allocated|Active|Requested|GPU reserved|Non-releasable) memory{_CELL}{_CELL}")
 _RETRIES = re.compile(r"cudaMalloc retries: *(\d{1,18})")
 _LONGEST_TABLE = 20_000
+_MEANING_OF = {name: meaning for _, name, meaning in MEANINGS}
+
+
+def _line(sign: str, name: str, size: int) -> Line:
+    return Line(sign, name, size, _MEANING_OF[name])
 
 
 class Summary(NamedTuple):
@@ -34,19 +40,19 @@ class Summary(NamedTuple):
         awaiting = min(max(now.get("Active", allocated) - allocated, 0), idle)
         if "Requested" in now and not awaiting:
             requested = min(now["Requested"], allocated)
-            yield Line("+", "requested", requested, "live tensors, as asked for")
-            yield Line("+", "rounding", allocated - requested, "rounding and unsplit remainders")
-            yield Line("=", "allocated", allocated, "torch.cuda.memory_allocated()")
+            yield _line("+", "requested", requested)
+            yield _line("+", "rounding", allocated - requested)
+            yield _line("=", "allocated", allocated)
         else:
-            yield Line("+", "allocated", allocated, "torch.cuda.memory_allocated()")
-        yield Line("+", "awaiting_streams", awaiting, "freed, but a stream may still use it")
+            yield _line("+", "allocated", allocated)
+        yield _line("+", "awaiting_streams", awaiting)
         # With expandable segments PyTorch counts nothing as non-releasable.
         if stranded := min(now.get("Non-releasable", 0), idle - awaiting):
-            yield Line("+", "stranded", stranded, "free space that live blocks pin")
+            yield _line("+", "stranded", stranded)
             yield Line("+", "releasable", idle - awaiting - stranded, "or held by private pools")
         else:
             yield Line("+", "idle", idle - awaiting, "reserved, but not allocated")
-        yield Line("=", "reserved", allocated + idle, "torch.cuda.memory_reserved()")
+        yield _line("=", "reserved", allocated + idle)
 
 
 def summaries_in(text: str) -> list[Summary]:

@@ -16,6 +16,8 @@ from allocsim.trace import Op, Rows, as_bytes, layout
 # Where a chunk lies is not modelled, but it lies on such a boundary. So the rest of an address is.
 _BOUNDARY = 64 * KiB
 
+_CUDA_MALLOC = _core.plain_models()["none"]
+
 
 class Rules(NamedTuple):
     """The parameters of a profile's ``[driver]`` that decide what cudaMalloc does."""
@@ -75,7 +77,7 @@ class Series:
     def samples(self, rules: Rules) -> Rows:
         """The state at the start, and after each call."""
         driver = _core.Driver(core_rules(rules._asdict()), _core.UNLIMITED, _core.UNLIMITED)
-        allocator = _core.plain_models()["none"].build(driver, rules.alignment)
+        allocator = _CUDA_MALLOC.build(driver, rules.alignment)
         outcome = _core.run_requests(allocator, as_bytes(self.requests), True)
         return outcome.take_timeline().view(layout("sample"))
 

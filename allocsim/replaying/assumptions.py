@@ -12,8 +12,8 @@ from allocsim.sizes import format_size
 from allocsim.text import count_of
 from allocsim.trace import DeviceTrace, Op, Totals, Trace, new_rows
 
+AMPERE = 8.0  # Its compute capability.
 # A recording that filled less than this share of a card, and still retried, was short of room.
-AMPERE = 8.0
 _SAME_CARD_SHARE = 0.9
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from allocsim import _core
 from allocsim._core import Action, Use
 from allocsim.allocators import TorchModel
+from allocsim.capture import FORMAT
 from allocsim.replaying.layout import Layout
 from allocsim.replaying.what_if import WhatIf
 from allocsim.trace import Op, Trace, as_bytes, layout
@@ -38,7 +39,12 @@ def as_snapshot(what_ifs: Sequence[WhatIf], model: TorchModel, trace: Trace) -> 
             "expandable_segments": model.conf.expandable,
         },
         "external_annotations": [],
-        "allocsim": {"format": 1, "version": str(model.release), "conf": model.text, "devices": []},
+        "allocsim": {
+            "format": FORMAT,
+            "version": str(model.release),
+            "conf": model.text,
+            "devices": [],
+        },
     }
     _narrow_addresses(snapshot)
     return snapshot

@@ -104,6 +104,19 @@ class DeviceResult:
         is_allocation = np.isin(line.requests["op"], (Op.ALLOC, Op.ATTEMPT))
         return int(np.flatnonzero(is_allocation & (line.event == self.oom.event))[-1])
 
+    @property
+    def telling_position(self) -> int | None:
+        """The moment to explain: the OOM, or else the peak."""
+        return self.oom_position if self.oom else self.peak_position
+
+    @property
+    def telling_ledger(self) -> Ledger:
+        return self.oom.ledger if self.oom else self.ledger
+
+    @property
+    def has_memory_fraction(self) -> bool:
+        return isinstance(self.model, TorchModel) and self.model.conf.memory_fraction < 1
+
     def layout_at(self, position: int) -> Layout:
         """The segments and blocks after that entry of the timeline. Only PyTorch's model has any,
         and not for a log that is followed as recorded."""
@@ -182,6 +195,10 @@ class Result(Displayed):
         if not self.fits:
             return self.devices[0]
         return max(self.devices, key=lambda device: device.peak.committed)
+
+    def subject(self, device: DeviceResult) -> str:
+        """What a sentence calls that GPU."""
+        return f"GPU {device.device}" if len(self.devices) > 1 or device.device else "The job"
 
     def save_snapshot(self, path: str | os.PathLike[str]) -> None:
         """Save a what-if as the snapshot that PyTorch would have made, for its own viewer."""

@@ -32,7 +32,7 @@ def report(result: Result) -> Iterator[str]:
 
 
 def verdict(result: Result, device: DeviceResult) -> str:
-    subject = f"GPU {device.device}" if len(result.devices) > 1 or device.device else "The job"
+    subject = result.subject(device)
     if device.oom:
         verb = "runs" if device.what_if else "ran"
         when = f"at event {device.oom.event:,}" if device.oom.event >= 0 else "before it starts"
@@ -43,9 +43,7 @@ def verdict(result: Result, device: DeviceResult) -> str:
     if not isinstance(result.model, TorchModel):
         amounts = f"{format_size(device.peak.committed)} committed"
     if device.nvidia_smi:
-        size = device.nvidia_smi.expected
-        roughly = rough_size(size)
-        amounts += f", about {roughly} in nvidia-smi"
+        amounts += f", about {rough_size(device.nvidia_smi.expected)} in nvidia-smi"
     if len(device.trace.requests) == 0 and not device.what_if:
         return f"{subject} had {amounts} when the snapshot was taken."
     if device.trace.count(Op.ATTEMPT) and device.capacity is not None:
@@ -113,8 +111,7 @@ def advice(result: Result, device: DeviceResult) -> Iterator[str]:
 
 
 def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[str]:
-    model = device.model
-    capped = isinstance(model, TorchModel) and model.conf.memory_fraction < 1
+    capped = device.has_memory_fraction
     if oom.room is not None:
         limit = "the memory fraction leaves" if capped else "there is"
         needed, room = format_size(oom.needed), format_size(oom.room)

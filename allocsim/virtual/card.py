@@ -1,6 +1,5 @@
 """The virtual GPU: stand-ins for NVIDIA's libraries, which serve memory from the driver model."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from allocsim import _core
 from allocsim.errors import InputError
+from allocsim.foreground import first_in
 from allocsim.gpus import Figure, Gpu
 from allocsim.gpus.nccl import COMMUNICATOR
 
@@ -42,8 +42,8 @@ def virtual_card(
             (folder / library).symlink_to(LIBRARY)
         settings = _settings(gpu, preloaded) | {"gpus": gpus, "lag": lag}
         yield {
-            **_first_in("LD_LIBRARY_PATH", str(folder)),
-            **(_first_in("LD_PRELOAD", str(folder / _DRIVER[0])) if preloaded else {}),
+            **first_in("LD_LIBRARY_PATH", str(folder)),
+            **(first_in("LD_PRELOAD", str(folder / _DRIVER[0])) if preloaded else {}),
             "TRITON_LIBCUDA_PATH": str(folder),
             BOARD: str(folder / "board"),
             **{f"ALLOCSIM_VIRTUAL_{key.upper()}": _text(value) for key, value in settings.items()},
@@ -53,10 +53,6 @@ def virtual_card(
 def without_limit(gpu: Gpu) -> Gpu:
     card = {**gpu.figures["card"], "cuda_total": Figure(_ENOUGH_FOR_ANYTHING, "inferred")}
     return replace(gpu, figures={**gpu.figures, "card": card})
-
-
-def _first_in(variable: str, entry: str) -> dict[str, str]:
-    return {variable: os.pathsep.join(filter(None, (entry, os.environ.get(variable))))}
 
 
 def _settings(gpu: Gpu, whole_context: bool) -> dict[str, object]:

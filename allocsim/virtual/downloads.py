@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from allocsim.files import replacing
+
 _GIT_HASH_LENGTH = 40
 _TORCH_HASH = re.compile(r"-([0-9a-f]{8,})\.")
 
@@ -62,9 +64,5 @@ def _is_a_blob(target: Path, hub: Path) -> bool:
 
 def _move(own: Path, real: Path) -> None:
     real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".allocsim-{os.urandom(4).hex()}")
-    try:
+    with replacing(real) as draft:
         shutil.move(own, draft)
-        draft.rename(real)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -9,13 +9,13 @@ import numpy as np
 
 from allocsim.gpus import Gpu
 from allocsim.replaying import Result, replay
-from allocsim.sizes import MiB, format_size
+from allocsim.sizes import format_size
+from allocsim.steps import NOTABLE_GROWTH
 from allocsim.trace import Played, Trace
 from allocsim.virtual.protection import Change
 
 # Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
 _LARGEST_WORKSPACE_FACTOR = 4
-_NOTABLE_GROWTH = MiB // 16
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Run:
             return None
         device = self.result.worst
         spare = max((device.capacity or 0) - device.peak.allocated, 0)
-        return spare // played.growth if played.growth >= _NOTABLE_GROWTH else None
+        return spare // played.growth if played.growth >= NOTABLE_GROWTH else None
 
     def to_dict(self) -> dict[str, Any]:
         return {

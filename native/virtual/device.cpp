@@ -24,8 +24,6 @@ struct Property {
   std::array<std::size_t, 2> offsets{};
 };
 
-int capability() { return (settings().capability_major * 10) + settings().capability_minor; }
-
 int shared_kibibytes() {
   if (capability() >= 120 || capability() == 86 || capability() == 89) return 100;
   if (capability() >= 90) return 228;
@@ -83,6 +81,8 @@ std::vector<Property> properties() {
 }
 
 }  // namespace
+
+int capability() { return (settings().capability_major * 10) + settings().capability_minor; }
 
 int device_attribute(int attribute) {
   static const auto* const all = new std::vector(properties());

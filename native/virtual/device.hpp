@@ -11,6 +11,9 @@ inline constexpr int kRegistersPerThread = 32;
 
 enum class Runtime : std::uint8_t { Cuda12, Cuda13 };
 
+// Such as 75 for 7.5.
+int capability();
+
 // By CUDA's number for it. A feature that isn't listed is one that the card lacks.
 int device_attribute(int attribute);
 

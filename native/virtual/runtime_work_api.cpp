@@ -4,7 +4,6 @@
 #include "virtual/coverage.hpp"
 #include "virtual/device.hpp"
 #include "virtual/entry_points.hpp"
-#include "virtual/settings.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
@@ -51,7 +50,7 @@ ALLOCSIM_CREATES(cudaLibraryGetKernel)
 ALLOCSIM_ACCEPTS(cudaLibraryUnload)
 
 ALLOCSIM_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out) {
-  const int version = (settings().capability_major * 10) + settings().capability_minor;
+  const int version = capability();
   return answer(out, FunctionAttributes{0, 0, 0, kThreadsPerBlock, kRegistersPerThread, version,
                                         version, 0, 48 << 10, -1});
 }

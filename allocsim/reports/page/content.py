@@ -77,7 +77,6 @@ def _accounts(device: DeviceResult) -> list[Account]:
 
 def _of_replay(result: Result) -> Content:
     device = result.worst
-    position = device.oom_position if device.oom else device.peak_position
     others = [replay.summary(other) for other in result.devices if other is not device]
     return Content(
         "replay",
@@ -87,7 +86,7 @@ def _of_replay(result: Result) -> Content:
         next_steps=list(filter(None, [" ".join(replay.advice(result, device))])),
         accounts=_accounts(device),
         result=result,
-        lists=[*explain.details(inspect(result.trace, device, position)), ("Other GPUs", others)],
+        lists=[*explain.details(inspect(result.trace, device)), ("Other GPUs", others)],
         assumptions=device.assumptions,
     )
 
