@@ -4,7 +4,7 @@ import html
 import importlib
 import os
 
-from allocsim.files import PAGE, check_output, write_atomically
+from allocsim.files import PAGE, write_atomically
 
 
 class Displayed:
@@ -15,8 +15,7 @@ class Displayed:
         return page
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        check_output(path, kind=PAGE)
-        write_atomically(path, self.to_html().encode(errors="replace"))
+        write_atomically(path, self.to_html().encode(errors="replace"), PAGE)
 
     def _repr_html_(self) -> str:
         style = "width:100%;height:46rem;border:0"

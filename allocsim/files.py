@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,55 +14,69 @@ from typing import NamedTuple
 
 from .errors import InputError
 
+_HEAD = 4096
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
 
 class Kind(NamedTuple):
-    """What a command writes. A file is replaced only if it is named or begins like one."""
+    """What a command writes. It replaces a file only if the content is of the same kind."""
 
     name: str
-    suffixes: tuple[str, ...]
-    starts: tuple[bytes, ...] = ()
+    signature: bytes
+    """A pattern for the start of the content."""
 
     def may_replace(self, file: Path) -> bool:
         try:
-            with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as content:
-                head = content.read(64)
+            with file.open("rb") as raw:
+                is_gzipped = raw.peek(2).startswith(b"\x1f\x8b")
+                head = (gzip.open(raw) if is_gzipped else raw).read(_HEAD)  # noqa: SIM115
         except (OSError, EOFError, zlib.error):
-            return not file.exists()
-        is_named_so = file.name.lower().removesuffix(".gz").endswith(self.suffixes)
-        return not head or is_named_so or head.startswith(self.starts)
+            return False
+        return not head or re.match(self.signature, head, re.DOTALL) is not None
 
 
-PAGE = Kind("page", (".html", ".htm"))
-TRACE = Kind("trace", (".pickle",), (b"\x80\x04", b'{"allocsim":'))
-PROFILE = Kind("profile", (), (b"format = ",))
-READINGS = Kind("file of readings", (), (b'{"format":',))
+PAGE = Kind("page of allocsim's", rb"<!doctype html>.*<title>allocsim ")
+TRACE = Kind(
+    "trace",
+    rb'\x80[\x02-\x05].{0,20}segments.{0,200}(device_traces|total_size)|\{"allocsim":\{"format":',
+)
+PROFILE = Kind("profile", rb"(?=(.*\n)?format *= *[0-9]).*\n\[(card|context|driver)\]")
+READINGS = Kind("file of readings", rb'\{"format":[0-9]+,.*"multiprocessors":')
 
 
 def check_output(
-    path: str | os.PathLike[str],
-    inputs: Iterable[str | os.PathLike[str]] = (),
-    kind: Kind | None = None,
+    path: str | os.PathLike[str], kind: Kind, inputs: Iterable[str | os.PathLike[str]] = ()
 ) -> Path:
     """Refuse, before any long work, a path that can't be written or that holds something else."""
     target = Path(os.path.realpath(path))
     try:
-        if not stat.S_ISREG(target.stat().st_mode):
-            raise InputError(f"{os.fspath(path)}: the output must be an ordinary file")
-    except FileNotFoundError:
-        pass
+        problem = _why_not(target, kind, inputs)
     except OSError as error:
-        raise InputError(f"{os.fspath(path)}: can't be written: {error.strerror}") from None
-    if not target.parent.is_dir():
-        raise InputError(f"{os.fspath(path)}: its folder doesn't exist")
-    if not os.access(target.parent, os.W_OK):
-        raise InputError(f"{os.fspath(path)}: its folder can't be written to")
-    if any(os.path.realpath(name) == str(target) for name in inputs):
-        raise InputError(f"{os.fspath(path)}: the output would overwrite the input")
-    if kind and not kind.may_replace(target):
-        raise InputError(
-            f"{os.fspath(path)}: the output would overwrite a file that is no {kind.name}"
-        )
+        problem = f"can't be written: {error.strerror}"
+    if problem:
+        raise InputError(f"{os.fspath(path)}: {problem}")
     return target
+
+
+def _why_not(target: Path, kind: Kind, inputs: Iterable[str | os.PathLike[str]]) -> str | None:
+    if not target.parent.is_dir():
+        return "its folder doesn't exist"
+    if not os.access(target.parent, os.W_OK):
+        return "its folder can't be written to"
+    if any(os.path.realpath(name) == str(target) for name in inputs):
+        return "the output would overwrite the input"
+    try:
+        mode = target.stat().st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        return "the output must be an ordinary file"
+    if not kind.may_replace(target):
+        return f"the output would overwrite a file that is no {kind.name}"
+    # The mode is looked at too, as root may write to anything.
+    if not (mode & _WRITABLE and os.access(target, os.W_OK)):
+        return "the output would overwrite a file that is read-only"
+    return None
 
 
 @contextmanager
@@ -75,11 +90,13 @@ def replacing(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """A name that ends in ``.gz`` gets the content gzipped."""
-    target = check_output(path)
+def write_atomically(path: str | os.PathLike[str], content: bytes, kind: Kind) -> None:
+    """A name that ends in ``.gz`` gets the content gzipped. A replaced file keeps its mode."""
+    target = check_output(path, kind)
     try:
         with replacing(target) as draft, draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
             file.write(gzip.compress(content, 6) if target.suffix == ".gz" else content)
             file.flush()
             os.fsync(file.fileno())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from allocsim.errors import InputError
-from allocsim.files import write_atomically
+from allocsim.files import READINGS, write_atomically
 from allocsim.readers import fields
 from allocsim.trace import Op, Rows, layout
 
@@ -158,7 +158,7 @@ class Readings:
         return replace(self, experiments=()).to_dict() | {"experiments": experiments}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, json.dumps(self.to_dict(), separators=(",", ":")).encode())
+        write_atomically(path, json.dumps(self.to_dict(), separators=(",", ":")).encode(), READINGS)
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Readings":

@@ -129,7 +129,7 @@ def _still_running(claimed: Path) -> list[str]:
 def _check_ready(
     output: str | os.PathLike[str], max_events: int, inputs: Sequence[str] = ()
 ) -> None:
-    check_output(output, inputs, TRACE)
+    check_output(output, TRACE, inputs)
     if not 0 < max_events < 2**32:
         raise InputError("the number of events to keep must lie from 1 to about 4 billion")
     # Elsewhere, since a process that has started CUDA can no longer fork or choose its GPUs.

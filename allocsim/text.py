@@ -1,18 +1,16 @@
 """Text that comes from users' files."""
 
-from allocsim.errors import InputError
-
 _LONGEST_QUOTE = 60
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def decode(data: bytes) -> str:
     """Read bytes as text, in whichever encoding they were saved."""
-    import charset_normalizer  # Slow to import, and snapshots never need it.
+    import chardet  # Slow to import, and pickles never need it.
 
-    match = charset_normalizer.from_bytes(data).best()
-    if match is None:
-        raise InputError("it is binary data of a kind that allocsim doesn't read")
-    return str(match)
+    # It names none for a log with colour codes, which it takes for binary data.
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    return data.decode(found["encoding"] or "utf-8", "replace")
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -12,10 +13,10 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def readings():
-    try:
-        taken = allocsim.probe(api="runtime")
-    except allocsim.InputError as error:
-        pytest.skip(str(error))
+    # In another process, as the probe must not share the card with this one.
+    if subprocess.call([sys.executable, "-c", "from allocsim import libcuda; libcuda.start()"]):
+        pytest.skip("CUDA finds no GPU here")
+    taken = allocsim.probe(api="runtime")
     if taken.is_virtual:
         pytest.skip("the virtual GPU is not hardware")
     return taken
@@ -40,8 +41,8 @@ def test_both_apis_read_alike(readings):
 
 @pytest.mark.parametrize("pool", ["async", "cupy"])
 def test_the_models_of_pools(fitted, pool):
-    if pool not in fitted.pools:
-        pytest.skip("the probe could not measure this pool")
+    if pool == "cupy" and not find_spec("cupy"):
+        pytest.skip("CuPy is not installed")
     assert fitted.pools[pool].is_exact, fitted.pools[pool]
 
 

@@ -36,6 +36,11 @@ class CupyModel:
             )
         if setting is None:
             return cls()
+        if setting["size"] and not re.fullmatch(r"[0-9]+(_[0-9]+)*", setting["size"]):
+            raise InputError(
+                f"CuPy takes {_VARIABLE} only as a percentage or as a count of bytes with no "
+                f"unit; write {_VARIABLE}={parse_size(setting['size'])}"
+            )
         if float(setting["percent"] or 0) > 100:
             raise InputError(f"{_VARIABLE} can't be above 100%")
         return cls(text, parse_size(setting["size"] or 0), float(setting["percent"] or 0) / 100)

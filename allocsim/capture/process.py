@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from ..files import TRACE
 from ..nvml import Nvml
 from .base import Amend
 from .naming import labelled, rank
@@ -59,7 +60,7 @@ class _Process:
             path = labelled(self._output, [*place, *labels])
             with suppress(OSError), (self._folder / CLAIMED / path.name).open("x") as claim:
                 claim.write(str(os.getpid()))
-                if not path.is_dir():
+                if not path.exists() or TRACE.may_replace(path):
                     break
         return path
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..files import write_atomically
+from ..files import TRACE, write_atomically
 from ..nvml import Nvml
 from .base import Amend, Capture, Options, warn
 from .endings import Endings
@@ -68,7 +68,7 @@ class Session:
         with self._saving:
             for name, path in list(self._paths.items()):
                 if content := self._captures[name].content():
-                    write_atomically(path, content)
+                    write_atomically(path, content, TRACE)
                     self._on_saved(path)
 
     def _save_if_possible(self) -> None:

@@ -28,9 +28,18 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see '{self.prog} --help'")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version  # Slow to import.
+
+        print(f"allocsim {version('allocsim')}")
+        parser.exit()
+
+
 def _parser() -> _Parser:
     verbatim = argparse.RawDescriptionHelpFormatter
     parser = _Parser("allocsim", description=__doc__, formatter_class=verbatim, allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show allocsim's version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         text = module.__doc__ or ""

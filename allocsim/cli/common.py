@@ -35,7 +35,7 @@ def add_machine_arguments(parser: ArgumentParser) -> None:
 
 def add_trace_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="a snapshot, a recording, a profiler trace or a CSV")
+    add("trace", metavar="TRACE", help="a snapshot, a recording, a profiler trace or a CSV, or -")
     add(
         "--conf",
         metavar="TEXT",
@@ -79,7 +79,7 @@ def check_outputs(arguments: Namespace, inputs: Iterable[str], *names: str) -> N
     taken = [*inputs, *filter(None, [arguments.gpu])]
     for name in names:
         if path := getattr(arguments, name):
-            check_output(path, taken, PAGE if name == "html" else TRACE)
+            check_output(path, PAGE if name == "html" else TRACE, taken)
             taken.append(path)
 
 

@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
     from allocsim.reports.fit import report
 
     if arguments.output:
-        check_output(arguments.output, filter(None, (arguments.readings, arguments.gpu)), PROFILE)
+        check_output(arguments.output, PROFILE, filter(None, (arguments.readings, arguments.gpu)))
     with common.progress_bar("Fitting"):
         result = fit(arguments.readings, gpu=arguments.gpu)
     if arguments.output:

@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
     if command and not arguments.footprint:
         raise InputError("a command is measured only with --footprint")
     if arguments.output:
-        check_output(arguments.output, command, READINGS)
+        check_output(arguments.output, READINGS, command)
     elif not arguments.footprint:
         raise InputError("name the file for the readings, as in: allocsim probe -o readings.json")
 

@@ -1,6 +1,5 @@
 """Working out what was given."""
 
-import json
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +15,7 @@ from allocsim.readers import foreign, is_trace_text, read_trace, snapshot
 from allocsim.readers.fields import within
 from allocsim.readers.source import Progress, open_source
 from allocsim.sizes import GiB
+from allocsim.text import decode
 from allocsim.trace import Trace
 
 UNDERSTOOD = (
@@ -64,8 +64,7 @@ class Evidence:
             if source.size > _LARGEST_TEXT:
                 raise InputError("text of over 2 GiB is past the limit; give the end of it")
             data = source.read_all()
-            # A log may have a torn character anywhere, and all that matters in it is ASCII.
-            text = data.decode(json.detect_encoding(data), errors="replace")
+            text = decode(data)
             if is_trace_text(text):
                 del text
                 source.put_back(data)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim.errors import InputError
-from allocsim.files import write_atomically
+from allocsim.files import PROFILE, write_atomically
 from allocsim.gpus import Gpu
 from allocsim.gpus.profile import format_profile
 
@@ -52,7 +52,7 @@ class Fit:
     def save(self, path: str | os.PathLike[str]) -> None:
         if os.fspath(path).endswith(".gz"):
             raise InputError(f"{os.fspath(path)}: a profile is plain TOML; leave out the .gz")
-        write_atomically(path, format_profile(self.profile).encode())
+        write_atomically(path, format_profile(self.profile).encode(), PROFILE)
 
     def to_dict(self) -> dict[str, Any]:
         """What ``allocsim fit --json`` prints."""

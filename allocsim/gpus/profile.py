@@ -126,6 +126,10 @@ _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "compute_capability": _text,
         "multiprocessors": _count,
         "threads_per_multiprocessor": _count,
+        "l2_cache": _size,
+        "memory_bus_bits": _count,
+        "clock_mhz": _count,
+        "memory_clock_mhz": _count,
     },
     "context": {"low": _size, "expected": _size, "high": _size},
     "driver": {

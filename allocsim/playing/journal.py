@@ -18,6 +18,8 @@ _LIBRARIES = ("-packages/", f"/lib/python3.{sys.version_info.minor}/", "<frozen"
 
 class Orders(NamedTuple):
     journal: str
+    card: str
+    capability: float
     steps: int
     gpus: int
     lag: int

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 from functools import partial
 from typing import Any
 
 from ..capture.process import recording_process
 from . import native
-from .ending import before_the_end, give_up
+from .ending import before_the_end, end, give_up
 from .journal import OWN_FILES, current_line, orders, tell
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
@@ -29,6 +30,7 @@ def attach(torch: Any) -> None:
         )
     if release < _OLDEST_TORCH or int(cuda.partition(".")[0]) < _OLDEST_CUDA:
         give_up(f"torch {release} is too old; it takes 2.4 or later, built for CUDA 12 or 13")
+    _check_kernels(torch)
     from .ranks import play_alone
     from .steps import Steps
     from .values.operators import track_values
@@ -45,6 +47,22 @@ def attach(torch: Any) -> None:
     session.on_failure = partial(tell, "problem")
     session.attach(torch)
     before_the_end.append(session.save_at_the_end)
+
+
+def _check_kernels(torch: Any) -> None:
+    """Machine code runs on later cards of its own major version, and PTX on any later card."""
+    name, card = orders().card, round(orders().capability * 10)
+    flags = re.findall("(sm|compute)_([0-9]+)", torch._C._cuda_getArchFlags() or "")
+    built = [(kind, int(number)) for kind, number in flags]
+    if built and not any(n <= card and (k == "compute" or n // 10 == card // 10) for k, n in built):
+        listed = ", ".join(dict.fromkeys(str(number / 10) for _, number in built))
+        tell(
+            "problem",
+            f"torch {torch.__version__} has no kernels for the {name}, so the job can't run on it. "
+            f"The card's compute capability is {card / 10}, and this build is for {listed}. "
+            "Install a build that supports the card, or choose another card",
+        )
+        end(2)
 
 
 def _amend(steps: Any, snapshot: dict[str, Any]) -> None:

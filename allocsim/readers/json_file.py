@@ -7,6 +7,7 @@ from typing import Any
 from allocsim.errors import InputError
 from allocsim.readers import cupy_recording, profiler, snapshot
 from allocsim.readers.source import Source
+from allocsim.text import decode
 from allocsim.trace import Trace
 
 
@@ -37,7 +38,7 @@ def parse(source: Source) -> Any:
         is_frame = len(record) == len(key) and tuple(map(type, key)) == (str, str, int)
         return frames.setdefault(key, record) if is_frame else record
 
-    content = source.read_all(separators=b"[{,")
+    content = decode(source.read_all(separators=b"[{,"))
     try:
         # Not strict, as the profiler leaves control characters in names unescaped.
         return json.loads(content, object_hook=slimmed, strict=False)

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader, BytesIO
-from pathlib import Path
 
 from allocsim.errors import InputError
 from allocsim.sizes import GiB, MiB
@@ -111,12 +110,12 @@ class Source:
 def open_source(
     path: str | os.PathLike[str] | bytes, progress: Progress | None
 ) -> Iterator[Source]:
-    """Bytes are the content itself."""
+    """Bytes are the content itself, and ``"-"`` is standard input."""
     try:
         if isinstance(path, bytes):
             yield Source(BufferedReader(BytesIO(path)), len(path), progress)
             return
-        with Path(path).open("rb") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             yield Source(file, os.fstat(file.fileno()).st_size, progress)
     except EOFError:
         raise InputError("the file is cut off: its gzip stream stops short") from None

@@ -12,7 +12,7 @@ import numpy as np
 from allocsim.allocators import Model, TorchModel
 from allocsim.display import Displayed
 from allocsim.errors import InputError
-from allocsim.files import write_atomically
+from allocsim.files import TRACE, write_atomically
 from allocsim.gpus import Gpu, Machine
 from allocsim.ledger import Ledger, Peak, Range, Timeline
 from allocsim.replaying.export import as_snapshot
@@ -208,9 +208,8 @@ class Result(Displayed):
                 "only a what-if with PyTorch's native allocator can be saved as a snapshot; "
                 "--conf or --capacity makes one"
             )
-        write_atomically(
-            path, pickle.dumps(as_snapshot(what_ifs, self.model, self.trace), protocol=4)
-        )
+        snapshot = as_snapshot(what_ifs, self.model, self.trace)
+        write_atomically(path, pickle.dumps(snapshot, protocol=4), TRACE)
 
     def to_dict(self, events: bool = False) -> dict[str, Any]:
         """What ``allocsim replay --json`` prints. ``events`` adds each request's cost."""

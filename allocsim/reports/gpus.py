@@ -6,7 +6,7 @@ from allocsim.gpus import Gpu
 from allocsim.reports.layout import paragraph, table
 from allocsim.sizes import KiB, MiB
 
-_COUNTS = ("multiprocessors", "threads_per_multiprocessor")
+_COUNTS = ("multiprocessors", "_multiprocessor", "_bits", "_mhz")
 
 
 def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
@@ -48,7 +48,7 @@ def details(gpu: Gpu) -> Iterator[str]:
 def figure_text(name: str, value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_whole_size, value)) or "none"
-    if type(value) is int and name not in _COUNTS:
+    if type(value) is int and not name.endswith(_COUNTS):
         return _whole_size(value)
     return str(value).lower()
 

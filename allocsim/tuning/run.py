@@ -97,7 +97,8 @@ def _task(source: Trace | str, question: Question, count: int, progress: Progres
     threads = -(-local_cores() // count)
     if isinstance(source, Trace):
         return Task(None, source, question, threads)
-    if count > 1:
+    # A file is read again for each phase, to save memory. A pipe can be read only once.
+    if count > 1 and source != "-" and not Path(source).is_fifo():
         return Task(source, File.at(source), question, threads)
     return Task(source, load(source, lambda *done: progress("reading", *done)), question, threads)
 

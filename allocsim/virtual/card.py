@@ -18,6 +18,14 @@ BOARD = "ALLOCSIM_VIRTUAL_BOARD"
 """Names the file through which processes share the card."""
 _DRIVER = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
 _LIBRARIES = ("libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9")
+# For a profile that lacks them. All but the first are an A100's.
+_OPTIONAL_FIGURES = {
+    "driver_reserve": 0,
+    "l2_cache": 40 << 20,
+    "memory_bus_bits": 5120,
+    "clock_mhz": 1410,
+    "memory_clock_mhz": 1215,
+}
 
 
 @contextmanager
@@ -66,9 +74,9 @@ def _settings(gpu: Gpu, whole_context: bool) -> dict[str, object]:
     major, _, minor = card["compute_capability"].partition(".")
     return {
         **{name: figure.value for name, figure in gpu.figures["driver"].items()},
+        **_OPTIONAL_FIGURES,
         **card,
         "name": gpu.name,
-        "driver_reserve": card.get("driver_reserve", 0),
         "capability_major": major,
         "capability_minor": minor,
         "bare_context": bare,

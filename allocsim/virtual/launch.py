@@ -77,6 +77,8 @@ def run(
         (traces := open_to_all / "traces").mkdir(parents=True)
         orders = Orders(
             str(open_to_all / "journal"),
+            card.name,
+            card.capability or 0,
             steps,
             gpus,
             lag,
@@ -129,7 +131,7 @@ def _check(
     if min(steps, lag) < 0:
         raise InputError("neither the steps nor the lag can be below 0")
     if output:
-        check_output(output, command, TRACE)
+        check_output(output, TRACE, command)
 
 
 def _check_backend(environment: Mapping[str, str]) -> None:
@@ -162,5 +164,5 @@ def _save(traces: Sequence[Path], output: Path) -> tuple[Path, ...]:
     """The one that the result is for gets the name itself."""
     names = [labelled(output, [f"process{i + 1}"] * bool(i)) for i in range(len(traces))]
     for trace, name in zip(traces, names, strict=True):
-        write_atomically(name, trace.read_bytes())
+        write_atomically(name, trace.read_bytes(), TRACE)
     return tuple(names)

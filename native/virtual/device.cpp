@@ -28,7 +28,7 @@ int shared_kibibytes() {
   if (capability() >= 120 || capability() == 86 || capability() == 89) return 100;
   if (capability() >= 90) return 228;
   if (capability() >= 80) return 164;
-  return capability() == 75 ? 64 : 96;
+  return capability() == 75 || capability() == 60 ? 64 : 96;
 }
 
 int blocks_per_multiprocessor() {
@@ -54,10 +54,10 @@ std::vector<Property> properties() {
       {10, 32, {308, 308}},             // Threads in a warp.
       {11, most, {312, 312}},           // The widest pitch.
       {12, 65536, {304, 304}},          // Registers for a block.
-      {13, 1'500'000, {348, 0}},        // The clock in kHz. Like the next three, it is made up.
-      {36, 1'500'000, {608, 0}},        // The memory's clock.
-      {37, 4096, {612, 592}},           // Its bus width.
-      {38, 40 << 20, {616, 596}},       // The L2 cache.
+      {13, card.clock_mhz * 1000, {348, 0}},
+      {36, card.memory_clock_mhz * 1000, {608, 0}},
+      {37, card.memory_bus_bits, {612, 592}},
+      {38, card.l2_cache, {616, 596}},
       {14, 512, {368, 368}},            // The alignment of textures.
       {16, card.multiprocessors, {388, 384}},
       {19, 1, {400, 392}},  // It can map host memory.
@@ -71,7 +71,7 @@ std::vector<Property> properties() {
       {81, shared, {640, 624}},
       {82, 65536, {648, 632}},  // Registers for a multiprocessor.
       {95, 1, {688, 668}},      // Cooperative launches.
-      {97, shared - kept_per_block, {696, 672}},
+      {97, capability() < 70 ? 48 * kKibibyte : shared - kept_per_block, {696, 672}},
       {102, 1},  // Virtual memory management.
       {106, blocks_per_multiprocessor(), {712, 688}},
       {111, kept_per_block, {720, 696}},

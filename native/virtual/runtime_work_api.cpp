@@ -4,6 +4,7 @@
 #include "virtual/coverage.hpp"
 #include "virtual/device.hpp"
 #include "virtual/entry_points.hpp"
+#include "virtual/kernels.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
@@ -21,16 +22,19 @@ struct FunctionAttributes {
 };
 
 // NOLINTBEGIN(bugprone-reserved-identifier): nvcc's generated code calls these.
-// Each library that has kernels calls this as it loads.
-ALLOCSIM_EXPORT Handle* __cudaRegisterFatBinary() {
-  static Handle any = 0;
+// A library calls this for each of its source files as it loads. The handle is our own to define.
+ALLOCSIM_EXPORT const void* __cudaRegisterFatBinary(const void* wrapper) {
   cover_loaded_libraries();
-  return &any;
+  return wrapper;
+}
+
+ALLOCSIM_EXPORT int __cudaRegisterFunction(const void* wrapper, const void* kernel) {
+  register_kernel(kernel, wrapper);
+  return kSuccess;
 }
 
 ALLOCSIM_ACCEPTS(__cudaRegisterFatBinaryEnd)
 ALLOCSIM_ACCEPTS(__cudaUnregisterFatBinary)
-ALLOCSIM_ACCEPTS(__cudaRegisterFunction)
 ALLOCSIM_ACCEPTS(__cudaRegisterVar)
 ALLOCSIM_ACCEPTS(__cudaInitModule)
 ALLOCSIM_ACCEPTS(__cudaPushCallConfiguration)
@@ -49,8 +53,8 @@ ALLOCSIM_CREATES(cudaLibraryLoadData)
 ALLOCSIM_CREATES(cudaLibraryGetKernel)
 ALLOCSIM_ACCEPTS(cudaLibraryUnload)
 
-ALLOCSIM_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out) {
-  const int version = capability();
+ALLOCSIM_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out, const void* kernel) {
+  const int version = architecture_of(kernel);
   return answer(out, FunctionAttributes{0, 0, 0, kThreadsPerBlock, kRegistersPerThread, version,
                                         version, 0, 48 << 10, -1});
 }

@@ -47,6 +47,10 @@ Settings read() {
   card.capability_minor = small_number("CAPABILITY_MINOR");
   card.multiprocessors = small_number("MULTIPROCESSORS");
   card.threads_per_multiprocessor = small_number("THREADS_PER_MULTIPROCESSOR");
+  card.l2_cache = small_number("L2_CACHE");
+  card.memory_bus_bits = small_number("MEMORY_BUS_BITS");
+  card.clock_mhz = small_number("CLOCK_MHZ");
+  card.memory_clock_mhz = small_number("MEMORY_CLOCK_MHZ");
   return card;
 }
 

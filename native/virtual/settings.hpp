@@ -23,6 +23,10 @@ struct Settings {
   int capability_minor = 0;
   int multiprocessors = 0;
   int threads_per_multiprocessor = 0;
+  int l2_cache = 0;
+  int memory_bus_bits = 0;
+  int clock_mhz = 0;
+  int memory_clock_mhz = 0;
 };
 
 const Settings& settings();

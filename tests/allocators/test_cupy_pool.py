@@ -103,7 +103,7 @@ def test_results_name_their_ties_and_that_no_gpu_has_checked_them(load):
     assert "arbitrarily among equal free chunks (1 here)" in text
 
 
-@pytest.mark.parametrize("limit", ["50%", "52428800", "50MiB"])
+@pytest.mark.parametrize("limit", ["50%", "52428800", "52_428_800"])
 def test_the_limit(limit):
     gpu = Simulator(allocator="cupy", capacity="100MiB", conf=f"CUPY_GPU_MEMORY_LIMIT={limit}")
     gpu.alloc(50 * MiB)
@@ -115,3 +115,8 @@ def test_the_limit(limit):
 def test_other_settings_are_refused(conf):
     with pytest.raises(allocsim.InputError, match="CUPY_GPU_MEMORY_LIMIT"):
         Simulator(allocator="cupy", conf=conf)
+
+
+def test_a_unit_is_refused_as_cupy_refuses_it():
+    with pytest.raises(allocsim.InputError, match=r"write CUPY_GPU_MEMORY_LIMIT=4294967296$"):
+        Simulator(allocator="cupy", conf="CUPY_GPU_MEMORY_LIMIT=4GiB")

@@ -28,6 +28,9 @@ high = "300 MiB"
         ("NVIDIA H100 80GB HBM3", "H100"),
         ("Tesla V100-SXM2-32GB", "V100-32GB"),
         ("NVIDIA A10G", "A10G"),
+        ("NVIDIA A10", "A10"),
+        ("NVIDIA H100 NVL", "H100 NVL"),
+        ("NVIDIA RTX A6000", "RTX A6000"),
         ("4090", "RTX 4090"),
         ("rtx4080", "RTX 4080"),
         ("NVIDIA GeForce RTX 4080 SUPER", "RTX 4080 SUPER"),
@@ -43,7 +46,7 @@ def test_an_ambiguous_name_lists_the_choices():
 
 
 @pytest.mark.parametrize(
-    "name", ["NVIDIA H100 NVL", "RTX 4090 Laptop GPU", "A10", "L40", "", "x\0"]
+    "name", ["NVIDIA H200 NVL", "RTX 4090 Laptop GPU", "A16", "L20", "", "x\0"]
 )
 def test_another_card_is_never_taken_for_a_known_one(name):
     with pytest.raises(InputError, match="no profile"):
@@ -51,9 +54,9 @@ def test_another_card_is_never_taken_for_a_known_one(name):
 
 
 def test_every_shipped_figure_has_a_source_and_none_claims_our_measurement():
-    assert len(known_gpus()) == 18
     for gpu in known_gpus():
         assert find_gpu(gpu.name) is gpu
+        assert {"l2_cache", "memory_bus_bits", "clock_mhz"} < set(gpu.figures["card"])
         assert gpu.context.low < gpu.context.expected < gpu.context.high
         for figures in gpu.figures.values():
             assert all(f.source and f.standing != "measured" for f in figures.values())
