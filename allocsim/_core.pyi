@@ -24,6 +24,11 @@ class Op(enum.IntEnum):
     RELEASE_POOL = 9
     DESTROY_POOL = 10
 
+class OnFailure(enum.IntEnum):
+    STOP = 0
+    CATCH = 1
+    FALL_BACK = 2
+
 class Use(enum.IntEnum):
     FREE = 0
     LIVE = 1
@@ -140,7 +145,7 @@ class Failure:
 class Outcome:
     peaks: Peaks
     counters: dict[str, int]
-    failure: Failure | None
+    failures: list[Failure]
     address_ties: int
     def take_timeline(self) -> NDArray[np.uint8]: ...
     def take_layout(self) -> NDArray[np.uint8]: ...
@@ -183,5 +188,8 @@ class Subject:
     ) -> bool: ...
 
 def run_requests(
-    allocator: Allocator, requests: NDArray[np.uint8], keep_timeline: bool
+    allocator: Allocator,
+    requests: NDArray[np.uint8],
+    keep_timeline: bool,
+    on_failure: NDArray[np.uint8] | None = None,
 ) -> Outcome: ...

@@ -1,6 +1,6 @@
 """The ledger: a name for every byte between the live tensors and what the driver committed."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ MEANINGS = (
     ("+", "stranded", "free space that live blocks pin"),
     ("+", "held_by_pools", "unused segments of private pools"),
     ("+", "releasable", "what empty_cache() would hand back"),
+    ("+", "unclassified", "idle in segments older than the trace"),
     ("=", "reserved", "torch.cuda.memory_reserved()"),
     ("+", "driver_granularity", "the driver's chunks and pages"),
     ("=", "committed", "what cudaMemGetInfo loses"),
@@ -25,7 +26,7 @@ MEANINGS = (
 
 @dataclass(frozen=True)
 class Lines(Generic[Amount]):
-    """The seven lines that add up to ``committed``, in bytes."""
+    """The lines that add up to ``committed``, in bytes."""
 
     requested: Amount
     """Live tensors, as asked for."""
@@ -39,20 +40,23 @@ class Lines(Generic[Amount]):
     """Unused segments of private pools, kept while their CUDA graphs live."""
     releasable: Amount
     """Cache that ``empty_cache()`` would hand back."""
+    unclassified: Amount
+    """Idle in segments that a log never saw made. It may be stranded or releasable."""
     driver_granularity: Amount
     """The driver's chunks and pages."""
 
     @classmethod
-    def from_usage(cls, usage: Any, **extra: Any) -> Self:
+    def from_usage(cls, usage: Any, unclassified: Any = 0, **extra: Any) -> Self:
         """Draw the lines from the core's running totals, or from arrays of them."""
         named = usage.allocated + usage.awaiting_streams + usage.held_by_pools + usage.releasable
         return cls(
             requested=usage.requested,
             rounding=usage.allocated - usage.requested,
             awaiting_streams=usage.awaiting_streams,
-            stranded=usage.reserved - named,
+            stranded=usage.reserved - named - unclassified,
             held_by_pools=usage.held_by_pools,
             releasable=usage.releasable,
+            unclassified=usage.reserved * 0 + unclassified,
             driver_granularity=usage.committed - usage.reserved,
             **extra,
         )
@@ -66,7 +70,7 @@ class Lines(Generic[Amount]):
     def reserved(self) -> Amount:
         """``torch.cuda.memory_reserved()``."""
         in_use: Amount = self.allocated + self.awaiting_streams
-        idle: Amount = self.stranded + self.held_by_pools + self.releasable
+        idle: Amount = self.stranded + self.held_by_pools + self.releasable + self.unclassified
         return in_use + idle
 
     @property
@@ -79,7 +83,13 @@ class Ledger(Lines[int]):
     """The ledger at one moment."""
 
     def to_dict(self) -> dict[str, int]:
-        return {line.name: getattr(self, line.name) for line in fields(self)}
+        return {name: getattr(self, name) for sign, name, _ in meanings(self) if sign == "+"}
+
+
+def meanings(*ledgers: Ledger) -> list[tuple[str, str, str]]:
+    """The rows of ``MEANINGS`` to show. Few traces have anything unclassified."""
+    is_needed = any(ledger.unclassified for ledger in ledgers)
+    return [row for row in MEANINGS if is_needed or row[1] != "unclassified"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,13 +6,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim.sizes import MiB
 from allocsim.trace import DeviceTrace, Op, Stacks
 
 Positions = NDArray[np.intp]
-
-NOTABLE_GROWTH = MiB // 16
-"""For each step. Less is not worth a warning."""
 
 _FEWEST_STEPS = 3
 _MOST_UNEVENNESS = 2

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim import _core
+from allocsim._core import OnFailure as OnFailure
 from allocsim._core import Op as Op
 from allocsim.errors import InputError
 
@@ -142,6 +143,8 @@ class Totals:
     retries: int
     free_at_failure: int | None
     """What the device had free at the first OOM."""
+    unclassified: NDArray[np.int64] | None = None
+    """For each state, the idle memory in segments that are older than the log."""
 
 
 @dataclass(frozen=True)
@@ -155,9 +158,9 @@ class Card:
     is_whole_cards_change: bool = False
     """NVML gave no figure for the process, so the readings include what others did meanwhile."""
     context: int | None = None
-    """What the process held outside its allocator at the end."""
+    """What the process held outside its allocator, at its peak."""
     room: int | None = None
-    """What the allocator could have reserved at the end."""
+    """What the allocator could have reserved then."""
     memory_fraction: float = 1.0
     """What the program passed to ``set_per_process_memory_fraction()``."""
     is_virtual: bool = False
@@ -169,13 +172,16 @@ class Played:
 
     steps: int
     was_stopped: bool
-    growth: int
-    """What the last step added to live memory, in new tensors."""
+    planned_steps: int | None
+    """The job's length, where its trainer knew it."""
     gpus: int
     lag: int
     communicators: int
+    nccl_ran_out: bool
     workspaces: tuple[int, ...]
     """The sizes that came from a model."""
+    optional_workspaces: tuple[int, ...]
+    """Those of them that PyTorch can do without."""
     invented: Mapping[str, tuple[str, ...]]
     """The source lines that read a ``chosen`` or a ``guessed`` value."""
 
@@ -194,6 +200,14 @@ class DeviceTrace:
     totals: Totals | None = None
     card: Card | None = None
     played: Played | None = None
+    is_complete: bool = True
+    """It reaches the end of the program. A snapshot may have been taken at any point."""
+    step_ends: tuple[int, ...] = ()
+    """For each optimizer step that was noted, the program's next event."""
+    workspaces: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
+    """The blocks that PyTorch can do without, by choosing another plan for a convolution."""
+    rejections: int = 0
+    """Requests that ``throw_on_cudamalloc_oom`` refused. PyTorch records no event for them."""
     has_every_empty_cache: bool = False
     """Also those calls that released nothing."""
     doubts: tuple[str, ...] = ()
@@ -230,18 +244,52 @@ class DeviceTrace:
         births[made["block"]] = made
         return births
 
+    @cached_property
+    def ooms(self) -> NDArray[np.intp]:
+        """The positions of the failed requests whose error reached the program."""
+        if not self.count(Op.ATTEMPT):
+            return np.zeros(0, np.intp)
+        failed = np.flatnonzero(self.requests["op"] == Op.ATTEMPT)
+        return failed[~np.isin(self.requests["block"][failed], self.workspaces)]
+
+    @property
+    def ends_at_oom(self) -> bool:
+        """Whether the program allocated nothing after its last OOM."""
+        return len(self.ooms) > 0 and Op.ALLOC not in self.requests["op"][self.ooms[-1] :]
+
+    @cached_property
+    def on_failure(self) -> NDArray[np.uint8]:
+        """By block, an ``OnFailure``. Blocks past its end stop the program.
+
+        The program must have caught every OOM but its last.
+        """
+        caught = self.requests["block"][self.ooms[:-1]]
+        length = max(int(blocks.max(initial=0)) for blocks in (caught, self.workspaces)) + 1
+        responses = np.full(length, OnFailure.STOP, np.uint8)
+        responses[caught], responses[self.workspaces] = OnFailure.CATCH, OnFailure.FALL_BACK
+        return responses
+
+    def response_to(self, block: int) -> OnFailure:
+        responses = self.on_failure
+        return OnFailure(int(responses[block])) if block < len(responses) else OnFailure.STOP
+
     @property
     def live_after_each_request(self) -> NDArray[np.int64]:
-        """What the live tensors come to. A failed request counts for that moment."""
+        """What the live tensors come to. The last OOM's request counts for that moment."""
         ops, sizes = self.requests["op"], self.requests["size"]
         signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
-        live: NDArray[np.int64] = np.cumsum(signs * sizes) + (ops == Op.ATTEMPT) * sizes
-        return live + self.start.requested
+        live: NDArray[np.int64] = np.cumsum(signs * sizes) + self.start.requested
+        live[self.ooms[-1:]] += sizes[self.ooms[-1:]]
+        return live
 
     @cached_property
     def peak_requested(self) -> int:
         """The most that the live tensors ever come to. No allocator can do with less."""
-        return int(self.live_after_each_request.max(initial=self.start.requested))
+        live = self.live_after_each_request
+        if len(self.workspaces):
+            is_workspace = np.isin(self.requests["block"], self.workspaces)
+            live = live[~(is_workspace & (self.requests["op"] == Op.ALLOC))]
+        return int(live.max(initial=self.start.requested))
 
 
 @dataclass(frozen=True, eq=False)

@@ -92,7 +92,7 @@ def verify(
         )
     model = recorded_model(trace, conf, torch)
     notes = tuple(assumptions.about_settings(trace)) if conf is None else ()
-    parts = sorted(trace.select(device), key=lambda part: part.count(Op.ATTEMPT) == 0)
+    parts = sorted(trace.select(device), key=lambda part: len(part.ooms) == 0)
     answers = [_verify_device(trace, part, model, notes) for part in parts]
     answers.sort(key=lambda answer: answer.differences == 0)
     return Verification(tuple(answers), model)

@@ -13,10 +13,10 @@ EMPTY = dict.fromkeys(LINES, 0)
         (lambda checker: checker.allocated("b", 1536, 1), "overlaps"),
         (lambda checker: checker.allocated("b", 512, 513), "overlaps"),
         (lambda checker: checker.allocated("b", 4097, 1), "misaligned"),
-        (lambda checker: checker.ledger(EMPTY | {"requested": 600}, 1024), "add up"),
-        (lambda checker: checker.ledger(EMPTY | {"requested": 599}, 599), "what is live"),
+        (lambda checker: checker.ledger(EMPTY | {"requested": 600}, 512), "less is committed"),
+        (lambda checker: checker.ledger(EMPTY | {"requested": 599}, 600), "what is live"),
         (
-            lambda checker: checker.ledger(EMPTY | {"requested": 600, "stranded": -1}, 599),
+            lambda checker: checker.ledger(EMPTY | {"requested": 600, "stranded": -1}, 600),
             "negative",
         ),
         (lambda checker: checker.finished(0), "still live"),

@@ -118,3 +118,10 @@ def test_nvidia_smis_output_also_as_powershell_saves_it(path):
     for size in (card.used, card.total, *(piece.used for piece in card.slices)):
         assert re.search(rf"\b{size >> 20} ?MiB", text)
     assert len(card.processes) == len(re.findall(r"<pid>|Process ID|\d +(?:C|G|C\+G) ", text))
+
+
+def test_no_public_trace_is_taken_for_a_leak():
+    paths = [path for kind in ("real", "profiler") for path in sorted((CORPUS / kind).iterdir())]
+    verdicts = [allocsim.replay(path, gpu="b200").worst.verdict for path in paths]
+    assert len(verdicts) > 25
+    assert [each.leak for each in verdicts if each.leak] == []

@@ -8,6 +8,7 @@ import pynvml
 import pytest
 
 from allocsim import libcuda
+from allocsim.capture.notes import Watcher
 from allocsim.nvml import Nvml
 
 NOT_SUPPORTED = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -75,3 +76,15 @@ def test_a_slice_never_gets_its_whole_cards_figures(api, mode):
 def test_a_name_that_is_no_text(api):
     api.nvmlDeviceGetName.side_effect = lambda _: b"\xf8\x95".decode()
     assert Nvml(api).ask("nvmlDeviceGetName", 0) is None
+
+
+def test_the_context_is_taken_at_the_peak_and_not_after_nccl_has_gone(api):
+    held = {"reserved": 0}
+    watcher = Watcher(Nvml(api), lambda: [0], lambda _: held["reserved"], late=False)
+    watcher.stop()
+    for reserved, outside in ((10, 500), (900, 1200), (900, 500)):
+        process = SimpleNamespace(pid=os.getpid(), usedGpuMemory=reserved + outside)
+        api.nvmlDeviceGetComputeRunningProcesses.return_value = [process]
+        held["reserved"] = reserved
+        watcher.sample()
+    assert watcher.about_card(0).items() >= {"context": 1200, "nvidia_smi": 2100}.items()

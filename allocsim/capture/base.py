@@ -22,8 +22,11 @@ class Options(NamedTuple):
 
 
 class Capture(Protocol):
-    def content(self) -> bytes | None:
-        """The trace so far, or None if there is nothing to tell."""
+    def content(self, is_complete: bool) -> bytes | None:
+        """The trace so far, or None if there is nothing to tell.
+
+        ``is_complete`` says that the program has come to its end by itself.
+        """
 
     def detach(self) -> None: ...
 

@@ -18,7 +18,8 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(s
 
 
 class Endings:
-    def __init__(self, before_the_end: Callable[[], None]) -> None:
+    def __init__(self, before_the_end: Callable[[bool], None]) -> None:
+        """The function is told whether the program came to its end by itself."""
         self._before_the_end = before_the_end
         self._exit = os._exit
         self._wakeup: socket.socket | None = None
@@ -74,7 +75,7 @@ class Endings:
         # A program's own handler may call the one before it, and expect to go on.
         if not self._is_ours(number):
             return
-        self._before_the_end()
+        self._before_the_end(False)
         if sys.platform == "win32":
             self._exit(128 + number)
         ctypes.CDLL(None).signal(number, None)  # Python's own works on the main thread only.
@@ -92,11 +93,11 @@ class Endings:
         self._let_signals_in()
 
     def _exit_at_once(self, status: int) -> NoReturn:
-        self._before_the_end()
+        self._before_the_end(status == 0)
         self._exit(status)
 
     def _at_exit(self) -> None:
-        self._before_the_end()
+        self._before_the_end(not hasattr(sys, "last_value"))
         # Python is to exit by SIGINT, and forgets that if anything runs exec(), as imports may.
         if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
             with suppress(KeyboardInterrupt):

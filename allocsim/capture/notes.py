@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from ..nvml import Meter, Nvml, Sample
@@ -15,18 +16,22 @@ _MOST_SAMPLES = 10_000
 
 
 class _Series:
-    def __init__(self, meter: Meter) -> None:
-        self.meter = meter
+    def __init__(self, meter: Meter, reserved: Callable[[], int]) -> None:
+        self.meter, self._reserved = meter, reserved
         self.rows: list[tuple[float, int, int, int]] = []
         self.peak = 0
-        self.last: Sample | None = None
+        self.at_peak: tuple[Sample, int] | None = None
+        """The highest reading for which it is known what the allocator held, with that figure."""
 
     def take(self, seconds: float) -> None:
-        sample = self.meter.read()
+        reserved, sample = self._reserved(), self.meter.read()
         if sample is None:
             return
-        share, self.last = self.meter.share(sample), sample
+        share = self.meter.share(sample)
         self.peak = max(self.peak, share)
+        is_highest = self.at_peak is None or share >= self.meter.share(self.at_peak[0])
+        if is_highest and reserved == self._reserved():
+            self.at_peak = sample, reserved
         if not self.rows or self.rows[-1][1] != share:
             self.rows.append((round(seconds, 3), share, sample.used, sample.free))
         if len(self.rows) > _MOST_SAMPLES:
@@ -36,8 +41,16 @@ class _Series:
 class Watcher:
     """Reads the cards in use, on a thread of its own and whenever memory is about to go back."""
 
-    def __init__(self, nvml: Nvml, devices_in_use: Callable[[], Iterable[int]], late: bool) -> None:
+    def __init__(
+        self,
+        nvml: Nvml,
+        devices_in_use: Callable[[], Iterable[int]],
+        reserved: Callable[[int], int],
+        late: bool,
+    ) -> None:
+        """``reserved`` gives what the allocator holds on a device."""
         self._nvml, self._devices_in_use, self._late = nvml, devices_in_use, late
+        self._reserved = reserved
         self._series: dict[int, _Series | None] = {}
         self._began = time.monotonic()
         self._stopped = threading.Event()
@@ -54,24 +67,26 @@ class Watcher:
         for device in self._devices_in_use():
             if device not in self._series:
                 meter = self._nvml.meter(device)
-                self._series[device] = _Series(meter) if meter else None
+                self._series[device] = (
+                    _Series(meter, partial(self._reserved, device)) if meter else None
+                )
             if series := self._series[device]:
                 series.take(time.monotonic() - self._began)
 
-    def about_card(self, device: int, reserved: int) -> dict[str, Any]:
-        """``reserved`` is what the allocator held at the last sample."""
+    def about_card(self, device: int) -> dict[str, Any]:
+        """The context and the room are those at the peak, as NCCL is often gone by the end."""
         series = self._series.get(device)
-        if series is None or series.last is None:
+        if series is None or series.at_peak is None:
             return {}
-        last = series.last
-        notes = {"room": last.free + reserved, "nvml": last._asdict()}
-        if last.process is None and self._late:
+        sample, reserved = series.at_peak
+        notes = {"room": sample.free + reserved, "nvml": sample._asdict()}
+        if sample.process is None and self._late:
             return notes  # The card's change would leave out what the process already held.
         return {
             **notes,
             "nvidia_smi": series.peak,
-            "is_whole_cards_change": last.process is None,
-            "context": max(series.meter.share(last) - reserved, 0),
+            "is_whole_cards_change": sample.process is None,
+            "context": max(series.meter.share(sample) - reserved, 0),
             "samples": [list(row) for row in series.rows],
         }
 

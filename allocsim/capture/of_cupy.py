@@ -107,7 +107,9 @@ class CupyCapture:
             self._logs.setdefault(device_id, _Log(used, self._total(), self._options.max_events))
         if self._watcher is None:
             late = self._logs[device_id].total > 0
-            self._watcher = Watcher(self._options.nvml, lambda: tuple(self._logs), late)
+            self._watcher = Watcher(
+                self._options.nvml, lambda: tuple(self._logs), lambda d: self._logs[d].total, late
+            )
             self._options.on_start()
         self._notice_release(self._logs[device_id])
         self._allocating.add(threading.get_ident())
@@ -148,7 +150,7 @@ class CupyCapture:
         log.used -= mem_size
         log.add("free", mem_ptr, mem_size)
 
-    def content(self) -> bytes | None:
+    def content(self, is_complete: bool) -> bytes | None:
         if self._watcher is None:
             return None
         self._watcher.sample()
@@ -160,6 +162,7 @@ class CupyCapture:
         limit = max(log.limit for log in logs.values())
         notes = self._watcher.notes(
             framework="cupy",
+            is_complete=is_complete,
             version=self._cupy.__version__,
             conf=f"CUPY_GPU_MEMORY_LIMIT={limit}" if limit else "",
             devices=[self._about(device, log) for device, log in sorted(logs.items())],
@@ -172,7 +175,7 @@ class CupyCapture:
     def _about(self, device: int, log: _Log) -> dict[str, Any]:
         assert self._watcher is not None
         name, total = libcuda.name_and_total(device)
-        card = self._watcher.about_card(device, log.total)
+        card = self._watcher.about_card(device)
         # The driver's chunks lie outside CuPy's pool as well, so the rest is not the context.
         card.pop("context", None)
         return {

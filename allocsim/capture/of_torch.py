@@ -21,8 +21,10 @@ class TorchCapture:
         self._watcher: Watcher | None = None
         self._originals: dict[str, Any] = {}
         self._empty_caches: list[list[int]] = []
+        self._steps: list[list[int]] = []
         self._forgotten: dict[int, int] = {}
         self._fractions: dict[int, float] = {}
+        self._fractions_at_oom: dict[int, float] = {}
         self._changed_midway: set[int] = set()
         self._late = torch.cuda.is_initialized()
         self._is_attached = hasattr(torch._C, "_cuda_getDeviceCount")
@@ -48,7 +50,9 @@ class TorchCapture:
             context="all", stacks="python", max_entries=self._options.max_events
         )
         self._devices = range(native._cuda_getDeviceCount())
-        self._watcher = Watcher(self._options.nvml, self._devices_in_use, self._late)
+        self._watcher = Watcher(
+            self._options.nvml, self._devices_in_use, self._reserved, self._late
+        )
         for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
             self._wrap(name, self.empty_cache)
         for name in ("_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"):
@@ -80,6 +84,13 @@ class TorchCapture:
     def _devices_in_use(self) -> list[int]:
         return list(filter(self._torch._C._cuda_hasPrimaryContext, self._devices))
 
+    def _reserved(self, device: int) -> int:
+        return int(self._torch._C._cuda_memoryStats(device)["reserved_bytes"]["all"]["current"])
+
+    def note_step(self) -> None:
+        if self._watcher:
+            self._steps.append(self._event_counts())
+
     # The reader knows a release for the program's by this name in its stack.
     def empty_cache(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         assert self._watcher is not None
@@ -99,11 +110,11 @@ class TorchCapture:
             return
         if self._watcher and self._event_counts()[device]:
             self._changed_midway.add(device)
-        # The one that was in force at the first OOM is the one that explains it.
-        if not self._saw_oom:
-            self._fractions[device] = fraction
+        self._fractions[device] = fraction
 
-    def _on_oom(self, *_: int) -> None:
+    def _on_oom(self, device: int, *_: int) -> None:
+        # The one that was in force at the last OOM is the one that explains it.
+        self._fractions_at_oom[device] = self._fractions.get(device, 1.0)
         if self._is_attached and self._watcher and not self._saw_oom:
             self._saw_oom = True
             self._options.on_first_oom()
@@ -118,7 +129,7 @@ class TorchCapture:
             counts.append(counted + self._forgotten.get(device, 0))
         return counts
 
-    def content(self) -> bytes | None:
+    def content(self, is_complete: bool) -> bytes | None:
         if self._watcher is None:
             return None
         self._watcher.sample()
@@ -135,6 +146,7 @@ class TorchCapture:
         used = sorted({*self._devices_in_use(), *(d for d in self._devices if counts[d])})
         snapshot["allocsim"] = self._watcher.notes(
             framework="torch",
+            is_complete=is_complete,
             version=str(self._torch.__version__),
             conf=next((os.environ[name] for name in _CONF_VARIABLES if name in os.environ), ""),
             # cuDNN's benchmarking empties the cache from C++.
@@ -148,23 +160,30 @@ class TorchCapture:
     def _about(self, device: int, snapshot: Any, count: int | None) -> dict[str, Any]:
         assert self._watcher is not None
         card = self._torch.cuda.get_device_properties(device)
-        segments = (segment for segment in snapshot["segments"] if segment["device"] == device)
         return {
             "device": device,
             "name": card.name,
             "total": card.total_memory,
-            "memory_fraction": self._fractions.get(device, 1.0),
+            "memory_fraction": (self._fractions | self._fractions_at_oom).get(device, 1.0),
             "memory_fraction_changed": device in self._changed_midway,
             "rejections": self._torch._C._cuda_memoryStats(device).get("num_oom_rejections", 0),
-            "empty_cache": [] if count is None else self._places(device, snapshot, count),
-            **self._watcher.about_card(device, sum(segment["total_size"] for segment in segments)),
+            "empty_cache": _next_events(self._empty_caches, device, snapshot, count),
+            "steps": _next_events(self._steps, device, snapshot, count),
+            **self._watcher.about_card(device),
         }
 
-    def _places(self, device: int, snapshot: Any, count: int) -> list[int]:
-        """For each empty_cache(), the program's next event. The history may have wrapped, so they
-        are counted from its end."""
-        events = snapshot["device_traces"][device]
-        places = [i for i, event in enumerate(events) if event["action"] in _BY_THE_PROGRAM]
-        places.append(len(events))
-        since = {count - counts[device] for counts in self._empty_caches}
-        return sorted(places[-1 - number] for number in since if 0 <= number < len(places))
+
+def _next_events(
+    moments: list[list[int]], device: int, snapshot: Any, count: int | None
+) -> list[int]:
+    """For each moment, the program's next event. A moment is each GPU's count of events by then.
+
+    The history may have wrapped, so events are counted back from its end.
+    """
+    if count is None or not moments:
+        return []
+    events = snapshot["device_traces"][device]
+    places = [i for i, event in enumerate(events) if event["action"] in _BY_THE_PROGRAM]
+    places.append(len(events))
+    since = {count - counts[device] for counts in moments}
+    return sorted(places[-1 - number] for number in since if 0 <= number < len(places))

@@ -61,35 +61,39 @@ class Session:
         self._endings.catch_signals()  # Again, as this may be a forked child.
         self._paths[name] = self._choose_path(name)
 
-    def save(self) -> None:
+    def note_step(self) -> None:
+        if isinstance(capture := self._captures.get("torch"), TorchCapture):
+            capture.note_step()
+
+    def save(self, is_complete: bool = False) -> None:
         # A forked child can't use its parent's CUDA, so it has nothing to save.
         if self._pid != os.getpid():
             return
         with self._saving:
             for name, path in list(self._paths.items()):
-                if content := self._captures[name].content():
+                if content := self._captures[name].content(is_complete):
                     write_atomically(path, content, TRACE)
                     self._on_saved(path)
 
-    def _save_if_possible(self) -> None:
+    def _save_if_possible(self, is_complete: bool = False) -> None:
         try:
-            self.save()
+            self.save(is_complete)
         except Exception as error:  # As above.
             self.on_failure(f"the trace can't be saved: {error}")
 
-    def save_at_the_end(self) -> None:
+    def save_at_the_end(self, is_complete: bool = False) -> None:
         if self._pid != os.getpid():
             return
         with self._saving:
             if self._is_dying:
                 return
             try:
-                self._save_if_possible()
+                self._save_if_possible(is_complete)
             except KeyboardInterrupt:
                 # A launcher often repeats the terminal's interrupt. One more gives up.
                 warn("still saving the trace")
                 with suppress(KeyboardInterrupt):
-                    self._save_if_possible()
+                    self._save_if_possible(is_complete)
             self._is_dying = True
 
     def close(self) -> None:

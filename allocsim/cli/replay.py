@@ -1,8 +1,8 @@
 """Account for every byte up to nvidia-smi, as recorded or under other settings.
 
 With no override, or with --gpu alone while the job fits the card, this
-reproduces the recording. Anything else is a what-if, which stops at its first
-OOM.
+reproduces the recording. Anything else is a what-if, which stops at the first
+OOM that the program doesn't catch.
 
 Examples:
   allocsim replay snapshot.pickle --gpu a100-80gb

@@ -23,8 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--steps",
         metavar="N",
         type=int,
-        default=DEFAULT_STEPS,
-        help="stop after so many optimizer steps, or with 0 run to the end (default: %(default)s)",
+        help="stop after so many optimizer steps, or with 0 run to the end "
+        f"(default: {DEFAULT_STEPS}, and more while memory grows)",
     )
     add(
         "--lag",

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     common.add_release_and_device(parser)
     add("--without", metavar="KEY", action="append", default=[], help="rule a setting out")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster (the extra 'dask')")
-    add("--all", action="store_true", help="list every candidate and every rank")
+    add("--all", action="store_true", help="list every candidate, rank and card")
     common.add_html_argument(parser)
 
 

@@ -56,7 +56,9 @@ class Estimate(Displayed):
         """The whole job's peaks and ledger, with the card's OOM if it had one."""
         whole, on_card = self.whole.result.worst, self.result.worst
         assumptions = (*self._doubts(), *whole.assumptions)
-        return replace(whole, oom=on_card.oom, machine=on_card.machine, assumptions=assumptions)
+        return replace(
+            whole, verdict=on_card.verdict, machine=on_card.machine, assumptions=assumptions
+        )
 
     def _doubts(self) -> Iterator[str]:
         job = self.job

@@ -1,10 +1,11 @@
 """Why a request failed, by the arithmetic of its message's figures."""
 
 from allocsim.explaining.message import Message
-from allocsim.explaining.reason import SHRINK, USUAL_OUTSIDE, Reason, cut_short, sum_against
+from allocsim.explaining.reason import SHRINK, Reason, cut_short, sum_against
 from allocsim.explaining.result import Cause, Finding
 from allocsim.explaining.torch_causes import accounts_of, in_pytorch
 from allocsim.gpus import Gpu, known_gpus
+from allocsim.replaying.room import USUAL_OUTSIDE
 from allocsim.sizes import format_size
 
 _LOOK = "Run 'allocsim explain' on that machine while the job runs, to see who holds what."

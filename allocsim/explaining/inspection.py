@@ -8,16 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim.replaying import DeviceResult, Layout
+from allocsim.replaying.growth import find_growth
 from allocsim.replaying.layout import Use
 from allocsim.sizes import MiB
-from allocsim.steps import Positions, find_steps, step_peaks
 from allocsim.trace import DeviceTrace, Op, Rows, Trace
 
 NO_STACK = "no Python stack"
 _MOST_LISTED = 20
 _CUBLAS_WORKSPACE, _HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
-_FEWEST_STEPS_FOR_GROWTH = 4
-_STEADY_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Inspection:
     """Part of that. They last as long as the process."""
     steps: int
     growth: tuple[Growth, ...]
-    """What each step allocates and never frees, largest first."""
+    """What each step adds to live memory, largest first."""
     steps_left: int | None
     """At most so many more, before the tensors alone fill the capacity."""
 
@@ -93,8 +91,13 @@ class _Inspector:
             survives = int(
                 device.timeline.reserved[position] - device.timeline.releasable[position]
             )
-        starts = find_steps(self._part, self._trace.stacks)
-        growth = self._growth(starts)
+        growth = find_growth(self._part, self._trace.stacks)
+        by_site: Counter[str] = Counter()
+        for stack, size in growth.by_stack.items():
+            by_site[self._site(stack)] += size
+        room, left = device.verdict.room, None
+        if growth.per_step and room and not device.oom:
+            left = growth.steps_left(self._part, room)
         return Inspection(
             holders=self._holders(live[~is_workspace], live[is_workspace]),
             pins=self._pins(layout) if layout else (),
@@ -102,9 +105,9 @@ class _Inspector:
             idle_by_pool=self._idle(layout, "pool") if layout else {},
             survives_empty_cache=survives,
             cublas_workspaces=int(live["size"][is_workspace].sum()),
-            steps=len(starts),
-            growth=growth,
-            steps_left=self._steps_left(device, starts, growth),
+            steps=growth.steps,
+            growth=tuple(Growth(*entry) for entry in by_site.most_common(_MOST_LISTED)),
+            steps_left=left,
         )
 
     def _live(self, device: DeviceResult, position: int | None) -> Rows:
@@ -187,35 +190,3 @@ class _Inspector:
             pool = f"private pool {number}" if number else "default"
             sizes[self._trace.streams[number] if column == "stream" else pool] += size
         return dict(sizes.most_common(_MOST_LISTED))
-
-    def _growth(self, starts: Positions) -> tuple[Growth, ...]:
-        """The first step builds what lasts, and the last may be cut short or clean up."""
-        if len(starts) < _FEWEST_STEPS_FOR_GROWTH:
-            return ()
-        requests = self._part.requests[: starts[-1]]
-        freed = _freed_by(requests)
-        kept = np.flatnonzero((requests["op"] == Op.ALLOC) & ~np.isin(requests["block"], freed))
-        kept = kept[kept >= starts[1]]
-        steps = np.searchsorted(starts, kept, "right")
-        by_site: defaultdict[str, Counter[int]] = defaultdict(Counter)
-        for step, (stack, size) in zip(
-            steps.tolist(), requests[["stack", "size"]][kept].tolist(), strict=True
-        ):
-            by_site[self._site(stack)][step] += size
-        inner = len(starts) - 2
-        steady = {
-            site: int(np.median(list(sizes.values()) if len(sizes) > 2 else min(sizes.values())))
-            for site, sizes in by_site.items()
-            if len(sizes) >= max(2, _STEADY_SHARE * inner)
-        }
-        found = sorted(steady.items(), key=lambda entry: -entry[1])[:_MOST_LISTED]
-        return tuple(Growth(*entry) for entry in found)
-
-    def _steps_left(
-        self, device: DeviceResult, starts: Positions, growth: tuple[Growth, ...]
-    ) -> int | None:
-        room = device.model.limit(device.machine)
-        if not growth or room is None or device.oom:
-            return None
-        highest = int(step_peaks(self._part, starts)[-2:].max())
-        return max(room - highest, 0) // max(sum(each.per_step for each in growth), 1)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from allocsim.explaining.message import Message
-from allocsim.explaining.reason import USUAL_OUTSIDE
 from allocsim.explaining.result import Account, Finding, Line
 from allocsim.explaining.smi import CardState, Process, Slice
 from allocsim.gpus import Gpu
+from allocsim.replaying.room import USUAL_OUTSIDE
 from allocsim.sizes import MiB, format_size, mebibytes
 from allocsim.text import count_of
 

@@ -8,11 +8,12 @@ from allocsim.explaining.message import Message
 from allocsim.explaining.of_process import Holding
 from allocsim.explaining.result import Account, Cause, Finding, Line
 from allocsim.gpus import Gpu
-from allocsim.ledger import MEANINGS, Ledger
+from allocsim.ledger import Ledger, meanings
 from allocsim.replaying import DeviceResult, Oom, Result
-from allocsim.replaying.recorded import room_at_failure
+from allocsim.replaying.growth import NOTABLE_GROWTH
+from allocsim.replaying.headline import about_caught, headline
+from allocsim.replaying.room import recorded_failure
 from allocsim.sizes import GiB, format_size
-from allocsim.steps import NOTABLE_GROWTH
 from allocsim.text import count_of
 from allocsim.tuning import tune
 
@@ -24,7 +25,7 @@ _FRAMEWORKS = {"torch": "pytorch", "cupy": "cupy", "none": "rmm"}
 def holding_of(device: DeviceResult) -> Holding:
     ledger = device.telling_ledger
     lines = tuple(
-        Line(sign, name, getattr(ledger, name), meaning) for sign, name, meaning in MEANINGS
+        Line(sign, name, getattr(ledger, name), meaning) for sign, name, meaning in meanings(ledger)
     )
     return Holding(device.device, ledger.allocated, ledger.reserved, lines)
 
@@ -33,15 +34,19 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: b
     oom, holding = device.oom, holding_of(device)
     inspection = inspect(result.trace, device)
     subject = result.subject(device)
-    cause: Cause | None = None
+    cause = device.verdict.cause
+    arithmetic: tuple[str, ...] = ()
     if oom:
-        cause, why, arithmetic = _why(result, device, oom)
         verb = "would fail" if device.what_if else "failed"
         live = _rounded(oom.ledger.allocated)
-        verdict = f"{subject} {verb} a {_rounded(oom.requested)} request with {live} live. {why}"
+        failed = f"{subject} {verb} a {_rounded(oom.requested)} request with {live} live."
+        verdict = " ".join((failed, _why(device, oom), *about_caught(device.verdict)))
+        arithmetic = tuple(_sums(device, oom))
+    elif cause or (device.capacity and len(device.trace.requests)):
+        verdict = " ".join((headline(result, device), *_at_the_peak("It", device)))
     else:
-        verdict, arithmetic = " ".join(_at_the_peak(subject, device)), ()
-    if growth := sum(each.per_step for each in inspection.growth):
+        verdict = " ".join(_at_the_peak(subject, device))
+    if (growth := sum(each.per_step for each in inspection.growth)) and cause != "leak":
         verdict += f" It grows by {format_size(growth)} a step{_place(', most at', inspection)}."
 
     ledger = device.telling_ledger
@@ -96,73 +101,52 @@ def _free_at_failure(device: DeviceResult) -> int | None:
     part = device.trace
     if device.oom is None or device.what_if:
         return None
-    if part.recording is not None:
-        return int(part.recording.failures[0]["device_free"])
+    if failure := recorded_failure(part):
+        return failure[2]
     return part.totals.free_at_failure if part.totals else None
 
 
-def _why(result: Result, device: DeviceResult, oom: Oom) -> tuple[Cause, str, tuple[str, ...]]:
-    live, machine = oom.ledger.requested, device.machine
-    rooms = machine.gpu.rooms if machine.gpu else None
-    recorded = None if device.what_if else room_at_failure(result.trace, device.trace, machine)
-    room = oom.room or device.model.limit(machine)
-    if recorded and recorded.unused:
-        free = format_size(recorded.unused)
-        return (
-            "memory_fraction",
-            f"The card had {free} free, so a memory fraction most likely refused it.",
-            (),
-        )
-    if room is None:
-        return "unknown", "The trace doesn't say how much room there was; --gpu would.", ()
-
-    needed = live + oom.requested
-    sums: tuple[str, ...] = (
+def _sums(device: DeviceResult, oom: Oom) -> Iterator[str]:
+    live, room = oom.ledger.requested, oom.room or device.verdict.room
+    if room is None or (device.verdict.cause == "memory_fraction" and oom.room is None):
+        return
+    yield (
         f"{format_size(live)} live + {format_size(oom.requested)} requested = "
-        f"{format_size(needed)}, against room for {format_size(room)}.",
+        f"{format_size(live + oom.requested)}, against room for {format_size(room)}."
     )
-    if oom.requested > max(rooms.high if rooms else 0, 2 * room):
-        return "absurd_request", "That is far more than all the room that there was.", sums
-    if (
-        needed > room
-        and device.has_memory_fraction
-        and needed <= (recorded.size if recorded else machine.capacity or 0)
-    ):
-        return (
-            "memory_fraction",
-            "This is not fragmentation: a memory fraction sets the limit.",
-            sums,
-        )
-    if needed > room and rooms and needed <= rooms.low and rooms.low - room > GiB:
-        card, lost = device.trace.card, format_size(rooms.expected - room)
-        if card and card.context and card.context > (rooms.expected - room) / 2:
-            return (
-                "non_torch_memory",
-                f"This process holds {format_size(card.context)} outside its allocator.",
-                sums,
-            )
-        return "other_process", f"That fits an empty card, and {lost} of this one was taken.", sums
-    if needed > room:
-        peak = f"At their highest the tensors come to {format_size(oom.needed)}."
-        sums += (peak,) * (oom.needed > needed)
-        return (
-            "too_big",
-            "This is not fragmentation: the tensors don't fit, whatever the allocator does.",
-            sums,
-        )
-    if oom.is_too_big:
-        whole = f"Later on the tensors alone come to {format_size(oom.needed)}"
-        return "too_big", f"{whole}, so no allocator setting can help.", sums
-    if oom.room is None:
-        return "unknown", "That fits an empty card, and the trace doesn't say what was free.", sums
-    waste = oom.ledger.committed - live
-    if waste < 0.02 * room:
-        return "too_big", "The card is full: only the last rounding doesn't fit.", sums
-    return (
-        "fragmentation",
-        f"This is fragmentation: {format_size(waste)} more was held, and could not serve it.",
-        sums,
-    )
+    if oom.needed > live + oom.requested > room:
+        yield f"At their highest the tensors come to {format_size(oom.needed)}."
+
+
+def _why(device: DeviceResult, oom: Oom) -> str:
+    """The verdict's cause, in words."""
+    room, card, gpu = oom.room or device.verdict.room, device.trace.card, device.machine.gpu
+    match device.verdict.cause:
+        case "memory_fraction" if oom.room is None:
+            free = format_size(_free_at_failure(device) or 0)
+            return f"The card had {free} free, so a memory fraction most likely refused it."
+        case "memory_fraction":
+            return "This is not fragmentation: a memory fraction sets the limit."
+        case "absurd_request":
+            return "That is far more than all the room that there was."
+        case "non_torch_memory" if card and card.context:
+            return f"This process holds {format_size(card.context)} outside its allocator."
+        case "other_process" if gpu and gpu.room and room:
+            taken = format_size(gpu.room - room)
+            return f"That fits an empty card, and {taken} of this one was taken."
+        case "too_big" if room and oom.ledger.requested + oom.requested > room:
+            return "This is not fragmentation: the tensors don't fit, whatever the allocator does."
+        case "too_big" if oom.is_too_big:
+            whole = format_size(oom.needed)
+            return f"Later on the tensors alone come to {whole}, so no allocator setting can help."
+        case "too_big":
+            return "The card is full: only the last rounding doesn't fit."
+        case "fragmentation":
+            waste = format_size(oom.ledger.committed - oom.ledger.requested)
+            return f"This is fragmentation: {waste} more was held, and could not serve it."
+    if room is None:
+        return "The trace doesn't say how much room there was; --gpu would."
+    return "That fits an empty card, and the trace doesn't say what was free."
 
 
 def _at_the_peak(subject: str, device: DeviceResult) -> Iterator[str]:
@@ -179,8 +163,8 @@ def _at_the_peak(subject: str, device: DeviceResult) -> Iterator[str]:
 
 
 def _next_steps(cause: Cause | None, inspection: Inspection) -> Iterator[str]:
-    if inspection.growth and sum(each.per_step for each in inspection.growth) >= NOTABLE_GROWTH:
-        left = inspection.steps_left
+    if cause == "leak" or sum(each.per_step for each in inspection.growth) >= NOTABLE_GROWTH:
+        left = None if cause == "leak" else inspection.steps_left
         when = (
             ""
             if left is None
@@ -196,6 +180,8 @@ def _next_steps(cause: Cause | None, inspection: Inspection) -> Iterator[str]:
         yield "Raise or remove the memory fraction."
     if cause == "other_process":
         yield "Run 'allocsim explain' on that machine, to see who else holds the card."
+    if cause == "non_torch_memory":
+        yield "Look for what allocates outside PyTorch: NCCL, CUDA graphs or another framework."
     if cause == "absurd_request":
         yield "Look at the shapes on the failing line."
 

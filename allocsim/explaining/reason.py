@@ -3,10 +3,8 @@
 from typing import NamedTuple
 
 from allocsim.explaining.result import Cause
-from allocsim.sizes import GiB, format_size
+from allocsim.sizes import format_size
 
-# The most that a context and its libraries ordinarily take, with eager loading.
-USUAL_OUTSIDE = 3 * GiB // 2
 SHRINK = (
     "Use less at once: a smaller batch or length, gradient checkpointing, lower precision or "
     "sharding. Or use a larger card."

@@ -2,23 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from allocsim.display import Displayed
 from allocsim.explaining.inspection import Inspection
 from allocsim.explaining.message import Message
 from allocsim.explaining.smi import CardState
 from allocsim.replaying import Result
-
-Cause = Literal[
-    "too_big",
-    "fragmentation",
-    "other_process",
-    "non_torch_memory",
-    "memory_fraction",
-    "absurd_request",
-    "unknown",
-]
+from allocsim.replaying.verdict import Cause as Cause
 
 
 class Line(NamedTuple):
@@ -90,6 +81,7 @@ class Explanation(Displayed):
     def to_dict(self) -> dict[str, Any]:
         """What ``allocsim explain --json`` prints."""
         return {
+            "fits": self.replay.fits if self.replay else None,
             "findings": [finding.to_dict() for finding in self.findings],
             "cards": [card.to_dict() for card in self.cards],
         }

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from allocsim.explaining.message import Message
-from allocsim.explaining.reason import SHRINK, USUAL_OUTSIDE, Reason, cut_short, sum_against
+from allocsim.explaining.reason import SHRINK, Reason, cut_short, sum_against
 from allocsim.explaining.result import Account, Cause, Line
+from allocsim.replaying.room import USUAL_OUTSIDE
+from allocsim.replaying.verdict import MATERIAL_SHARE
 from allocsim.sizes import MiB, format_size, round_up
 
 # The driver refuses a request some way before its free figure reaches it.
 _DRIVERS_MARGIN = 64 * MiB
-# Every full card has a little idle memory. Under this share, or a few segments, is not the cause.
-_MATERIAL_SHARE, _MATERIAL_SIZE = 0.02, 100 * MiB
+_MATERIAL_SIZE = 100 * MiB  # A few segments.
 _PRINTED_ERROR = 6 * MiB  # In a figure of two decimals of a GiB.
 
 
@@ -111,7 +112,7 @@ def _on_a_full_card(m: Message, total: int, free: int, allocated: int, short: in
     cause = max(gains, key=lambda name: gains[name][0])
     size, words = gains[cause]
     within_reach = sum(gain for gain, _ in gains.values())
-    if within_reach < short or size < max(_MATERIAL_SHARE * total, _MATERIAL_SIZE):
+    if within_reach < short or size < max(MATERIAL_SHARE * total, _MATERIAL_SIZE):
         room = held + free
         sums = (
             shortfall,

@@ -28,6 +28,8 @@ class Machine:
     addresses_reversed: bool = False
     is_recorded: bool = False
     """It is the card that the trace names, and not one that was asked for."""
+    is_measured: bool = False
+    """The capacity is the room that the recording had at its OOM."""
 
     @classmethod
     def choose(cls, gpu: GpuOrName | None, capacity: Size | None) -> "Machine":

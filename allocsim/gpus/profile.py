@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,8 @@ class Gpu:
         total, context = self.total, self.context or Range(0, 0, 0)
         if total is None:
             return None
-        return Range(total - context.high, total - context.expected, total - context.low)
+        # NCCL's groups can take all of a small card. A room of 0 would mean no limit.
+        return Range(*(max(total - size, 1) for size in reversed(astuple(context))))
 
     @property
     def room(self) -> int | None:

@@ -72,6 +72,7 @@ def model_class(config: Any) -> Any:
     import transformers
 
     named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
+    _refuse_several_inputs(config, named)
     mappings = (getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in _TASKS)
     usual = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     for each in (*named, *usual):
@@ -85,3 +86,20 @@ def model_class(config: Any) -> Any:
         f"estimate knows language models and image classifiers, and {config.model_type} is "
         "neither. Use 'allocsim run' on your own script"
     )
+
+
+def _refuse_several_inputs(config: Any, named: list[Any]) -> None:
+    """Such a model would be built or fed only in part, and would seem to need far less."""
+    import transformers
+
+    kinds = {name.partition("_")[0] for name in config.sub_configs} & {"vision", "audio"}
+    for each in filter(None, (*named, transformers.MODEL_MAPPING.get(type(config), None))):
+        modalities = getattr(each, "input_modalities", ())
+        kinds |= {modalities} if isinstance(modalities, str) else set(modalities)
+    kinds = {"image" if kind == "vision" else kind for kind in kinds}
+    if len(kinds) > 1:
+        raise InputError(
+            f"{config.model_type} takes {' and '.join(sorted(kinds))}, and estimate can feed a "
+            "model only text or only images, so its figure would be too low. Use 'allocsim run' "
+            "on your own script"
+        )

@@ -10,4 +10,7 @@ VARIABLE = "ALLOCSIM_PLAY"
 DEFAULT_STEPS = 3
 """The first step makes the optimizer's state, and the next two show how the cache settles."""
 
+USUAL_LENGTH = 10_000
+"""The steps that a job is taken to have, where its length is unknown."""
+
 DEFAULT_LAG = 100

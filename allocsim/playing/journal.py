@@ -20,7 +20,8 @@ class Orders(NamedTuple):
     journal: str
     card: str
     capability: float
-    steps: int
+    steps: int | None
+    """None for the default, which goes on while memory grows."""
     gpus: int
     lag: int
     online: bool

@@ -1,6 +1,9 @@
 """The virtual GPU's own entry points. Its library is already loaded."""
 
+from __future__ import annotations
+
 import ctypes
+from itertools import count, takewhile
 
 _library = ctypes.CDLL(None)
 
@@ -11,4 +14,12 @@ NO_ANSWER = -1
 ReadHandler = ctypes.CFUNCTYPE(None)
 on_unanswered_read = ctypes.CFUNCTYPE(None, ReadHandler)(("allocsim_on_unanswered_read", _library))
 communicators = ctypes.CFUNCTYPE(ctypes.c_int)(("allocsim_communicators", _library))
-workspace = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_size_t)(("allocsim_workspace", _library))
+nccl_ran_out = ctypes.CFUNCTYPE(ctypes.c_bool)(("allocsim_nccl_ran_out", _library))
+_workspace = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_bool, ctypes.c_size_t)(
+    ("allocsim_workspace", _library)
+)
+
+
+def workspaces(optional: bool) -> set[int]:
+    """The modelled sizes that PyTorch can do without, or else those that it can't."""
+    return set(takewhile(bool, (_workspace(optional, index) for index in count())))

@@ -43,7 +43,9 @@ def attach(torch: Any) -> None:
         track_values()
         # Made-up probabilities would fail its checks.
         torch.distributions.Distribution.set_default_validate_args(False)
-    session = recording_process(partial(_amend, Steps(orders().steps))).session
+    steps = Steps(orders().steps)
+    session = recording_process(partial(_amend, steps)).session
+    steps.on_step = session.note_step
     session.on_failure = partial(tell, "problem")
     session.attach(torch)
     before_the_end.append(session.save_at_the_end)
@@ -70,13 +72,8 @@ def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
 
     if hasattr(sys, "last_value"):  # An exception is ending the program.
         tell("failed", True)
-    workspaces = set(itertools.takewhile(bool, map(native.workspace, itertools.count())))
     events = list(itertools.chain(*snapshot["device_traces"]))
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
-    rounded = {-(-size // 512) * 512 for size in workspaces}
-    refused = [e for e in events if e["action"] == "oom" and e["size"] in rounded]
-    for event in refused:
-        event["action"] = "snapshot"  # PyTorch went on with an engine that needs no workspace.
     for holder in (*events, *blocks):
         frames = holder.get("frames")
         while frames and frames[0]["filename"].startswith(OWN_FILES):
@@ -87,10 +84,12 @@ def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
     snapshot["allocsim"]["played"] = {
         "steps": steps.taken,
         "was_stopped": steps.was_stopped,
-        "growth": steps.growth,
+        "planned_steps": steps.planned,
         "gpus": orders().gpus,
         "lag": orders().lag,
         "communicators": native.communicators(),
-        "workspaces": sorted(workspaces),
+        "nccl_ran_out": native.nccl_ran_out(),
+        "workspaces": sorted(native.workspaces(True) | native.workspaces(False)),
+        "optional_workspaces": sorted(native.workspaces(True)),
         "invented": invented_reads(),
     }

@@ -58,4 +58,4 @@ def _device(device: int, entries: list[Entry], notes: Notes) -> DeviceTrace:
     totals = totals_of_cache(
         part, entries, "CuPy's pool", own.reserved_at_start, own.free_at_failure
     )
-    return replace(part, card=own.card, totals=totals)
+    return replace(part, card=own.card, totals=totals, is_complete=notes.is_complete)

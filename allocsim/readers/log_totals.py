@@ -19,7 +19,7 @@ class _Segments:
         self._users: dict[int, set[int]] = {}
         self.idle: set[int] = set()
         self.calls: list[tuple[int, int, int, int, int, int, int]] = []
-        self.size = self.releasable = self._made = 0
+        self.size = self.releasable = self.used = self._made = 0
 
     def home_of(self, address: int, size: int) -> int | None:
         index = bisect_right(self._starts, address)
@@ -39,6 +39,7 @@ class _Segments:
 
     def use(self, address: int, size: int, in_use: bool) -> None:
         if (home := self.home_of(address, size)) is not None:
+            self.used += size * (in_use - (address in self._users[home]))
             (self._users[home].add if in_use else self._users[home].discard)(address)
             self._set_idle(home, not self._users[home])
 
@@ -122,11 +123,16 @@ def totals_of_cache(
 ) -> Totals:
     """For a log whose entries all have addresses and totals."""
     segments = _Segments()
-    reserved, releasable, retries = [reserved_at_start], [0], 0
+    reserved, releasable, pinned, retries = [reserved_at_start], [0], [0], 0
     for event, entry in enumerate(entries):
         retries += segments.follow(entry, reserved[-1], event)
         reserved.append(entry.reserved or 0)
         releasable.append(segments.releasable)
+        # At an OOM the allocator has just released all that it could, so the rest is pinned too.
+        is_oom = entry.op is Op.ATTEMPT
+        pinned.append(
+            reserved[-1] if is_oom else segments.size - segments.releasable - segments.used
+        )
 
     states = _states(part, len(entries))
     rounding = states["allocated"] - states["requested"]
@@ -136,7 +142,10 @@ def totals_of_cache(
     states["releasable"] = np.minimum(releasable, states["reserved"] - states["allocated"])
     states["address"][1:] = [entry.address for entry in entries]
     calls = np.array(segments.calls, layout("request"))
-    return Totals(source, states, calls, retries, free_at_failure)
+    idle = states["reserved"] - states["allocated"] - states["releasable"]
+    is_late = reserved_at_start > 0
+    unclassified = np.clip(idle - pinned, 0, idle) if is_late else None
+    return Totals(source, states, calls, retries, free_at_failure, unclassified)
 
 
 def totals_without_cache(part: DeviceTrace, entries: Sequence[Entry], source: str) -> Totals:

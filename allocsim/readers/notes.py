@@ -10,7 +10,6 @@ from allocsim.capture import FORMAT
 from allocsim.errors import InputError
 from allocsim.readers import fields
 from allocsim.readers.played import doubts_about, read_played
-from allocsim.text import count_of
 from allocsim.trace import Card, DeviceTrace, Op, Played, new_rows
 
 _BY_THE_PROGRAM = (Op.ALLOC, Op.ATTEMPT, Op.FREE, Op.FREE_LATER)
@@ -25,6 +24,7 @@ class DeviceNotes:
     free_at_failure: int | None = None
     fraction_changed: bool = False
     rejections: int = 0
+    step_ends: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Notes:
     version: str
     conf: str
     sees_every_empty_cache: bool
+    is_complete: bool
     devices: Mapping[int, DeviceNotes]
     played: Played | None
 
@@ -52,6 +53,7 @@ def read_notes(content: Any) -> Notes:
             version=fields.field(record, "version", str),
             conf=fields.field(record, "conf", str),
             sees_every_empty_cache=bool(fields.optional(record, "sees_every_empty_cache", bool)),
+            is_complete=bool(fields.optional(record, "is_complete", bool)),
             devices={fields.amount(d, "device"): _device(d, is_virtual) for d in devices},
             played=read_played(played) if played else None,
         )
@@ -71,15 +73,20 @@ def _device(record: Mapping[str, Any], is_virtual: bool) -> DeviceNotes:
         memory_fraction=fraction,
         is_virtual=is_virtual,
     )
-    calls = fields.optional(record, "empty_cache", list) or []
     return DeviceNotes(
         card,
-        tuple(fields.bounded(event, "an empty_cache call", most=2**32 - 1) for event in calls),
+        _events(record, "empty_cache", "an empty_cache call"),
         fields.optional_amount(record, "reserved_at_start") or 0,
         fields.optional_amount(record, "free_at_failure"),
         bool(fields.optional(record, "memory_fraction_changed", bool)),
         fields.optional_amount(record, "rejections") or 0,
+        _events(record, "steps", "a step"),
     )
+
+
+def _events(record: Mapping[str, Any], key: str, what: str) -> tuple[int, ...]:
+    events = fields.optional(record, key, list) or []
+    return tuple(fields.bounded(event, what, most=2**32 - 1) for event in events)
 
 
 def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
@@ -108,11 +115,6 @@ def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
             "The program changed its memory fraction in mid-run. A replay has one all through, "
             f"here {card.memory_fraction:g}.",
         )
-    if own.rejections:
-        doubts += (
-            f"throw_on_cudamalloc_oom refused {count_of(own.rejections, 'request')}, which PyTorch "
-            "doesn't record. The job ran out of memory there, and needs more than this shows.",
-        )
     addresses = np.insert(recording.addresses, places, 0)
     return replace(
         part,
@@ -120,6 +122,9 @@ def with_notes(part: DeviceTrace, notes: Notes) -> DeviceTrace:
         recording=replace(recording, addresses=addresses, calls=calls, failures=failures),
         card=card,
         played=notes.played,
+        is_complete=notes.is_complete,
+        step_ends=own.step_ends,
+        rejections=own.rejections,
         doubts=(*doubts, *(doubts_about(notes.played, part) if notes.played else ())),
         has_every_empty_cache=notes.sees_every_empty_cache,
     )

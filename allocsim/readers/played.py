@@ -21,13 +21,13 @@ def read_played(record: Mapping[str, Any]) -> Played:
     return Played(
         steps=fields.amount(record, "steps"),
         was_stopped=fields.field(record, "was_stopped", bool),
-        growth=fields.optional_amount(record, "growth") or 0,
+        planned_steps=fields.optional_amount(record, "planned_steps"),
         gpus=fields.amount(record, "gpus"),
         lag=fields.amount(record, "lag"),
         communicators=fields.bounded(record.get("communicators"), "'communicators'", most=1 << 16),
-        workspaces=tuple(
-            fields.bounded(size, "a workspace") for size in fields.field(record, "workspaces", list)
-        ),
+        nccl_ran_out=bool(fields.optional(record, "nccl_ran_out", bool)),
+        workspaces=_sizes(fields.field(record, "workspaces", list)),
+        optional_workspaces=_sizes(fields.optional(record, "optional_workspaces", list) or []),
         invented={
             kind: tuple(
                 fields.checked(line, str, "a line") for line in fields.field(invented, kind, list)
@@ -35,6 +35,10 @@ def read_played(record: Mapping[str, Any]) -> Played:
             for kind in _INVENTED
         },
     )
+
+
+def _sizes(sizes: list[Any]) -> tuple[int, ...]:
+    return tuple(fields.bounded(size, "a workspace") for size in sizes)
 
 
 def doubts_about(played: Played, part: DeviceTrace) -> Iterator[str]:

@@ -99,7 +99,7 @@ def _device(device: int, entries: list[Entry], cards: dict[int, Card], rocm: boo
         )
         if any(entry.address is None for entry in entries):
             doubts.append("It has no addresses, so a free ends the newest block of its size.")
-        return replace(part, card=card, doubts=(*doubts, *part.doubts))
+        return replace(part, card=card, is_complete=False, doubts=(*doubts, *part.doubts))
 
     entries = [entry for entry in entries if entry.op is not None]
     if not entries:
@@ -115,7 +115,9 @@ def _device(device: int, entries: list[Entry], cards: dict[int, Card], rocm: boo
     entries = list(with_empty_cache(entries, at_start, _segment_for, least_room))
     part = device_from_log(device, entries)
     totals = totals_of_cache(part, entries, "torch.profiler's totals", at_start)
-    return replace(part, card=card, totals=totals, doubts=(*doubts, *part.doubts))
+    return replace(
+        part, card=card, is_complete=False, totals=totals, doubts=(*doubts, *part.doubts)
+    )
 
 
 def _segment_for(size: int) -> int:

@@ -14,6 +14,7 @@ from allocsim.errors import InputError, PickleNeedsCodeError
 from allocsim.readers import foreign
 from allocsim.readers.notes import Notes, read_notes, with_notes
 from allocsim.readers.source import Source
+from allocsim.readers.workspaces import with_workspaces
 from allocsim.trace import DeviceTrace, Recording, Stacks, Start, Trace, layout
 
 # Newest first: a key, and the last release before the next key in this table appeared.
@@ -79,7 +80,9 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
         conf_is_guess=not settings,
         events_name_pools=b"pool_id" in content["keys"],
     )
-    return _with_notes(trace, read_notes(content["notes"])) if "notes" in content else trace
+    if "notes" in content:
+        trace = _with_notes(trace, read_notes(content["notes"]))
+    return replace(trace, devices=tuple(with_workspaces(d, trace.stacks) for d in trace.devices))
 
 
 def _with_notes(trace: Trace, notes: Notes) -> Trace:
@@ -99,6 +102,7 @@ def _device(number: int, rows: Mapping[str, Any]) -> DeviceTrace:
     return DeviceTrace(
         device=number,
         requests=rows["requests"].view(layout("request")),
+        is_complete=False,
         pools=rows["pools"].view(layout("pool")),
         start=Start(
             segments=rows["start_segments"].view(layout("segment")),

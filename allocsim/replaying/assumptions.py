@@ -6,15 +6,14 @@ from dataclasses import replace
 from allocsim import _core
 from allocsim.gpus import Machine
 from allocsim.gpus.catalog import shipped_profile
-from allocsim.replaying.recorded import RecordedRoom, Reproduction, hides_pools
-from allocsim.replaying.what_if import WhatIf
+from allocsim.replaying.recorded import Reproduction, hides_pools
+from allocsim.replaying.room import RecordedRoom
+from allocsim.replaying.what_if import Run, WhatIf
 from allocsim.sizes import format_size
 from allocsim.text import count_of
-from allocsim.trace import DeviceTrace, Op, Totals, Trace, new_rows
+from allocsim.trace import DeviceTrace, OnFailure, Op, Totals, Trace, new_rows
 
 AMPERE = 8.0  # Its compute capability.
-# A recording that filled less than this share of a card, and still retried, was short of room.
-_SAME_CARD_SHARE = 0.9
 
 
 def about_settings(trace: Trace) -> Iterator[str]:
@@ -50,8 +49,8 @@ def about_recording(part: DeviceTrace, known: Reproduction | None) -> Iterator[s
             f"The cause of {count_of(guessed, 'release')} of memory is unknown: "
             "a retry is assumed, and not empty_cache()."
         )
-    if part.count(Op.ATTEMPT):
-        event = part.requests["event"][part.requests["op"] == Op.ATTEMPT][0]
+    if len(part.ooms):
+        event = part.requests["event"][part.ooms[-1]]
         yield (
             f"The recording ran out of memory at event {event:,}. What the program would have "
             "asked for after that OOM is unknown, so it may need more."
@@ -59,9 +58,6 @@ def about_recording(part: DeviceTrace, known: Reproduction | None) -> Iterator[s
 
 
 def about_totals(totals: Totals, machine: Machine) -> Iterator[str]:
-    at_start = totals.states[0]
-    if at_start["reserved"] > at_start["allocated"]:
-        yield "Idle memory in segments that are older than the log counts as stranded."
     calls = totals.segment_calls
     yield from machine.doubts_about(calls["size"][calls["op"] == Op.ALLOC])
 
@@ -138,10 +134,10 @@ def about_requests(part: DeviceTrace, start_was_rebuilt: bool) -> Iterator[str]:
         yield "Delayed frees complete when they did in the recording; on a GPU their timing varies."
 
 
-def about_ties(cause: str, outcome: _core.Outcome, reversed_outcome: _core.Outcome) -> str:
-    reserved = reversed_outcome.peaks.usage.reserved
-    if (outcome.failure is None) != (reversed_outcome.failure is None):
-        effect = "the job fits" if outcome.failure else "the job runs out of memory"
+def about_ties(cause: str, run: Run, reversed_run: Run) -> str:
+    outcome, reserved = run.outcome, reversed_run.outcome.peaks.usage.reserved
+    if bool(run.ooms) != bool(reversed_run.ooms):
+        effect = "the job fits" if run.ooms else "the job runs out of memory"
     elif reserved == outcome.peaks.usage.reserved:
         effect = "peak reserved is the same"
     else:
@@ -149,7 +145,7 @@ def about_ties(cause: str, outcome: _core.Outcome, reversed_outcome: _core.Outco
     return f"{cause} ({outcome.address_ties:,} here). With the addresses' order reversed, {effect}."
 
 
-def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
+def about_context(what_if: WhatIf, run: Run) -> Iterator[str]:
     """The room on a known card is an estimate, which matters when the job comes close to it."""
     machine = what_if.machine
     if machine.rooms is None or what_if.model.limit(machine) != machine.capacity:
@@ -160,30 +156,50 @@ def about_context(what_if: WhatIf, outcome: _core.Outcome) -> Iterator[str]:
     bounds = (
         f"The card's room is {format_size(least)} to {format_size(most)}, depending on the context"
     )
-    failed = outcome.failure is not None
+    outcome, failed = run.outcome, bool(run.ooms)
     if not (failed or outcome.counters["num_alloc_retries"] or outcome.peaks.committed > least):
         return
     other = replace(what_if, machine=replace(machine, capacity=most if failed else least)).run()
-    if (other.outcome.failure is not None) != failed:
+    if bool(other.ooms) != failed:
         effect = "the most, the job fits" if failed else "the least, the job runs out of memory"
         yield f"{bounds}. With {effect}."
     elif not failed:
         yield f"{bounds}. The job fits at both ends, and its peak may differ."
 
 
-def about_roomier_card(machine: Machine, outcome: _core.Outcome) -> Iterator[str]:
-    """Retries keep the cache small, and there would be fewer on a card with more room."""
-    gpu = machine.gpu
-    if gpu is None or gpu.room is None or machine.is_recorded or outcome.failure:
+def about_unnamed_card(
+    part: DeviceTrace, machine: Machine, room: RecordedRoom | None
+) -> Iterator[str]:
+    """For a what-if on a card with more room than the recording had at its OOM."""
+    if part.card or not (room and machine.gpu and machine.rooms and len(part.ooms)):
         return
-    if (
-        outcome.counters["num_alloc_retries"]
-        and outcome.peaks.committed < _SAME_CARD_SHARE * gpu.room
-    ):
+    if (lacking := machine.rooms.expected - room.size) > 0:
         yield (
-            f"The recording had to retry, so it may have had less room than an empty {gpu.name}. "
-            f"There it could reserve more: try --capacity {format_size(gpu.room).replace(' ', '')}."
+            f"The trace names no card, and had room for {format_size(room.size)}. If it was made "
+            f"on the {machine.gpu.name} too, then other processes, NCCL or a memory fraction took "
+            f"{format_size(lacking)}, and may do so again."
         )
+
+
+def about_workspaces(run: Run, what_if: bool) -> Iterator[str]:
+    if refused := run.failures(OnFailure.FALL_BACK):
+        largest = format_size(max(run.request_at(failure.request)[1] for failure in refused))
+        which = f"{count_of(len(refused), 'cuDNN workspace')} of up to {largest}"
+        yield (
+            f"PyTorch does without {which}, by picking a slower plan. A trace can't show that "
+            "plan's workspace, so it is a guess that it needs none."
+            if what_if
+            else f"There was no room for {which}. PyTorch caught that, and picked a slower plan."
+        )
+    part = run.part
+    if what_if and len(part.workspaces) and not part.played:
+        for failure in run.failures(OnFailure.STOP):
+            asked, *later = run.requests[failure.request :][:2]
+            if asked["stack"] == 0 and later and later[0]["block"] == asked["block"]:
+                yield (
+                    "The failed request has no call stack and is freed at once. It may be a cuDNN "
+                    "workspace, which PyTorch can do without; 'allocsim run' would tell."
+                )
 
 
 def about_card(part: DeviceTrace, machine: Machine) -> Iterator[str]:
@@ -211,5 +227,5 @@ def about_no_limit(trace: Trace, part: DeviceTrace) -> Iterator[str]:
             "The recorded allocator had to make room, and this what-if has no limit, so their "
             "peaks can't be compared. Give --gpu or --capacity."
         )
-    elif any(other.count(Op.ATTEMPT) for other in trace.devices):
+    elif any(len(other.ooms) for other in trace.devices):
         yield "This GPU has no limit here: a recorded OOM gives the capacity of its own GPU only."

@@ -13,7 +13,7 @@ from allocsim.allocators import TorchModel
 from allocsim.capture import FORMAT
 from allocsim.replaying.layout import Layout
 from allocsim.replaying.what_if import WhatIf
-from allocsim.trace import Op, Trace, as_bytes, layout
+from allocsim.trace import OnFailure, Op, Trace, as_bytes, layout
 
 Record = dict[str, Any]
 
@@ -43,6 +43,7 @@ def as_snapshot(what_ifs: Sequence[WhatIf], model: TorchModel, trace: Trace) -> 
             "format": FORMAT,
             "version": str(model.release),
             "conf": model.text,
+            "is_complete": all(each.part.is_complete for each in what_ifs),
             "devices": [],
         },
     }
@@ -57,7 +58,7 @@ class _Writer:
         self._what_if, self._trace = what_if, trace
         self._frames = cache(lambda stack: [frame._asdict() for frame in trace.stacks[stack]])
         self._driver, self._allocator, prelude = what_if.begin()
-        failed = _core.run_requests(self._allocator, as_bytes(prelude), False).failure
+        failed = _core.run_requests(self._allocator, as_bytes(prelude), False).failures
         self._driver.take_calls()
 
         self.events: list[Record] = []
@@ -67,6 +68,10 @@ class _Writer:
         self._starts: list[int] = []
         self._adopt(self._layout())
         columns = ["op", "block", "size", "stream", "pool", "stack"]
+        self._refused_workspaces: set[int] = set()
+        if failed:
+            size, stream, pool = prelude[["size", "stream", "pool"]][failed[0].request].tolist()
+            self._add_oom(size, stream, pool, [])
         for request in [] if failed else what_if.program()[columns].tolist():
             if not self._perform(*request):
                 break
@@ -92,6 +97,11 @@ class _Writer:
         self._owners[address] = (stream, pool)
 
     def _perform(self, op: int, block: int, size: int, stream: int, pool: int, stack: int) -> bool:
+        """Says whether the program goes on."""
+        response = self._what_if.part.response_to(block)
+        is_workspace = op in (Op.ALLOC, Op.ATTEMPT) and response == OnFailure.FALL_BACK
+        if is_workspace and size in self._refused_workspaces:
+            return True
         address = self._allocator.perform(Op(op), block, size, stream, pool)
         frames = self._frames(stack)
         if op == Op.EMPTY_CACHE and not self._trace.stacks[stack]:
@@ -107,11 +117,10 @@ class _Writer:
             self._add(_ACTIONS[action], start, length, *owner, frames)
 
         if address is None:
-            self._add("oom", 0, size, stream, pool, frames)
-            free = (self._what_if.machine.capacity or 0) - self._allocator.usage().committed
-            self.events[-1]["device_free"] = max(free, 0)
-            del self.events[-1]["addr"]
-            return False
+            self._add_oom(size, stream, pool, frames)
+            if is_workspace:
+                self._refused_workspaces.add(size)
+            return response != OnFailure.STOP
         if op in (Op.ALLOC, Op.ATTEMPT) and size:
             self._blocks[block] = (address, size, stream, pool)
             self._add("alloc", *self._blocks[block], frames)
@@ -124,6 +133,12 @@ class _Writer:
             else:
                 self._awaiting[block] = None
         return True
+
+    def _add_oom(self, size: int, stream: int, pool: int, frames: Any) -> None:
+        self._add("oom", 0, size, stream, pool, frames)
+        free = (self._what_if.machine.capacity or 0) - self._allocator.usage().committed
+        self.events[-1]["device_free"] = max(free, 0)
+        del self.events[-1]["addr"]
 
     def _add(
         self, action: str, address: int, size: int, stream: int, pool: int, frames: Any

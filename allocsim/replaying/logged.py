@@ -1,6 +1,7 @@
 """Reproducing a log from its own totals. Only the driver's share is modelled."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -43,18 +44,27 @@ class Logged:
         return self._ledger_of(int(np.lexsort(keys)[-1]))
 
     def _ledger_of(self, state: int) -> Ledger:
-        row = self.states.view(np.recarray)[state]
-        return Ledger(**{k: int(v) for k, v in Ledger.from_usage(row).to_dict().items()})
+        lines = Ledger.from_usage(self.states.view(np.recarray)[state], self._unclassified(state))
+        return Ledger(**{name: int(size) for name, size in vars(lines).items()})
+
+    def _unclassified(self, states: Any) -> Any:
+        return 0 if self.totals.unclassified is None else self.totals.unclassified[states]
 
     @property
-    def oom(self) -> Oom | None:
-        failures = self.part.requests[self.part.requests["op"] == Op.ATTEMPT]
-        if len(failures) == 0:
+    def room(self) -> int | None:
+        """What the allocator could have reserved, going by its first OOM."""
+        if len(self.part.ooms) == 0 or self.totals.free_at_failure is None:
             return None
-        event, size = int(failures[0]["event"]), int(failures[0]["size"])
-        ledger, free = self._ledger_of(event + 1), self.totals.free_at_failure
-        room = None if free is None else ledger.committed + free
-        return Oom(event, size, ledger, room, ledger.requested + size)
+        event = int(self.part.requests["event"][self.part.ooms[0]])
+        return self._ledger_of(event + 1).committed + self.totals.free_at_failure
+
+    @property
+    def ooms(self) -> list[Oom]:
+        room, found = self.room, []
+        for event, size in self.part.requests[["event", "size"]][self.part.ooms].tolist():
+            ledger = self._ledger_of(event + 1)
+            found.append(Oom(event, size, ledger, room, ledger.requested + size))
+        return found
 
     @property
     def memory_stats(self) -> dict[str, int]:
@@ -75,5 +85,9 @@ class Logged:
         rows = self.states[events[first:] + 1].view(np.recarray)
         address = np.where(requests["op"][first:] == Op.ALLOC, rows["address"], 0)
         return Timeline.from_usage(
-            rows, event=events[first:], address=address, requests=requests[first:]
+            rows,
+            self._unclassified(events[first:] + 1),
+            event=events[first:],
+            address=address,
+            requests=requests[first:],
         )

@@ -1,4 +1,4 @@
-"""A replay's first failure."""
+"""A request that failed in a replay."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,6 @@ from allocsim.ledger import Ledger
 
 @dataclass(frozen=True)
 class Oom:
-    """The first request that failed."""
-
     event: int
     """Its position among the file's events; -1 if the starting state itself doesn't fit."""
     requested: int

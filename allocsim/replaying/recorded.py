@@ -3,22 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from allocsim import _core
 from allocsim.allocators import Model, TorchModel
 from allocsim.allocators.torch_release import parse_release
 from allocsim.errors import InputError
 from allocsim.gpus import Machine
-from allocsim.replaying.logged import Logged
-from allocsim.sizes import MiB
 from allocsim.trace import DeviceTrace, Recording, Trace, as_bytes
 
 AnyModel = TypeVar("AnyModel", bound=Model)
-
-# A request may need a segment of 20 MiB, and the driver keeps a little of its free figure back.
-_MOST_SEGMENT_ROUNDING = 64 * MiB
-_KEYS_THAT_EXPLAIN_IT = ("per_process_memory_fraction", "large_segment_size_mb")
 
 
 def recorded_model(trace: Trace, conf: str | None = None, torch: str | None = None) -> TorchModel:
@@ -102,26 +96,3 @@ def as_run(model: AnyModel, part: DeviceTrace) -> AnyModel:
     if isinstance(model, TorchModel) and part.card and part.card.memory_fraction < 1:
         return model.with_program_fraction(part.card.memory_fraction)
     return model
-
-
-class RecordedRoom(NamedTuple):
-    size: int
-    """How much the allocator could have reserved."""
-    unused: int
-    """What the device had free, if that was enough and something else must have set the limit."""
-
-
-def room_at_failure(trace: Trace, part: DeviceTrace, machine: Machine) -> RecordedRoom | None:
-    """What the recording's first OOM, if it has one, tells of the card."""
-    if part.totals and part.totals.free_at_failure is not None:
-        oom = Logged.on(machine, part, part.totals).oom
-        return RecordedRoom(max(oom.room or 0, 1), 0) if oom else None
-    if part.recording is None or len(part.recording.failures) == 0:
-        return None
-    request, reserved, free = part.recording.failures[0].tolist()
-    size = int(part.requests["size"][request])
-    was_enough = free >= size + _MOST_SEGMENT_ROUNDING
-    is_explained = any(key in trace.conf for key in _KEYS_THAT_EXPLAIN_IT)
-    if was_enough and not is_explained and not (part.card and part.card.memory_fraction < 1):
-        return RecordedRoom(part.recording.highest_reserved or max(size - 1, 1), free)
-    return RecordedRoom(max(reserved + free, 1), 0)

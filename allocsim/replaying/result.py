@@ -18,6 +18,7 @@ from allocsim.ledger import Ledger, Peak, Range, Timeline
 from allocsim.replaying.export import as_snapshot
 from allocsim.replaying.layout import Layout
 from allocsim.replaying.oom import Oom
+from allocsim.replaying.verdict import Verdict
 from allocsim.replaying.what_if import WhatIf
 from allocsim.trace import DeviceTrace, Op, Rows, Trace
 
@@ -51,7 +52,7 @@ class DeviceResult:
     ledger: Ledger
     """At the peak of reserved memory, and then of allocated."""
     retries: int
-    oom: Oom | None
+    verdict: Verdict
     assumptions: tuple[str, ...]
     """Whatever makes this answer less than exact."""
     memory_stats: dict[str, int]
@@ -61,6 +62,11 @@ class DeviceResult:
     make_layout: Callable[[int], Rows] = field(repr=False, compare=False)
     """The pieces of reserved memory after so many requests."""
     supposed: WhatIf | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def oom(self) -> Oom | None:
+        """The last request whose failure reached the program."""
+        return self.verdict.oom
 
     @property
     def capacity(self) -> int | None:
@@ -113,10 +119,6 @@ class DeviceResult:
     def telling_ledger(self) -> Ledger:
         return self.oom.ledger if self.oom else self.ledger
 
-    @property
-    def has_memory_fraction(self) -> bool:
-        return isinstance(self.model, TorchModel) and self.model.conf.memory_fraction < 1
-
     def layout_at(self, position: int) -> Layout:
         """The segments and blocks after that entry of the timeline. Only PyTorch's model has any,
         and not for a log that is followed as recorded."""
@@ -154,6 +156,7 @@ class DeviceResult:
         result: dict[str, Any] = {
             "device": self.device,
             "what_if": self.what_if,
+            "verdict": self.verdict.to_dict(),
             "capacity": self.capacity,
             "peak": asdict(self.peak),
             "nvidia_smi": self.nvidia_smi and asdict(self.nvidia_smi),
@@ -187,7 +190,14 @@ class Result(Displayed):
 
     @property
     def fits(self) -> bool:
-        return all(device.oom is None for device in self.devices)
+        return all(device.verdict.fits for device in self.devices)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the trace reaches the end of the program."""
+        return all(
+            device.trace.is_complete and not device.trace.ends_at_oom for device in self.devices
+        )
 
     @property
     def worst(self) -> DeviceResult:
@@ -215,6 +225,8 @@ class Result(Displayed):
         """What ``allocsim replay --json`` prints. ``events`` adds each request's cost."""
         return {
             "gpu": self.gpu and self.gpu.name,
+            "fits": self.fits,
+            "complete": self.is_complete,
             "allocator": self.model.name,
             **self.model.to_dict(),
             "devices": [device.to_dict(events) for device in self.devices],

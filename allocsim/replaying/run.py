@@ -1,6 +1,6 @@
 """Deciding whether a replay reproduces or supposes, and putting its answer together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,10 +10,10 @@ from allocsim import _core
 from allocsim.allocators import Model, TorchModel, choose_model
 from allocsim.errors import InputError
 from allocsim.gpus import GpuOrName, Machine
-from allocsim.gpus.catalog import SAME_SIZE
 from allocsim.ledger import Ledger, Peak, Timeline
 from allocsim.readers import TraceOrPath, as_trace
 from allocsim.replaying import assumptions
+from allocsim.replaying.growth import find_growth
 from allocsim.replaying.logged import Logged
 from allocsim.replaying.oom import Oom
 from allocsim.replaying.recorded import (
@@ -21,12 +21,19 @@ from allocsim.replaying.recorded import (
     as_run,
     leaves_unknowns,
     recorded_model,
-    room_at_failure,
 )
 from allocsim.replaying.result import DeviceResult, Result
+from allocsim.replaying.room import (
+    RecordedRoom,
+    is_larger_card,
+    machine_for,
+    room_at_failure,
+    with_recorded_room,
+)
+from allocsim.replaying.verdict import Facts, Leak, Verdict, judge
 from allocsim.replaying.what_if import Run, WhatIf
 from allocsim.sizes import Size
-from allocsim.trace import DeviceTrace, Totals, Trace, layout, new_rows
+from allocsim.trace import DeviceTrace, OnFailure, Totals, Trace, layout, new_rows
 
 
 def replay(
@@ -42,9 +49,9 @@ def replay(
     """Replay a trace, and account for every byte up to nvidia-smi.
 
     With no override this reproduces the recording, with its retries and OOMs, and ``gpu`` alone
-    keeps that while the recording fits the card and was not held back by a smaller one that it
-    names. Anything else is a what-if: it is computed from the program's requests alone, and stops
-    at its first OOM.
+    keeps that while the recording fits the card and was not held back by a smaller one.
+    Anything else is a what-if: it is computed from the program's requests alone, and stops at the
+    first OOM that the program doesn't catch.
 
     Args:
         trace: What ``load`` returned, or a path to load.
@@ -69,9 +76,10 @@ def replay(
 
     answers = []
     for part in trace.select(device):
-        job = _Job(trace, part, as_run(model, part), _machine_for(part, machine), notes)
+        room = room_at_failure(trace, part, machine)
+        job = _Job(trace, part, as_run(model, part), machine_for(part, machine), room, notes)
         answers.append((None if overridden else job.reproduce()) or job.suppose())
-    answers.sort(key=lambda answer: answer.oom is None)
+    answers.sort(key=lambda answer: (answer.oom is None, answer.verdict.fits))
     return Result(tuple(answers), model, trace)
 
 
@@ -84,13 +92,6 @@ def _choose(trace: Trace, name: str, conf: str | None, torch: str | None) -> Mod
     return choose_model(name, trace.conf if conf is None else conf, torch or trace.torch)
 
 
-def _machine_for(part: DeviceTrace, asked: Machine) -> Machine:
-    card = part.card
-    if card is not None and asked == Machine():
-        asked = Machine.as_recorded(card.name, card.total, card.context, card.room)
-    return asked.with_communicators(part.played.communicators) if part.played else asked
-
-
 @dataclass(frozen=True)
 class _Job:
     """One GPU's replay."""
@@ -99,6 +100,7 @@ class _Job:
     part: DeviceTrace
     model: Model
     machine: Machine
+    recorded_room: RecordedRoom | None
     notes: tuple[str, ...]
 
     def reproduce(self) -> DeviceResult | None:
@@ -109,10 +111,10 @@ class _Job:
         if recording is None or not isinstance(self.model, TorchModel):
             return None
         done = Reproduction.run(self.part, recording, self.model, self.machine)
-        was_cramped = done.outcome.failure or done.outcome.counters["num_alloc_retries"]
+        was_cramped = done.outcome.failures or done.outcome.counters["num_alloc_retries"]
         if self._would_differ(done.outcome.peaks.committed, bool(was_cramped)):
             return None
-        room = room_at_failure(self.trace, self.part, self.machine)
+        room = self.recorded_room
         at_failure = replace(self.machine, capacity=room.size) if room and not room.unused else None
         doubts = (
             *assumptions.about_recording(self.part, done),
@@ -120,11 +122,10 @@ class _Job:
             *assumptions.about_differences(done.comparison),
             *assumptions.about_hidden_pools(self.trace, self.part, done.comparison),
             *assumptions.about_recorded_room(room),
-            *assumptions.about_roomier_card(self.machine, done.outcome),
         )
         return self._answer(
-            Run(done.outcome, self.part.requests),
-            lambda until: Run(done.in_detail(until), self.part.requests),
+            Run(done.outcome, self.part, self.part.requests),
+            lambda until: Run(done.in_detail(until), self.part, self.part.requests),
             self.model.limit(at_failure) if at_failure else None,
             doubts,
             what_if=False,
@@ -132,17 +133,17 @@ class _Job:
 
     def _would_differ(self, committed: int, was_cramped: bool) -> bool:
         """Whether the recording overruns the card, or was held back by a smaller one."""
-        card, machine = self.part.card, self.machine
+        card, machine, room = self.part.card, self.machine, self.recorded_room
+        overruns = machine.capacity is not None and committed > machine.capacity
         if card and machine.is_recorded:
             # The recording shows that it had room, unless a virtual GPU's limit was lifted.
-            return self.part.played is not None and committed > card.total
-        if card and was_cramped and (machine.total or 0) > (1 + SAME_SIZE) * card.total:
-            return True
-        return machine.rooms is not None and committed > machine.rooms.high
+            return overruns and self.part.played is not None and card.room is None
+        had = room.size + room.unused if room else committed
+        return overruns or (was_cramped and is_larger_card(self.part, machine, had))
 
     def _from_totals(self, totals: Totals) -> DeviceResult | None:
         logged = Logged.on(self.machine, self.part, totals)
-        if self._would_differ(logged.peak.committed, bool(logged.oom or totals.retries)):
+        if self._would_differ(logged.peak.committed, bool(len(self.part.ooms) or totals.retries)):
             return None
         return DeviceResult(
             device=self.part.device,
@@ -152,7 +153,9 @@ class _Job:
             peak=logged.peak,
             ledger=logged.ledger,
             retries=totals.retries,
-            oom=logged.oom,
+            verdict=self._judge(
+                False, logged.peak.committed, logged.ooms, not self.part.ends_at_oom
+            ),
             assumptions=(
                 *assumptions.about_recording(self.part, None),
                 *assumptions.about_totals(totals, self.machine),
@@ -167,13 +170,13 @@ class _Job:
     def suppose(self) -> DeviceResult:
         part, recording = self.part, self.part.recording
         doubts: list[str] = []
-        job = self
-        is_open = self.machine.capacity is None or self.machine.is_recorded
-        if is_open and (room := room_at_failure(self.trace, part, self.machine)):
-            job = replace(self, machine=replace(self.machine, capacity=room.size))
-            doubts += assumptions.about_recorded_room(room, is_capacity=True)
+        job = replace(self, machine=with_recorded_room(part, self.machine, self.recorded_room))
+        if job.machine.is_measured:
+            doubts += assumptions.about_recorded_room(self.recorded_room, is_capacity=True)
         elif self.machine.capacity is None:
             doubts += assumptions.about_no_limit(self.trace, part)
+        else:
+            doubts += assumptions.about_unnamed_card(part, self.machine, self.recorded_room)
 
         known, same_rules = None, False
         if recording is not None and leaves_unknowns(self.trace, part):
@@ -188,10 +191,10 @@ class _Job:
         doubts += assumptions.about_recording(part, known)
         doubts += assumptions.about_requests(part, start_was_rebuilt=run.prelude > 0)
         doubts += self.model.doubts(job.machine, part)
-        doubts += assumptions.about_context(what_if, run.outcome)
+        doubts += assumptions.about_context(what_if, run)
         if run.outcome.address_ties:
             other = replace(what_if, machine=job.machine.with_addresses_reversed()).run()
-            doubts.append(assumptions.about_ties(self.model.ties, run.outcome, other.outcome))
+            doubts.append(assumptions.about_ties(self.model.ties, run, other))
         limit = self.model.limit(job.machine)
         answer = job._answer(run, partial(what_if.run, True), limit, doubts, what_if=True)
         return replace(answer, supposed=what_if)
@@ -215,7 +218,12 @@ class _Job:
         what_if: bool,
     ) -> DeviceResult:
         outcome, peaks = run.outcome, run.outcome.peaks
-        counters = outcome.counters
+        counters, failures = outcome.counters, run.ooms
+        # A what-if that stops needs the whole trace's peak. Otherwise only that moment is known.
+        stops = what_if and bool(run.failures(OnFailure.STOP))
+        ooms = [_oom(each, run, room, stops and each is failures[-1]) for each in failures]
+        is_caught = not stops if what_if else not self.part.ends_at_oom
+        fallbacks = len(outcome.failures) - len(failures)
         return DeviceResult(
             device=self.part.device,
             what_if=what_if,
@@ -224,20 +232,53 @@ class _Job:
             peak=Peak.from_peaks(peaks),
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
-            oom=_oom(outcome.failure, run, room, self.part if what_if else None)
-            if outcome.failure
-            else None,
-            assumptions=(*self.notes, *doubts, *assumptions.about_card(self.part, self.machine)),
+            verdict=self._judge(what_if, peaks.committed, ooms, is_caught, fallbacks),
+            assumptions=(
+                *self.notes,
+                *assumptions.about_workspaces(run, what_if),
+                *doubts,
+                *assumptions.about_card(self.part, self.machine),
+            ),
             memory_stats=counters,
             trace=self.part,
             make_timeline=lambda: _timeline(rerun(None), has_start=self.part.start.reserved > 0),
             make_layout=lambda until: rerun(until).outcome.take_layout().view(layout("piece")),
         )
 
+    def _judge(
+        self,
+        what_if: bool,
+        committed: int,
+        ooms: Sequence[Oom],
+        is_last_caught: bool,
+        fallbacks: int = 0,
+    ) -> Verdict:
+        part, stacks, limit = self.part, self.trace.stacks, self.model.limit(self.machine)
+        room = limit or (ooms[-1].room if ooms else None)
+        leak = None
+        if room and (ooms or not part.is_complete):
+            leak = Leak.of(find_growth(part, stacks), part, stacks, room)
+        return judge(
+            Facts(
+                part=part,
+                machine=self.machine,
+                what_if=what_if,
+                committed=committed,
+                limit=limit,
+                has_memory_fraction=isinstance(self.model, TorchModel)
+                and self.model.conf.memory_fraction < 1,
+                recorded_room=self.recorded_room,
+                ooms=ooms,
+                is_last_caught=is_last_caught,
+                fallbacks=fallbacks,
+                leak=leak,
+            )
+        )
 
-def _oom(failure: _core.Failure, run: Run, room: int | None, whole: DeviceTrace | None) -> Oom:
+
+def _oom(failure: _core.Failure, run: Run, room: int | None, needs_whole: bool) -> Oom:
     event, size = run.request_at(failure.request)
-    needed = whole.peak_requested if whole else failure.usage.requested + size
+    needed = run.part.peak_requested if needs_whole else failure.usage.requested + size
     return Oom(event, size, Ledger.from_usage(failure.usage), room, needed)
 
 

@@ -8,15 +8,26 @@ from allocsim import _core
 from allocsim.allocators import Model
 from allocsim.gpus import Machine
 from allocsim.replaying.recorded import Reproduction
-from allocsim.trace import DeviceTrace, Op, Rows, Start, as_bytes, new_rows
+from allocsim.trace import DeviceTrace, OnFailure, Op, Rows, Start, as_bytes, new_rows
 
 
 @dataclass(frozen=True)
 class Run:
     outcome: _core.Outcome
+    part: DeviceTrace
     requests: Rows
     prelude: int = 0
     """How many of the requests only stand for the starting state."""
+
+    def failures(self, *responses: OnFailure) -> list[_core.Failure]:
+        """Those that the program answers in one of these ways."""
+        blocks, response_to = self.requests["block"], self.part.response_to
+        return [f for f in self.outcome.failures if response_to(blocks[f.request]) in responses]
+
+    @property
+    def ooms(self) -> list[_core.Failure]:
+        """The failures whose error reached the program."""
+        return self.failures(OnFailure.CATCH, OnFailure.STOP)
 
     def request_at(self, index: int) -> tuple[int, int]:
         """Its event, which is -1 for the starting state, and its size."""
@@ -45,8 +56,10 @@ class WhatIf:
         requests = self.program()[:until]
         if len(prelude):
             requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
-        outcome = _core.run_requests(allocator, as_bytes(requests), keep_timeline)
-        return Run(outcome, requests, len(prelude))
+        outcome = _core.run_requests(
+            allocator, as_bytes(requests), keep_timeline, self.part.on_failure
+        )
+        return Run(outcome, self.part, requests, len(prelude))
 
     def begin(self) -> tuple[_core.Driver, _core.Allocator, Rows]:
         """The models, and the requests that must still be made to reach the starting state."""

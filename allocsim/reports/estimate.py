@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from allocsim.estimating import Alternative, Estimate, RoughEstimate
 from allocsim.estimating.formula import CAVEAT
 from allocsim.estimating.parts import PARTS
-from allocsim.reports import replay
+from allocsim.replaying.headline import amounts_of, fits_where, why_not
 from allocsim.reports.layout import bullets, paragraph, table
 from allocsim.reports.ledger import ledger_table
 from allocsim.sizes import MiB, format_size
@@ -37,14 +37,17 @@ def report(estimate: Estimate) -> Iterator[str]:
 def verdict(estimate: Estimate) -> str:
     device, largest = estimate.device, estimate.largest
     assert device.machine.gpu is not None
+    on_card = estimate.result.worst
+    if not estimate.fits and on_card.oom is None:
+        return why_not("The job", on_card.verdict, on_card.what_if)
     if not estimate.fits:
         tensors, room = format_size(device.trace.peak_requested), format_size(device.capacity or 0)
         return (
             f"The job does not fit the {device.machine.gpu.name}, which has room for {room}. Its "
             f"tensors need {tensors}, and it would reserve {format_size(device.peak.reserved)}."
         )
-    fit = replay.verdict(estimate.result, estimate.result.worst)
-    fit = fit.replace("The job", "Each rank", estimate.job.gpus > 1)
+    subject = "Each rank" if estimate.job.gpus > 1 else "The job"
+    fit = f"{subject} {fits_where(on_card)}: {amounts_of(estimate.result, on_card)}."
     if largest is None:
         return fit
     name = "length" if largest.name == "seq" else largest.name

@@ -10,7 +10,7 @@ _COUNTS = ("multiprocessors", "_multiprocessor", "_bits", "_mhz")
 
 
 def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
-    rows = [("card", "CUDA total", "standing", "context", "range", "standing", "room")]
+    rows = [("card", "CUDA total", "standing", "context", "range", "room")]
     for gpu in gpus:
         context = gpu.context
         assert gpu.total and gpu.room and context, "shipped profiles are whole"  # noqa: PT018
@@ -21,16 +21,15 @@ def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
                 gpu.figures["card"]["cuda_total"].standing,
                 f"~{context.expected // MiB:,}",
                 f"{context.low // MiB:,} to {context.high // MiB:,}",
-                gpu.figures["context"]["expected"].standing,
                 f"~{gpu.room // MiB:,}",
             )
         )
-    yield from table(rows, "<><>><>")
+    yield from table(rows, "<><>>>")
     yield ""
     yield from paragraph(
-        "Sizes are in MiB. Room is the total less the context. A public figure is someone else's "
-        "reading, and an inferred one follows from such readings. 'allocsim gpus NAME' shows each "
-        "figure's source."
+        "Sizes are in MiB. Room is the total less the context, which is an estimate. A public "
+        "figure is someone else's reading, and an inferred one follows from such readings. "
+        "'allocsim gpus NAME' shows each figure's source."
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from allocsim.ledger import MEANINGS, Ledger, Range
+from allocsim.ledger import Ledger, Range, meanings
 from allocsim.reports.layout import table
 from allocsim.sizes import MiB
 
@@ -14,7 +14,7 @@ def ledger_table(
     ledgers = list(columns.values())
     decimals = 1 if ledgers[0].committed >= 100 * MiB else 3
     rows = [["  MiB", *columns, ""]]
-    for sign, name, meaning in MEANINGS:
+    for sign, name, meaning in meanings(*ledgers):
         sign = sign if rows[1:] else " "
         amounts = [_exact(getattr(ledger, name), decimals) for ledger in ledgers]
         rows.append(

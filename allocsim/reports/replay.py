@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from allocsim.allocators import TorchModel
 from allocsim.replaying import DeviceResult, Oom, Result
+from allocsim.replaying.headline import grows, headline, why_not
 from allocsim.reports.layout import bullets, paragraph
 from allocsim.reports.ledger import ledger_table
-from allocsim.sizes import GiB, format_size, mebibytes, rough_size
+from allocsim.sizes import GiB, format_size, mebibytes
 from allocsim.text import count_of
 from allocsim.trace import Op
 
@@ -16,7 +17,7 @@ _NOTABLE_IDLE_SHARE = 0.1
 
 def report(result: Result) -> Iterator[str]:
     device = result.worst
-    yield from paragraph(verdict(result, device))
+    yield from paragraph(headline(result, device))
     yield from paragraph(circumstances(result, device))
     yield ""
     columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
@@ -29,33 +30,6 @@ def report(result: Result) -> Iterator[str]:
     others = [other for other in result.devices if other is not device]
     yield from bullets("Other GPUs (--device N shows one in full):", map(summary, others))
     yield from bullets("Not exact:", device.assumptions)
-
-
-def verdict(result: Result, device: DeviceResult) -> str:
-    subject = result.subject(device)
-    if device.oom:
-        verb = "runs" if device.what_if else "ran"
-        when = f"at event {device.oom.event:,}" if device.oom.event >= 0 else "before it starts"
-        asked, live = format_size(device.oom.requested), format_size(device.oom.ledger.requested)
-        return f"{subject} {verb} out of memory {when}, asking for {asked} with {live} live."
-
-    amounts = f"{format_size(device.peak.reserved)} reserved"
-    if not isinstance(result.model, TorchModel):
-        amounts = f"{format_size(device.peak.committed)} committed"
-    if device.nvidia_smi:
-        amounts += f", about {rough_size(device.nvidia_smi.expected)} in nvidia-smi"
-    if len(device.trace.requests) == 0 and not device.what_if:
-        return f"{subject} had {amounts} when the snapshot was taken."
-    if device.trace.count(Op.ATTEMPT) and device.capacity is not None:
-        return f"{subject} gets past its recorded OOM, with {amounts}."
-    if device.capacity is None:
-        tensors = format_size(device.trace.peak_requested)
-        return f"{subject} peaks at {amounts}; its tensors need {tensors}."
-    on_card = device.machine.is_recorded or device.machine.rooms is not None
-    place = (
-        f"the {result.gpu.name}" if result.gpu and on_card else f"in {format_size(device.capacity)}"
-    )
-    return f"{subject} {'only just ' if device.is_tight else ''}fits {place}: {amounts}."
 
 
 def circumstances(result: Result, device: DeviceResult) -> str:
@@ -77,7 +51,7 @@ def measurements(device: DeviceResult) -> Iterator[str]:
         figure = "the whole card rose by" if card.is_whole_cards_change else "nvidia-smi peaked at"
         yield f"Measured in the recording, on the {card.name}: {figure} {mebibytes(measured)}."
         if card.context is not None:
-            yield f"At the end, {mebibytes(card.context)} lay outside the allocator."
+            yield f"Of that, {mebibytes(card.context)} lay outside the allocator."
     if device.what_if and device.trace.totals:
         reserved = int(device.trace.totals.states["reserved"].max())
         yield f"As recorded, reserved memory peaked at {format_size(reserved)}."
@@ -89,16 +63,30 @@ def summary(device: DeviceResult) -> str:
         return (
             f"GPU {device.device}: out of memory at event {device.oom.event:,}, asking for {size}"
         )
+    if not device.verdict.fits:
+        return why_not(f"GPU {device.device}", device.verdict, device.what_if)
     allocated, reserved = format_size(device.peak.allocated), format_size(device.peak.reserved)
     caveat = ", with no limit" if device.what_if and device.capacity is None else ""
     return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved{caveat}"
 
 
 def advice(result: Result, device: DeviceResult) -> Iterator[str]:
-    ledger = device.ledger
+    ledger, verdict = device.ledger, device.verdict
+    if leak := verdict.leak:
+        if verdict.fits:
+            yield f"It {grows(leak)}, and has room for {count_of(leak.steps_left, 'more step')}."
+        yield "Find what keeps those tensors: a list, or a loss that is summed without detach()."
+        if verdict.failure == "leak" and device.trace.played and not leak.planned_steps:
+            yield "If the job is shorter or the growth has a bound, 'run --steps 0' shows that."
     if device.oom:
         yield from _advice_after(device.oom, result, device)
-    else:
+    elif verdict.failure == "rejected":
+        yield "Run it without throw_on_cudamalloc_oom, to get a trace that has the request."
+    elif verdict.failure == "nccl":
+        yield "Set up the process groups before the model is loaded, or call empty_cache() first."
+    elif verdict.failure == "spilled":
+        yield "Without the spill it would empty its cache or fail; --capacity shows which."
+    elif verdict.fits:
         if device.peak.allocated > ledger.allocated:
             yield f"Allocated memory had its own peak, of {format_size(device.peak.allocated)}."
         idle = ledger.stranded + ledger.releasable
@@ -111,26 +99,21 @@ def advice(result: Result, device: DeviceResult) -> Iterator[str]:
 
 
 def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[str]:
-    capped = device.has_memory_fraction
+    cause = device.verdict.cause
     if oom.room is not None:
-        limit = "the memory fraction leaves" if capped else "there is"
+        limit = "the memory fraction leaves" if cause == "memory_fraction" else "there is"
         needed, room = format_size(oom.needed), format_size(oom.room)
-        what = "At their highest the tensors" if device.what_if else "The tensors and the request"
+        is_whole = oom.needed > oom.ledger.requested + oom.requested
+        what = "At their highest the tensors" if is_whole else "The tensors and the request"
         yield f"{what} come to {needed}, and {limit} room for {room}."
         if not oom.is_too_big:
             yield "The rest is lost to the ledger's other lines, or to rounding the request up."
-        elif not capped:
+        elif cause != "memory_fraction":
             yield "No allocator setting can help."
     if not oom.is_too_big and _can_expand(result):
         yield "Try --conf expandable_segments:True."
     card = result.gpu
-    if (
-        card
-        and card.room
-        and not (device.what_if or capped)
-        and oom.room is not None
-        and card.room > max(oom.room + GiB, oom.needed)
-    ):
+    if cause in ("other_process", "non_torch_memory") and card and card.room:
         room = format_size(card.room).replace(" ", "")
         yield f"An empty {card.name} has more room than that: try --capacity {room}."
 

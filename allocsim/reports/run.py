@@ -18,7 +18,6 @@ def report(run: Run) -> Iterator[str]:
     if run.fits is None or run.result is None:
         yield from paragraph(" ".join(_no_verdict(run)))
     else:
-        yield from _about_growth(run)
         yield from replay.report(run.result)
     if run.processes > 1:
         yield ""
@@ -32,15 +31,6 @@ def report(run: Run) -> Iterator[str]:
     yield from bullets("Diverted, so that your files are as they were:", shown)
     yield from bullets("Not sent:", run.blocked)
     yield from bullets("Saved, for 'allocsim tune' and 'explain':", map(str, run.traces))
-
-
-def _about_growth(run: Run) -> Iterator[str]:
-    if run.played and run.steps_left is not None:
-        yield from paragraph(
-            f"Memory is still growing: the last step kept {format_size(run.played.growth)} more "
-            f"than the one before. At that rate the card is full within "
-            f"{count_of(run.steps_left + 1, 'more step')}; --steps 0 runs to the end. So far:"
-        )
 
 
 def _no_verdict(run: Run) -> Iterator[str]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from allocsim.replaying.headline import why_not
+from allocsim.replaying.verdict import Verdict
 from allocsim.reports.layout import WIDTH, bullets, paragraph, table
 from allocsim.sizes import GiB, MiB, format_size
 from allocsim.text import count_of, printable
@@ -12,7 +14,8 @@ from allocsim.tuning import Candidate, DeviceTuning, Tuning
 from allocsim.tuning.cards import VERDICTS
 
 _BREAK = "\0"
-_SETTINGS_SHOWN, _CHANGES_SHOWN, _RANKS_SHOWN = 3, 2, 16
+_CARDS_SHOWN = 7
+_SETTINGS_SHOWN, _CHANGES_SHOWN, _RANKS_SHOWN, _CAUGHT_SHOWN = 3, 2, 16, 3
 
 
 def report(tuning: Tuning, everything: bool = False) -> Iterator[str]:
@@ -24,7 +27,7 @@ def report(tuning: Tuning, everything: bool = False) -> Iterator[str]:
     if len(tuning.devices) > 1 or tuning.unreadable:
         yield from ("", *_ranks(tuning, everything))
     if tuning.cards:
-        yield from ("", *_cards(tuning))
+        yield from ("", *_cards(tuning, everything))
     yield from bullets("Beware:", cautions(tuning))
     yield from bullets("Not read:", (f"{path}: {why}" for path, why in tuning.unreadable.items()))
     if tuning.conf is not None:
@@ -36,8 +39,12 @@ def verdict(tuning: Tuning) -> str:
         files = count_of(len(tuning.unreadable), "file")
         return f"No verdict for the whole job, as {files} could not be read."
     best = tuning.worst.under(tuning.conf)
-    sentences = _when_it_passes(tuning, best) if tuning.fits else _when_it_fails(tuning, best)
-    return " ".join(sentences)
+    if not tuning.passes:
+        return " ".join(_when_it_fails(tuning, best))
+    judged = tuning.worst.verdict
+    if judged and not judged.fits:
+        return " ".join(_when_it_passes_and_does_not_fit(tuning, best, judged))
+    return " ".join(_when_it_passes(tuning, best))
 
 
 def cautions(tuning: Tuning) -> Iterator[str]:
@@ -60,10 +67,25 @@ def subject(tuning: Tuning, device: DeviceTuning) -> str:
 
 
 def _place(tuning: Tuning) -> str:
-    capacity = tuning.worst.capacity or 0
-    if tuning.gpu and capacity == tuning.gpu.room:
+    device = tuning.worst
+    if tuning.gpu and device.verdict and device.verdict.card:
         return f"the {tuning.gpu.name}"
-    return f"in {format_size(capacity)}"
+    return f"in {format_size(device.capacity or 0)}"
+
+
+def _when_it_passes_and_does_not_fit(
+    tuning: Tuning, best: Candidate, judged: Verdict
+) -> Iterator[str]:
+    device = tuning.worst
+    who, needs = subject(tuning, device), format_size(best.needs)
+    setting = "This setting gets" if tuning.shell_line else "The present settings get"
+    if judged.oom and best.trial.caught:
+        sizes = ", ".join(format_size(oom.requested) for oom in judged.caught[:_CAUGHT_SHOWN])
+        yield f"{setting} {who} past its last OOM, but it still counts as not fitting: it catches"
+        yield f"{count_of(len(judged.caught), 'OOM')} before that ({sizes})."
+    else:
+        yield why_not(who.replace("the job", "The job"), judged, what_if=True)
+    yield f"As far as the trace goes, it needs {needs} with the best settings."
 
 
 def _when_it_fails(tuning: Tuning, best: Candidate) -> Iterator[str]:
@@ -220,18 +242,25 @@ def _ranks(tuning: Tuning, everything: bool) -> Iterator[str]:
         yield f"{more:,} more need less now; --all lists them."
 
 
-def card_rows(tuning: Tuning) -> list[list[str]]:
+def card_rows(tuning: Tuning, everything: bool) -> list[list[str]]:
     """Cards that fare alike share a row."""
     is_partial = any(each.has_recorded_oom for each in tuning.devices)
     rows = [["now", "best", "cards, only up to the OOM" if is_partial else "cards"]]
     order = sorted(tuning.cards, key=lambda card: [-VERDICTS.index(word) for word in card[1:]])
     for verdicts, cards in groupby(order, key=lambda card: card[1:]):
         words = [word.replace("fits", "past") if is_partial else word for word in verdicts]
-        rows.append([*words, ", ".join(card.card for card in cards)])
+        names = [card.card for card in cards]
+        if not everything and (more := len(names) - _CARDS_SHOWN) > 1:
+            # Those nearest to the job's size matter most.
+            if verdicts == ("fails", "fails"):
+                names = [f"{more} smaller cards", *names[more:]]
+            else:
+                names = [*names[:_CARDS_SHOWN], f"and {more} larger"]
+        rows.append([*words, ", ".join(names)])
     return rows
 
 
-def _cards(tuning: Tuning) -> Iterator[str]:
-    rows = card_rows(tuning)
+def _cards(tuning: Tuning, everything: bool) -> Iterator[str]:
+    rows = card_rows(tuning, everything)
     names = [row[-1].replace(", ", f", {_BREAK}") for row in rows]
     return _beside((f"{now:<5}  {best:<5}" for now, best, _ in rows), names)

@@ -7,6 +7,7 @@ from allocsim.gpus import Machine
 from allocsim.ledger import Peak
 from allocsim.replaying.what_if import WhatIf
 from allocsim.sizes import MiB, round_up
+from allocsim.trace import OnFailure
 from allocsim.tuning.result import Candidate, Failure, Trial
 
 # Segments are multiples of this, so nothing changes between two such capacities.
@@ -41,12 +42,14 @@ class Bench:
         self._tick()
         run = replace(self._what_if, machine=machine).run()
         outcome, counters = run.outcome, run.outcome.counters
+        stops = run.failures(OnFailure.STOP)
         return Trial(
             capacity=machine.capacity,
             peak=Peak.from_peaks(outcome.peaks),
             retries=counters["num_alloc_retries"],
             driver_calls=counters["num_device_alloc"] + counters["num_device_free"],
-            oom=Failure(*run.request_at(outcome.failure.request)) if outcome.failure else None,
+            oom=Failure(*run.request_at(stops[0].request)) if stops else None,
+            caught=len(run.failures(OnFailure.CATCH)),
         )
 
     def at(self, capacity: int | None) -> Trial:

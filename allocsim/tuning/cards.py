@@ -1,10 +1,10 @@
 """Which of the known cards a job fits."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, replace
 from itertools import islice
 
-from allocsim.gpus import Gpu, Machine, known_gpus
+from allocsim.gpus import Machine, known_gpus
 from allocsim.replaying.assumptions import AMPERE, about_card
 from allocsim.trace import DeviceTrace
 from allocsim.tuning.bench import Bench
@@ -14,19 +14,26 @@ VERDICTS = ("fits", "tight", "fails")
 _AMPLE = 1.25
 
 
-def verdict_on(gpu: Gpu, bench: Bench, with_no_limit: int) -> str:
-    rooms = gpu.rooms
-    assert rooms is not None
-    if bench.floor > rooms.high:
-        return "fails"
-    if bench.fraction == 1 and with_no_limit * _AMPLE <= rooms.low:
+def verdict_on(
+    machine: Machine, bench: Bench, with_no_limit: int, fits: Callable[[bool, int], bool]
+) -> str:
+    """``fits`` is the verdict's rule. It takes whether the replay had an OOM, and the room."""
+
+    def fits_in(room: int) -> bool:
+        if bench.floor > room:
+            return False
+        if bench.fraction == 1 and with_no_limit * _AMPLE <= room:
+            return fits(False, room)
+        sized = replace(machine, capacity=room)
+        trial = bench.on(sized)
+        return fits(not trial.passed or trial.caught > 0, sized.share_of_room(bench.fraction) or 0)
+
+    assert machine.capacity is not None
+    rooms = astuple(machine.rooms) if machine.rooms else (machine.capacity,)
+    if bench.fraction == 1 and with_no_limit <= rooms[0] and fits_in(rooms[0]):
         return "fits"
-    machine = Machine(gpu)
-    passes = {
-        bench.floor <= room and bench.on(replace(machine, capacity=room)).passed
-        for room in (rooms.low, rooms.expected, rooms.high)
-    }
-    return "tight" if len(passes) > 1 else "fits" if True in passes else "fails"
+    answers = set(map(fits_in, rooms))
+    return "tight" if len(answers) > 1 else "fits" if True in answers else "fails"
 
 
 def about_older_cards(part: DeviceTrace, verdicts: Sequence[str]) -> list[str]:

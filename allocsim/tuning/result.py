@@ -9,6 +9,7 @@ from allocsim.display import Displayed
 from allocsim.gpus import Gpu
 from allocsim.ledger import Peak
 from allocsim.replaying import Result
+from allocsim.replaying.verdict import Verdict
 
 # Every release reads this name, and prefers it to the PYTORCH_ALLOC_CONF that came with 2.10.
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
@@ -28,6 +29,9 @@ class Trial:
     retries: int
     driver_calls: int
     oom: Failure | None
+    """The one that stops the program."""
+    caught: int = 0
+    """The OOMs before that, which the recording shows the program to catch."""
 
     @property
     def passed(self) -> bool:
@@ -97,6 +101,8 @@ class DeviceTuning:
     ranking: tuple[Candidate, ...]
     """Settings and changes to the program together, best first."""
     assumptions: tuple[str, ...] = ()
+    verdict: Verdict | None = None
+    """What ``replay`` says under the settings that are best for the whole job."""
 
     @property
     def candidates(self) -> tuple[Candidate, ...]:
@@ -123,6 +129,7 @@ class DeviceTuning:
             "floor": self.floor,
             "capacity": self.capacity,
             "recorded_oom": self.has_recorded_oom,
+            "verdict": self.verdict and self.verdict.to_dict(),
             "present": self.present.to_dict(),
             "candidates": [each for each in ranked if "change" not in each],
             "changes": [each for each in ranked if "change" in each],
@@ -159,10 +166,17 @@ class Tuning(Displayed):
 
     @property
     def fits(self) -> bool | None:
-        """Whether every GPU passes under the best settings. None where there is no verdict."""
+        """Whether every GPU fits under the best settings. None where there is no verdict."""
         if self.conf is None:
             return None
-        return all(device.under(self.conf).trial.passed for device in self.devices)
+        return all(device.verdict and device.verdict.fits for device in self.devices)
+
+    @property
+    def passes(self) -> bool:
+        """Whether the best settings get every GPU to the end of its trace. A job that passes may
+        still not fit, if it leaks or if it catches an OOM on the way."""
+        conf = self.conf
+        return conf is not None and all(device.under(conf).trial.passed for device in self.devices)
 
     @property
     def is_already_best(self) -> bool:
@@ -171,7 +185,7 @@ class Tuning(Displayed):
     @property
     def shell_line(self) -> str | None:
         """None where there is nothing to change, or no change would do."""
-        if self.conf is None or self.is_already_best or not self.fits:
+        if self.conf is None or self.is_already_best or not self.passes:
             return None
         if not self.conf:
             return f"unset {VARIABLE} PYTORCH_ALLOC_CONF"

@@ -171,9 +171,9 @@ def _confs_of(tuning: DeviceTuning) -> set[str]:
     return {candidate.conf for candidate in tuning.candidates}
 
 
-def _badness(tuning: DeviceTuning, conf: str) -> tuple[bool, bool, int]:
-    candidate = tuning.under(conf)
-    return not candidate.trial.passed, tuning.has_recorded_oom, candidate.needs
+def _badness(tuning: DeviceTuning, conf: str) -> tuple[bool, bool, bool, int]:
+    candidate, fails = tuning.under(conf), tuning.verdict is not None and not tuning.verdict.fits
+    return not candidate.trial.passed, fails, tuning.has_recorded_oom, candidate.needs
 
 
 def _shared_confs(devices: Sequence[DeviceTuning]) -> list[str]:
@@ -199,8 +199,8 @@ def _cautions(conf: str, conclusions: Sequence[Conclusion]) -> Iterator[str]:
         yield "Expandable segments were not tried: the job ran on Windows, which lacks them."
     elif EXPANDABLE in added:
         yield (
-            "Expandable segments don't work on Windows, and can clash with sharing tensors between "
-            f"processes (CUDA IPC). --without {EXPANDABLE} rules them out."
+            "Expandable segments don't work on Windows, can crash under WSL2, and can clash with "
+            f"sharing tensors between processes (CUDA IPC). --without {EXPANDABLE} rules them out."
         )
     if added and not all(each.knows_release for each in conclusions):
         yield (

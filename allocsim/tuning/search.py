@@ -15,11 +15,11 @@ from allocsim.replaying.recorded import (
     as_run,
     leaves_unknowns,
     recorded_model,
-    room_at_failure,
 )
+from allocsim.replaying.room import machine_for, room_at_failure, with_recorded_room
 from allocsim.replaying.what_if import WhatIf
 from allocsim.sizes import format_size
-from allocsim.trace import DeviceTrace, Op, Trace
+from allocsim.trace import DeviceTrace, Trace
 from allocsim.tuning.bench import Bench
 from allocsim.tuning.changes import Change, changes_for
 from allocsim.tuning.ranking import NEAR, Merit, merit, ranked
@@ -42,6 +42,11 @@ class Question:
     torch: str | None
     without: frozenset[str]
     device: int | None
+
+    @property
+    def capacity(self) -> int | None:
+        """If it was given, and is not just the card's room."""
+        return None if self.machine.rooms else self.machine.capacity
 
     @property
     def counts_retries(self) -> bool:
@@ -68,15 +73,18 @@ class Search:
             asked = format_size(part.peak_requested)
             raise InputError(f"GPU {part.device} is asked for {asked}, which no setting can give")
 
-        self.target = question.machine if question.counts_retries else None
-        if self.target is None and (room := room_at_failure(trace, part, question.machine)):
-            card = part.card and Machine.as_recorded(part.card.name, part.card.total, None, None)
-            self.target = replace(card or question.machine, capacity=room.size)
+        self._room = room_at_failure(trace, part, question.machine)
+        has_target = question.counts_retries or self._room
+        self.target = self.machine_on(question.machine) if has_target else None
 
         self._known, self._own_model = None, None
         if part.recording is not None and leaves_unknowns(trace, part):
             self._own_model = as_run(recorded_model(trace, question.conf), part)
             self._known = Reproduction.run(part, part.recording, self._own_model, question.machine)
+
+    def machine_on(self, asked: Machine) -> Machine:
+        """With the room that a what-if of ``replay`` would have there."""
+        return with_recorded_room(self._part, machine_for(self._part, asked), self._room)
 
     def bench(self, conf: str, changed: DeviceTrace | None = None, afresh: bool = False) -> Bench:
         model = as_run(TorchModel.configure(conf, str(self._present.release)), self._part)
@@ -122,7 +130,7 @@ class Search:
             floor=part.peak_requested,
             capacity=self.target.capacity if self.target else None,
             limit=as_run(self._present, part).limit(self.target) if self.target else None,
-            has_recorded_oom=part.count(Op.ATTEMPT) > 0,
+            has_recorded_oom=len(part.ooms) > 0,
             present=present,
             ranking=self._merged(settings, list(filter(None, tried))),
             assumptions=tuple(_about_control(control, present)),

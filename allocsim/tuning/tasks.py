@@ -5,14 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from allocsim.errors import InputError
-from allocsim.gpus import known_gpus
+from allocsim.gpus import Machine, known_gpus
 from allocsim.readers import load
 from allocsim.readers.fields import within
 from allocsim.replaying import Result, replay
+from allocsim.replaying.growth import find_growth
+from allocsim.replaying.verdict import Leak, failure_of
 from allocsim.trace import DeviceTrace, Op, Trace
 from allocsim.tuning.cards import about_older_cards, verdict_on
 from allocsim.tuning.result import DeviceTuning
@@ -77,14 +80,29 @@ class Task:
     def _conclude(
         self, trace: Trace, search: Search, tuning: DeviceTuning, conf: str
     ) -> Conclusion:
+        (part,), stacks = trace.select(tuning.device), trace.stacks
+        growth = None if part.is_complete else find_growth(part, stacks)
+
+        def fits(has_oom: bool, room: int) -> bool:
+            leak = Leak.of(growth, part, stacks, room) if growth else None
+            return failure_of(part, has_oom, leak) is None
+
+        machines = [search.machine_on(Machine(gpu, gpu.room)) for gpu in known_gpus()]
         columns = {}
-        for candidate in (tuning.present, tuning.under(conf)):
-            bench, unlimited = search.bench(candidate.conf), candidate.with_no_limit
-            if candidate.conf not in columns:
-                columns[candidate.conf] = list(
-                    search.map(lambda gpu: verdict_on(gpu, bench, unlimited), known_gpus())  # noqa: B023
-                )
-        answer = replace(self, source=trace).replay(tuning, conf)
+        for each in {c.conf: c for c in (tuning.present, tuning.under(conf))}.values():
+            judge = partial(
+                verdict_on,
+                bench=search.bench(each.conf),
+                with_no_limit=each.with_no_limit,
+                fits=fits,
+            )
+            columns[each.conf] = list(search.map(judge, machines))
+        task = replace(self, source=trace)
+        answer = task.replay(tuning, conf)
+        asked = self.question.conf if conf == tuning.present.conf else conf
+        verdict = task._replay(
+            tuning, asked, self.question.torch, self.question.capacity
+        ).worst.verdict
         guessed = [_GUESSED_SETTINGS] * (trace.conf_is_guess and self.question.conf is None)
         older = (
             []
@@ -93,7 +111,7 @@ class Task:
         )
         assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions, *older)
         return Conclusion(
-            replace(tuning, assumptions=assumptions),
+            replace(tuning, assumptions=assumptions, verdict=verdict),
             columns[tuning.present.conf],
             columns[conf],
             ran_on_windows(trace),
@@ -102,14 +120,15 @@ class Task:
 
     def replay(self, tuning: DeviceTuning, conf: str) -> Result:
         """At the capacity that the candidate's figures are for."""
-        asked = self.question.machine
+        capacity = self.question.capacity if tuning.capacity else tuning.under(conf).needs
+        return self._replay(tuning, conf, tuning.torch, capacity)
+
+    def _replay(
+        self, tuning: DeviceTuning, conf: str | None, torch: str | None, capacity: int | None
+    ) -> Result:
+        gpu, device = self.question.machine.gpu, tuning.device
         return replay(
-            self._trace(),
-            gpu=asked.gpu,
-            capacity=asked.capacity if tuning.capacity else tuning.under(conf).needs,
-            conf=conf,
-            torch=tuning.torch,
-            device=tuning.device,
+            self._trace(), gpu=gpu, capacity=capacity, conf=conf, torch=torch, device=device
         )
 
     @contextmanager

@@ -36,7 +36,7 @@ def run(
     *,
     gpu: GpuOrName,
     gpus: int = 1,
-    steps: int = playing.DEFAULT_STEPS,
+    steps: int | None = None,
     output: str | os.PathLike[str] | None = None,
     conf: str | None = None,
     lag: int = playing.DEFAULT_LAG,
@@ -54,7 +54,8 @@ def run(
         command: Such as ``["python", "train.py"]``. That Python needs a CUDA build of torch.
         gpu: A card's name, a profile or a profile's path.
         gpus: How many ranks the job has. The first is played.
-        steps: Stop after so many optimizer steps, or with 0 run to the end.
+        steps: Stop after so many optimizer steps, or with 0 run to the end. Left out, it is 3,
+            and more while memory grows.
         output: Where to save the trace.
         conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, this process's own.
         lag: How many kernel launches pass before a recorded event completes.
@@ -67,7 +68,7 @@ def run(
     """
     true_card = find_gpu(gpu)
     card = without_limit(true_card) if limitless else true_card
-    _check(command, gpus, steps, lag, output)
+    _check(command, gpus, steps or 0, lag, output)
     with (
         virtual_card(card, gpus=gpus, lag=lag, preloaded=True) as settings,
         TemporaryDirectory(prefix="allocsim-", ignore_cleanup_errors=True) as name,
@@ -108,7 +109,7 @@ def run(
         if not order and (problem or not status):
             raise InputError(problem or _NO_TRACE)
         return Run(
-            status=status,
+            status=status or int(not results[order[0]].fits),
             result=results[order[0]] if order else None,
             problem=problem,
             diverted=diverted,

@@ -10,7 +10,6 @@ import numpy as np
 from allocsim.gpus import Gpu
 from allocsim.replaying import Result, replay
 from allocsim.sizes import format_size
-from allocsim.steps import NOTABLE_GROWTH
 from allocsim.trace import Played, Trace
 from allocsim.virtual.protection import Change
 
@@ -21,7 +20,8 @@ _LARGEST_WORKSPACE_FACTOR = 4
 @dataclass(frozen=True)
 class Run:
     status: int
-    """The command's. A stop after enough steps is 0, and one with a ``problem`` is 2."""
+    """The command's, but 1 if it succeeded and does not fit. A stop after enough steps counts as
+    success, and one with a ``problem`` is 2."""
     has_failed: bool
     """The command did, or one of its processes that used the GPU."""
     result: Result | None
@@ -48,18 +48,15 @@ class Run:
 
     @property
     def steps_left(self) -> int | None:
-        """If it was stopped while its tensors grew: how many more such steps they have room for."""
-        played = self.played
-        if not (self.result and self.fits and played and played.was_stopped):
-            return None
-        device = self.result.worst
-        spare = max((device.capacity or 0) - device.peak.allocated, 0)
-        return spare // played.growth if played.growth >= NOTABLE_GROWTH else None
+        """If its tensors keep growing: how many more such steps they have room for."""
+        leak = self.result.worst.verdict.leak if self.result else None
+        return leak.steps_left if leak else None
 
     def to_dict(self) -> dict[str, Any]:
         return {
             **(self.result.to_dict() if self.result else {"devices": []}),
             "fits": self.fits,
+            "complete": bool(self.result and self.result.is_complete and not self.has_failed),
             "status": self.status,
             "problem": self.problem,
             "steps": self.played.steps if self.played else 0,

@@ -30,7 +30,7 @@ void bind_results(nb::module_& module) {
   nb::class_<Outcome>(module, "Outcome")
       .def_ro("peaks", &Outcome::peaks)
       .def_ro("counters", &Outcome::counters)
-      .def_ro("failure", &Outcome::failure)
+      .def_ro("failures", &Outcome::failures)
       .def_ro("address_ties", &Outcome::address_ties)
       .def("take_timeline", [](Outcome& self) { return to_numpy(std::move(self.timeline)); })
       .def("take_layout", [](Outcome& self) { return to_numpy(std::move(self.layout)); });
@@ -71,6 +71,10 @@ void construct(HeldSubject* self, const torch::Settings& settings, const DriverR
 
 void bind_replay(nb::module_& module) {
   bind_results(module);
+  nb::enum_<OnFailure>(module, "OnFailure", nb::is_arithmetic())
+      .value("STOP", OnFailure::Stop)
+      .value("CATCH", OnFailure::Catch)
+      .value("FALL_BACK", OnFailure::FallBack);
   nb::class_<Unknowns>(module, "Unknowns").def("no_split", [](const Unknowns& self, PoolId pool) {
     return self.pools.at(pool).no_split;
   });
@@ -94,12 +98,15 @@ void bind_replay(nb::module_& module) {
           NoGil());
   module.def(
       "run_requests",
-      [](Allocator& allocator, const BytesIn& requests, bool keep_timeline) {
+      [](Allocator& allocator, const BytesIn& requests, bool keep_timeline,
+         const std::optional<BytesIn>& on_failure) {
         const Span<Request> rows = rows_of<Request>(requests);
+        const auto responses = on_failure ? rows_of<OnFailure>(*on_failure) : Span<OnFailure>{};
         const nb::gil_scoped_release released;
-        return run_requests(allocator, rows, keep_timeline);
+        return run_requests(allocator, rows, keep_timeline, responses);
       },
-      nb::arg("allocator"), nb::arg("requests"), nb::arg("keep_timeline"));
+      nb::arg("allocator"), nb::arg("requests"), nb::arg("keep_timeline"),
+      nb::arg("on_failure") = nb::none());
 }
 
 }  // namespace allocsim::bindings

@@ -30,6 +30,13 @@ enum class Op : std::uint8_t {
   DestroyPool,  // A MemPool is gone: as above, and its unused segments go back at once.
 };
 
+// What becomes of the program if an allocation fails.
+enum class OnFailure : std::uint8_t {
+  Stop,
+  Catch,     // The recording shows that the program catches the error and goes on.
+  FallBack,  // It is a convolution's workspace, and PyTorch picks a plan that needs less.
+};
+
 // One thing that the program did.
 struct Request {
   Bytes size = 0;

@@ -113,7 +113,7 @@ ALLOCSIM_EXPORT int cudnnBackendGetAttribute(const Descriptor* self, int name, i
   } else if (name == kConfigEngine) {
     if (capacity > 0) *parts[0] = *self;
   } else if (name == kPlanWorkspace || name == kConfigWorkspace) {
-    answer(number, modelled_workspace(self->size()));
+    answer(number, modelled_workspace(self->size(), true));
   } else if (name == kEngineCount || name == kEngineIndex) {
     answer(number, name == kEngineCount ? kEngines : self->engine);
   } else if (name == kConfigSharedMemory) {

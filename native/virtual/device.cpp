@@ -58,7 +58,7 @@ std::vector<Property> properties() {
       {36, card.memory_clock_mhz * 1000, {608, 0}},
       {37, card.memory_bus_bits, {612, 592}},
       {38, card.l2_cache, {616, 596}},
-      {14, 512, {368, 368}},            // The alignment of textures.
+      {14, 512, {368, 368}},  // The alignment of textures.
       {16, card.multiprocessors, {388, 384}},
       {19, 1, {400, 392}},  // It can map host memory.
       {31, 1, {576, 560}},  // It runs kernels at once.

@@ -1,5 +1,6 @@
 // libnccl, for one rank of a job whose other ranks don't exist.
 #include <array>
+#include <atomic>
 
 #include "virtual/entry_points.hpp"
 
@@ -19,11 +20,13 @@ constexpr int kUnhandledCudaError = 1;
 constexpr int kNoColour = -1;
 
 thread_local const char* last_error = "";
+std::atomic<bool> ran_out = false;
 
 // Communicators are few, and their memory stays charged, so none is ever deleted.
 int join(Communicator** out, Communicator communicator) {
   if (communicator.size > 1 && Context::get().add_communicator() != kSuccess) {
     last_error = "Cuda failure 2 'out of memory'";
+    ran_out = true;
     return kUnhandledCudaError;
   }
   return create(out, communicator);
@@ -33,6 +36,7 @@ int join(Communicator** out, Communicator communicator) {
 
 // For allocsim/playing.
 ALLOCSIM_EXPORT int allocsim_communicators() { return Context::get().communicators(); }
+ALLOCSIM_EXPORT bool allocsim_nccl_ran_out() { return ran_out; }
 
 ALLOCSIM_EXPORT int ncclGetUniqueId(UniqueId* id) { return answer(id, UniqueId{}); }
 ALLOCSIM_EXPORT const char* ncclGetLastError() { return last_error; }

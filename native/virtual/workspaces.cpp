@@ -11,7 +11,7 @@ namespace {
 
 struct Noted {
   std::mutex mutex;
-  std::vector<Bytes> sizes;
+  std::vector<Bytes> sizes, optional_sizes;
 };
 
 Noted& noted() {
@@ -21,19 +21,20 @@ Noted& noted() {
 
 }  // namespace
 
-Bytes modelled_workspace(Bytes size) {
+Bytes modelled_workspace(Bytes size, bool is_optional) {
   if (size == 0) return 0;
   size = (size / 512 * 512) + 509;
   const std::scoped_lock lock(noted().mutex);
-  auto& sizes = noted().sizes;
+  auto& sizes = is_optional ? noted().optional_sizes : noted().sizes;
   if (std::find(sizes.begin(), sizes.end(), size) == sizes.end()) sizes.push_back(size);
   return size;
 }
 
 // For allocsim/playing. It gives 0 after the last.
-ALLOCSIM_EXPORT Bytes allocsim_workspace(std::size_t index) {
+ALLOCSIM_EXPORT Bytes allocsim_workspace(bool is_optional, std::size_t index) {
   const std::scoped_lock lock(noted().mutex);
-  return index < noted().sizes.size() ? noted().sizes[index] : 0;
+  const auto& sizes = is_optional ? noted().optional_sizes : noted().sizes;
+  return index < sizes.size() ? sizes[index] : 0;
 }
 
 }  // namespace allocsim::virtual_gpu

@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
-from allocsim import cli
+from allocsim import cli, known_gpus
 from tests.support import snapshots as make
 from tests.support.checker import LINES
 from tests.support.commands import assert_one_screen
@@ -60,10 +62,9 @@ def test_what_is_already_on_is_never_advised(allocsim):
 
 
 def test_a_recorded_oom_and_its_assumptions_are_shown(allocsim, save):
-    text = allocsim("replay", save(case("oom").snapshot), "--gpu", "a100-80gb", status=1)
+    text = allocsim("replay", save(case("oom").snapshot), status=1)
     assert text.startswith("The job ran out of memory at event")
     assert "Not exact:\n- The recording ran out of memory" in text
-    assert "try --capacity 78.64GiB" in " ".join(text.split())
     assert_one_screen(text)
 
 
@@ -86,9 +87,9 @@ def test_verify(allocsim):
 
 
 def test_gpus(allocsim):
-    assert_one_screen(allocsim("gpus"))
+    assert max(map(len, allocsim("gpus").splitlines())) <= 80
     assert "cuda_total: 81,079 MiB (public)" in allocsim("gpus", "h100")
-    assert len(json.loads(allocsim("gpus", "--json"))["gpus"]) == 18
+    assert len(json.loads(allocsim("gpus", "--json"))["gpus"]) == len(known_gpus())
 
 
 @pytest.mark.parametrize(
@@ -172,3 +173,22 @@ def test_a_page_never_replaces_a_trace_and_is_no_rank(command_line, tmp_path):
 )
 def test_a_size_that_lost_its_unit(command_line, words):
     assert "write its unit" in command_line(*words, status=2)
+
+
+def test_the_version(allocsim):
+    assert allocsim("--version") == f"allocsim {version('allocsim')}\n"
+
+
+def test_a_trace_from_standard_input(allocsim, pytestconfig):
+    content = (pytestconfig.rootpath / SAMPLE).read_bytes()
+    assert allocsim("replay", "-", input=content) == allocsim("replay", SAMPLE)
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="it takes bash")
+def test_ranks_from_pipes(pytestconfig):
+    line = f'"$0" -m allocsim tune --json <(cat {SAMPLE}) <(zcat {SAMPLE})'
+    printed = subprocess.check_output(
+        ["bash", "-c", line, sys.executable], cwd=pytestconfig.rootpath
+    )
+    first, second = json.loads(printed)["devices"]
+    assert first["candidates"] == second["candidates"]

@@ -49,7 +49,7 @@ def test_a_planted_pin_is_named_with_the_setting_that_helps(tmp_path):
     ("options", "gpu", "cause"),
     [
         ({"capacity": "1025MiB"}, None, "too_big"),
-        ({"capacity": "1025MiB"}, "t4", "other_process"),
+        ({"capacity": "1025MiB"}, "t4", None),
         ({"capacity": "400MiB"}, None, "absurd_request"),
         (
             {"capacity": "4100MiB", "conf": "per_process_memory_fraction:0.25"},

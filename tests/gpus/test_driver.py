@@ -1,10 +1,13 @@
 """Public readings of cudaMalloc. The rules were chosen with these in view, so this is a fit."""
 
+import random
+
 import pytest
 
 import allocsim
 from allocsim import Simulator
-from tests.support.programs import MiB
+from tests.support.checker import Checker
+from tests.support.programs import MiB, random_program
 
 # From a comment in https://github.com/JustVugg/colibri, and from its pull request 1244.
 MEAN_OF_256 = {
@@ -100,3 +103,18 @@ def test_addresses_move_one_way_and_fill_holes(card_with, rule, step):
     assert second.address - first.address == step
     gpu.free(first)
     assert gpu.alloc(4 * MiB).address == first.address
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_drivers_share_is_the_rest_of_the_pages_that_blocks_touch(seed):
+    gpu, checker, blocks = allocsim.Simulator(allocator="none"), Checker(), {}
+    for op, *arguments in random_program(random.Random(seed), streams=False):
+        if op == "alloc":
+            block = blocks[arguments[0]] = gpu.alloc(arguments[1])
+            checker.allocated(arguments[0], block.address, arguments[1])
+        elif op == "free":
+            gpu.free(blocks.pop(arguments[0]))
+            checker.freed(arguments[0])
+        in_blocks = sum(-(-(end - start) // 512) * 512 for start, end in checker.extents)
+        assert gpu.ledger.rounding == in_blocks - checker.live_bytes
+        assert gpu.ledger.driver_granularity == checker.touched(2 << 20) - in_blocks

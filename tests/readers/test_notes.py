@@ -74,7 +74,7 @@ def test_the_release_and_the_card_come_from_the_file(load):
         700 * MiB,
     )
     text = flowing(" ".join(report(result)))
-    assert "nvidia-smi peaked at 700 MiB. At the end, 660 MiB lay outside the allocator" in text
+    assert "nvidia-smi peaked at 700 MiB. Of that, 660 MiB lay outside the allocator" in text
 
 
 @pytest.mark.parametrize("card", [{"name": "Another"}, {"total": 10 << 30}])

@@ -1,8 +1,11 @@
 import gzip
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from allocsim import Op
+from allocsim.text import decode
 
 CLEAN = "op,id,size,stream\nalloc,é,1689600,0\nalloc,b,600,7\nfree,é,,\nsync,,,\nempty_cache,,,\n"
 EXPECTED = [
@@ -94,3 +97,14 @@ def test_a_unit_is_never_taken_for_a_stream(refusal):
 
 def test_an_id_may_begin_like_a_comment(load):
     assert load("id,op,size\n# a note\n#1,alloc,600").devices[0].block_names == ["#1"]
+
+
+@given(st.text(st.characters(min_codepoint=0xA1, categories=("L", "S")), min_size=1, max_size=4))
+def test_valid_utf_8_is_read_as_that(name):
+    text = f"op,id,size\nalloc,{name},600\n"
+    assert decode(text.encode()) == text
+
+
+def test_a_windows_space_between_thousands(load):
+    trace = load("op;id;size\nalloc;größe;1\xa0689\xa0600\n".encode("cp1252")).devices[0]
+    assert (list(trace.block_names), trace.requests["size"].tolist()) == (["größe"], [1689600])

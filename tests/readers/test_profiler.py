@@ -153,3 +153,12 @@ def test_damage_gets_a_message_or_a_ledger_that_adds_up(load, place, junk):
         trace = load(json.dumps(content))
         for options in ({}, {"conf": ""}):
             assert min(allocsim.replay(trace, **options).worst.ledger.to_dict().values()) >= 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_late_trace_calls_stranded_only_what_is(load, seed):
+    events, ledgers = (each[150:] for each in profiled(seed))
+    timeline = allocsim.replay(load(chrome(*events))).worst.timeline
+    in_file = (timeline.requests["op"] <= Op.FREE) & (timeline.event >= 0)
+    assert (timeline.stranded[in_file] <= [ledger.stranded for ledger in ledgers]).all()
+    assert timeline.unclassified.any()

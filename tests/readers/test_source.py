@@ -46,7 +46,10 @@ def zipped(name):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (pickle.dumps([1, 2]), "it holds a list"),
         (pickle.dumps({"segments": []}, 0), "protocol 0 or 1"),
-        (b"\x89PNG\r\n\x1a\n" + random.Random(1).randbytes(3000), "neither a PyTorch memory snapshot nor a CSV"),
+        (
+            b"\x89PNG\r\n\x1a\n" + random.Random(1).randbytes(3000),
+            "neither a PyTorch memory snapshot nor a CSV",
+        ),
         (b"hello\n", "neither a PyTorch memory snapshot nor a CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -124,7 +124,9 @@ def test_a_rejected_request_is_noted(record_torch, tmp_path):
     done, _ = record_torch("a = new(1); new(2000)", total=1 << 30, PYTORCH_CUDA_ALLOC_CONF=conf)
     if "Unrecognized" in done.stderr:
         pytest.skip("this release lacks the setting")
-    assert "refused 1 request" in "".join(allocsim.replay(tmp_path / "trace.out").worst.assumptions)
+    for options in ({}, {"conf": "", "gpu": "h100"}):
+        result = allocsim.replay(tmp_path / "trace.out", **options)
+        assert (result.fits, result.worst.verdict.failure) == (False, "rejected")
 
 
 def test_cuda_is_not_started_for_the_program(record_torch):

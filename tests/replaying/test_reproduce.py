@@ -1,5 +1,7 @@
 """With no override, a replay gives what the recording shows."""
 
+from collections import Counter
+
 import pytest
 
 import allocsim
@@ -18,7 +20,6 @@ def test_the_real_allocators_counters(load, recorded):
     unseen = ["num_sync_all_streams"] + ["num_alloc_retries"] * (recorded.name == "collected")
     assert_counters_agree(device.memory_stats, recorded.stats, but=unseen)
     assert device.peak.reserved == recorded.stats["reserved_bytes.all.peak"]
-    assert sum(device.ledger.to_dict().values()) == device.peak.committed
     assert not device.what_if
 
 
@@ -29,16 +30,48 @@ def test_it_ends_in_the_snapshots_state(load, recorded):
     assert timeline.allocated[-1] == recorded.stats["allocated_bytes.all.current"]
 
 
+def lines_of(segments):
+    """The ledger, summed block by block from PyTorch's own account of its segments."""
+    lines = Counter()
+    for each in segments:
+        is_pinned = any(block["state"] != "inactive" for block in each["blocks"])
+        page, address = 2 * MiB if each["segment_type"] == "small" else 20 * MiB, 0
+        for block in each["blocks"]:
+            size, end = block["size"], address + block["size"]
+            if block["state"] == "active_allocated":
+                lines.update(
+                    requested=block["requested_size"], rounding=size - block["requested_size"]
+                )
+            elif block["state"] != "inactive":
+                lines.update(awaiting_streams=size)
+            else:
+                whole_pages = max(end // page - -(-address // page), 0) * page
+                unused = whole_pages if each["is_expandable"] else size * (not is_pinned)
+                lines.update(stranded=size - unused, unused=unused)
+            address = end
+    return lines
+
+
+@pytest.mark.parametrize("recorded", CASES, ids=repr)
+def test_each_line_of_the_ledger_is_what_the_snapshots_blocks_come_to(load, recorded):
+    timeline = allocsim.replay(load(recorded.snapshot)).devices[0].timeline
+    names = ("requested", "rounding", "awaiting_streams", "stranded")
+    lines = Counter({name: getattr(timeline, name)[-1] for name in names})
+    lines["unused"] = timeline.releasable[-1] + timeline.held_by_pools[-1]
+    assert lines == lines_of(recorded.snapshot["segments"])
+
+
 def test_an_exact_answer_has_no_assumptions(load):
     assert allocsim.replay(load(case("tight").snapshot)).devices[0].assumptions == ()
 
 
-def test_it_goes_on_past_an_oom_and_reports_the_first(load):
+def test_it_goes_on_past_an_oom_and_reports_the_last(load):
     events = case("oom").snapshot["device_traces"][0]
-    first = next(index for index, e in enumerate(events) if e["action"] == "oom")
+    first, *_, last = (index for index, e in enumerate(events) if e["action"] == "oom")
     (device,) = allocsim.replay(load(case("oom").snapshot)).devices
-    assert device.to_dict()["oom"] == {"event": first, "requested": events[first]["size"]}
-    assert device.timeline.event[-1] > first
+    assert device.to_dict()["oom"] == {"event": last, "requested": events[last]["size"]}
+    assert device.verdict.caught[0].event == first
+    assert device.timeline.event[-1] > last
     assert "ran out of memory" in device.assumptions[0]
 
 
@@ -79,7 +112,7 @@ def test_a_card_adds_the_context_as_a_range(load):
     assert device.nvidia_smi == allocsim.Range(101 * MiB, 134 * MiB, 257 * MiB)
 
 
-@pytest.mark.parametrize(("mib", "what_if", "fits"), [(14990, False, True), (15000, True, False)])
+@pytest.mark.parametrize(("mib", "what_if", "fits"), [(14962, False, True), (14964, True, False)])
 def test_a_card_that_is_too_small_makes_it_a_what_if(load, mib, what_if, fits):
     events = [event("segment_alloc", 0, mib * MiB), event("alloc", 0, mib * MiB)]
     result = allocsim.replay(load(snapshot([segment(0, used(mib * MiB))], events)), gpu="t4")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import allocsim
@@ -160,13 +161,18 @@ def test_an_oom_is_judged_by_the_whole_trace(load):
 @pytest.mark.parametrize("name", ["plain", "late", "wrapped", "oom"])
 def test_the_floor_is_the_peak_of_requested(load, name):
     (device,) = allocsim.replay(load(case(name).snapshot), capacity="80GiB").devices
-    assert device.trace.peak_requested == device.timeline.requested.max()
+    # The program did without the requests whose OOM it caught.
+    is_caught = np.isin(
+        device.timeline.event, device.trace.requests["event"][device.trace.ooms[:-1]]
+    )
+    assert device.trace.peak_requested == device.timeline.requested[~is_caught].max()
     assert device.peak.allocated == device.timeline.allocated.max()
 
 
 def test_recorded_retries_are_not_carried_to_more_room_in_silence(load):
     trace = load(case("tight").snapshot)
-    assert says(allocsim.replay(trace, gpu="h100").worst, "less room than an empty H100")
+    device = allocsim.replay(trace, gpu="h100").worst
+    assert (device.what_if, device.retries) == (True, 0)
     assert says(allocsim.replay(trace, conf="").worst, "has no limit")
 
 

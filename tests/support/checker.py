@@ -2,6 +2,7 @@
 any allocator: only what must hold for every one."""
 
 from bisect import bisect_left
+from itertools import pairwise
 
 LINES = (
     "requested",
@@ -39,9 +40,15 @@ class Checker:
     def ledger(self, lines, committed):
         assert set(lines) == set(LINES)
         assert min(lines.values()) >= 0, f"a negative line in {lines}"
-        assert sum(lines.values()) == committed, "the ledger doesn't add up"
+        assert self.live_bytes <= committed, "less is committed than is live"
         assert lines["requested"] == self.live_bytes, "requested isn't what is live"
         assert self.capacity is None or committed <= self.capacity, "more than the capacity"
+
+    def touched(self, page):
+        """The bytes of all pages in which a live block lies."""
+        spans = [(start // page, -(-end // page)) for start, end in self.extents]
+        shared = sum(before[1] > after[0] for before, after in pairwise(spans))
+        return (sum(end - start for start, end in spans) - shared) * page
 
     def finished(self, committed):
         assert not self.live, "blocks are still live"

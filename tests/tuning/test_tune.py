@@ -28,6 +28,10 @@ def told(tuning):
     return flowing(" ".join(report(tuning)))
 
 
+def stops(device):
+    return device.oom is not None and device.oom not in device.verdict.caught
+
+
 def assert_replays_as_shown(trace, tuning, **asked):
     for device in tuning.devices:
         for candidate in device.candidates:
@@ -36,12 +40,12 @@ def assert_replays_as_shown(trace, tuning, **asked):
                 return allocsim.replay(trace, conf=conf, device=device, **options).worst
 
             tight = replayed(capacity=candidate.needs)
-            assert (tight.oom, tight.peak) == (None, candidate.at_needs.peak), candidate.conf
+            assert (stops(tight), tight.peak) == (False, candidate.at_needs.peak), candidate.conf
             at_ease = replayed(capacity=candidate.needs_without_retries)
             assert (at_ease.oom, at_ease.retries) == (None, 0), candidate.conf
             shown = replayed(**asked) if device.capacity else tight
             assert (shown.peak, shown.retries) == (candidate.trial.peak, candidate.trial.retries)
-            assert (shown.oom is None) == candidate.trial.passed
+            assert stops(shown) != candidate.trial.passed
             assert candidate.needs >= device.floor
 
 

@@ -39,7 +39,7 @@ def _check_progress(line: str) -> None:
     reserved = torch.cuda.max_memory_reserved()
     if line not in _last_rise or reserved > _last_rise[line][1]:
         _last_rise[line] = _reads[line] - _CHECK_EVERY, reserved
-    most = _MOST_READS if orders().steps else _MOST_READS_TO_THE_END
+    most = _MOST_READS_TO_THE_END if orders().steps == 0 else _MOST_READS
     if _reads[line] - _last_rise[line][0] >= most:
         give_up(
             f"{line} read an invented value {most:,} times while memory stood still. Nothing is "

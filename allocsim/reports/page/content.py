@@ -7,8 +7,9 @@ from allocsim.estimating import Estimate
 from allocsim.estimating.parts import PARTS
 from allocsim.explaining import Account, Explanation, Line
 from allocsim.explaining.inspection import inspect
-from allocsim.ledger import MEANINGS, Ledger
+from allocsim.ledger import Ledger, meanings
 from allocsim.replaying import DeviceResult, Result
+from allocsim.replaying.headline import headline
 from allocsim.reports import estimate, explain, replay, tune
 from allocsim.tuning import Tuning
 
@@ -59,7 +60,7 @@ def _account(title: str, ledger: Ledger, device: DeviceResult) -> Account:
         Line(
             sign, name, getattr(ledger, name), meaning if is_torch or "torch" not in meaning else ""
         )
-        for sign, name, meaning in MEANINGS
+        for sign, name, meaning in meanings(ledger)
     ]
     if context := device.machine.nvidia_smi(0):
         bounds = f"estimated: {context.low >> 20:,} to {context.high >> 20:,} MiB"
@@ -80,7 +81,7 @@ def _of_replay(result: Result) -> Content:
     others = [replay.summary(other) for other in result.devices if other is not device]
     return Content(
         "replay",
-        replay.verdict(result, device),
+        headline(result, device),
         not result.fits,
         lead=[replay.circumstances(result, device), *replay.measurements(device)],
         next_steps=list(filter(None, [" ".join(replay.advice(result, device))])),
@@ -93,7 +94,7 @@ def _of_replay(result: Result) -> Content:
 
 def _of_estimate(found: Estimate) -> Content:
     parts = [Line("+", name, size, PARTS[name]) for name, size in found.parts.items() if size]
-    whole = replace(found.device, oom=None)
+    whole = replace(found.device, verdict=found.whole.result.worst.verdict)
     about_limit = ["The figures and charts are of a run without a limit."] * (not found.fits)
     by_part = Account("By part", (*parts, Line("=", "reserved", found.device.peak.reserved)))
     return Content(
@@ -119,7 +120,7 @@ def _of_tuning(tuning: Tuning) -> Content:
         content.tables.append(
             Table("Candidates", [[r[-1], *r[:-1]] for r in rows], "<>>>>>", note, best)
         )
-        content.tables.append(Table("Which card?", tune.card_rows(tuning), "<<<"))
+        content.tables.append(Table("Which card?", tune.card_rows(tuning, everything=True), "<<<"))
         content.result = tuning.replay_best()
         content.accounts = _accounts(content.result.worst)
         content.lead = [f"The charts show {content.result.model.describe()}."]

@@ -1,5 +1,6 @@
 #include "core/replay/follow.hpp"
 
+#include <optional>
 #include <utility>
 
 #include "core/errors.hpp"
@@ -108,7 +109,7 @@ class Follower {
     while (driver_.pending() != nullptr) dictate_call();
     if (failed) {
       allocator_.count_failure();
-      if (!outcome_.failure) outcome_.failure = {index_, allocator_.usage()};
+      outcome_.failures.push_back({index_, allocator_.usage()});
       return;
     }
     ++comparison_.allocations;

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "core/allocators/allocator.hpp"
@@ -24,7 +23,7 @@ struct Failure {
 struct Outcome {
   Peaks peaks;
   Counters counters;
-  std::optional<Failure> failure;  // The first one.
+  std::vector<Failure> failures;
   std::uint64_t address_ties = 0;
 
   // The starting state, then one sample a request. Kept only when asked for.

@@ -6,7 +6,9 @@
 
 namespace allocsim {
 
-// Runs the requests in order, and stops at the first that fails.
-Outcome run_requests(Allocator& allocator, Span<Request> requests, bool keep_timeline);
+// Runs the requests in order, up to the first failure that stops the program. `on_failure` is by
+// block, and blocks past its end stop it.
+Outcome run_requests(Allocator& allocator, Span<Request> requests, bool keep_timeline,
+                     Span<OnFailure> on_failure = {});
 
 }  // namespace allocsim

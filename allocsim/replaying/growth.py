@@ -1,0 +1,111 @@
+"""Memory that keeps growing from step to step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim.sizes import MiB
+from allocsim.steps import Positions, find_steps
+from allocsim.trace import DeviceTrace, Op, Stacks
+
+NOTABLE_GROWTH = MiB // 16
+"""For each step. Less is not worth a warning, unless it fills the card."""
+
+_MOST_STACKS = 200
+_LEAST_SHARE_FREED = 2 / 3
+_FEWEST_STEPS_OF_ONE_TENSOR = 8  # Batches of random lengths can rise a few times by chance.
+
+Series = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Growth:
+    steps: int
+    """How many the trace has."""
+    by_stack: dict[int, int]
+    """What each call stack adds in a step, largest first."""
+
+    @property
+    def per_step(self) -> int:
+        return sum(self.by_stack.values())
+
+    def steps_left(self, part: DeviceTrace, room: int) -> int:
+        """At most so many more, before the tensors alone fill the room."""
+        return max(room - part.peak_requested, 0) // self.per_step
+
+
+def find_growth(part: DeviceTrace, stacks: Stacks) -> Growth:
+    """The call stacks whose live memory still rises in the last steps.
+
+    The first step builds what lasts, so it is left out.
+    """
+    if part.step_ends:
+        events = np.maximum.accumulate(part.requests["event"])
+        bounds = np.unique(np.searchsorted(events, part.step_ends))
+        steps = part.played.steps if part.played else len(bounds)
+    else:
+        starts = find_steps(part, stacks)
+        bounds, steps = starts[1:], len(starts)
+    found = _rising(part, bounds, any(s.endswith(b".py") for s in stacks.strings))
+    return Growth(steps, dict(sorted(found.items(), key=lambda entry: -entry[1])))
+
+
+def _rising(part: DeviceTrace, bounds: Positions, has_stacks: bool) -> dict[int, int]:
+    if len(bounds) < 3:
+        return {}
+    rows = part.requests[bounds[0] :]
+    signs = (rows["op"] == Op.ALLOC).astype(np.int64) - np.isin(
+        rows["op"], (Op.FREE, Op.FREE_LATER)
+    )
+    # A CUDA graph keeps its outputs, and a program captures only so many.
+    signs[rows["pool"] != 0] = 0
+    steps = np.repeat(np.arange(len(bounds)), np.diff(bounds, append=len(part.requests)))
+    is_inside = steps < len(bounds) - 1
+    allocs, frees = (np.bincount(steps[signs == s], minlength=len(bounds)) for s in (1, -1))
+    if not (part.step_ends or _are_steps(allocs, frees, has_stacks)):
+        return {}
+    made_by, changes = part.births["stack"][rows["block"] * (signs != 0)], signs * rows["size"]
+    totals = np.bincount(made_by[is_inside], changes[is_inside])
+
+    found = {}
+    for stack in np.argsort(-totals)[: min(int((totals > 0).sum()), _MOST_STACKS)].tolist():
+        own = np.flatnonzero(made_by == stack)
+        counts, sizes = (
+            np.bincount(steps[own], column[own], len(bounds)).astype(np.int64).cumsum()
+            for column in (signs, changes)
+        )
+        # What is given back in the end belongs to a loop that is over, such as generate()'s.
+        is_held = sizes[-1] > sizes[-2] // 2
+        # A list of tensors may be freed just before the snapshot, as its function returns.
+        rate = _rate_of_a_list(counts[:-1], sizes[:-1]) * (is_held or has_stacks)
+        if rate := rate or _rate_of_one_tensor(sizes[:-1]) * is_held:
+            found[stack] = int(rate)
+    return found
+
+
+def _are_steps(allocs: Series, frees: Series, has_stacks: bool) -> bool:
+    """Other loops keep memory too. The counts are for each turn, and then for what follows."""
+    if has_stacks:
+        return bool(frees[:-1].all())  # One that frees nothing is loading a model.
+    # A forward pass keeps much of each layer's memory, and the backward pass follows it.
+    frees_most = frees[:-1].sum() >= _LEAST_SHARE_FREED * allocs[:-1].sum()
+    return bool(frees_most and allocs[-1] <= 2 * allocs[:-1].max())
+
+
+def _rate_of_a_list(counts: Series, sizes: Series) -> int:
+    """If the number of blocks reaches a new high at regular steps, up to the end."""
+    highs = np.flatnonzero(np.diff(np.maximum.accumulate(np.maximum(counts, 0)), prepend=0))
+    if len(highs) < min(3, len(counts)) or counts[-1] < counts.max():
+        return 0
+    if len(counts) - 1 - highs[-1] >= np.median(np.diff(highs)):
+        return 0
+    first, last = highs[(len(highs) - 1) // 2], highs[-1]
+    return max(int((sizes[last] - sizes[first]) // (last - first)), 0)
+
+
+def _rate_of_one_tensor(sizes: Series) -> int:
+    """If it is larger after every step, as with ``torch.cat``."""
+    rises = np.diff(sizes, prepend=0)[-max(len(sizes) // 2, _FEWEST_STEPS_OF_ONE_TENSOR) :]
+    is_steady = len(rises) >= _FEWEST_STEPS_OF_ONE_TENSOR and rises.min() > 0
+    return int(np.median(rises)) if is_steady else 0
