@@ -99,18 +99,20 @@ def serve():
     """Starts a local server with one answer. Gives its address, and the methods it has seen."""
     with ExitStack() as servers:
 
-        def start(status, headers):
+        def start(status, headers, body=b""):
             seen = []
 
             class Handler(http.server.BaseHTTPRequestHandler):
                 def do_GET(self):
                     seen.append(self.command)
+                    self.rfile.read(int(self.headers["Content-Length"] or 0))
                     self.send_response(status)
                     for header in headers.items():
                         self.send_header(*header)
                     self.end_headers()
+                    self.wfile.write(body)
 
-                do_POST = do_HEAD = do_GET  # noqa: N815
+                do_POST = do_PUT = do_HEAD = do_GET  # noqa: N815
 
             server = servers.enter_context(http.server.HTTPServer(("127.0.0.1", 0), Handler))
             threading.Thread(target=server.serve_forever).start()

@@ -33,8 +33,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=DEFAULT_LAG,
         help="the kernel launches that pass before an event completes (default: %(default)s)",
     )
-    add("--unprotected", action="store_true", help="let the command change real files")
-    add("--online", action="store_true", help="let it send HTTP requests other than downloads")
+    add(
+        "--unprotected",
+        action="store_true",
+        help="let the command change real files, and check only Python's HTTP requests",
+    )
+    add("--online", action="store_true", help="let it reach any server, and not only download")
     common.add_command_argument(parser)
 
 

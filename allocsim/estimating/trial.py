@@ -4,13 +4,13 @@ import json
 import signal
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from allocsim import virtual
 from allocsim.errors import InputError, Interrupted
 from allocsim.gpus import Gpu
 from allocsim.jobs.spec import Job
 from allocsim.replaying import Result
+from allocsim.virtual.scratch import scratch_folder
 
 # The working folder is dropped from the path, as it may hold anything.
 _START = "import sys; del sys.path[0]; from _allocsim.jobs.main import main; main(sys.argv[1])"
@@ -33,7 +33,7 @@ class Trial:
 
 
 def try_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: bool) -> Trial:
-    with TemporaryDirectory(prefix="allocsim-job-") as folder:
+    with scratch_folder() as folder:
         file, log = Path(folder, "job.json"), Path(folder, "log")
         file.write_text(json.dumps(asdict(job)), "utf-8")
         with log.open("wb") as printed:

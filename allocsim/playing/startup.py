@@ -17,13 +17,15 @@ _ON_IMPORT = {
     "torchvision": "values.operators.watch_torchvision",
     "multiprocessing.process": "ending.note_failures",
     "http.client": "uploads.guard_http_client",
+    "urllib3.connection": "uploads.note_bodies",
+    "hf_xet": "trackers.guard_xet",
     "httpx": "uploads.guard_httpx",
     "httpx2": "uploads.guard_httpx",
     "aiohttp": "uploads.guard_aiohttp",
-    "huggingface_hub.hf_api": "uploads.silence_hub",
-    "mlflow.tracking._tracking_service.utils": "uploads.silence_mlflow",
-    "wandb.apis.public.service_api": "uploads.guard_wandb_service",
-    "wandb": "uploads.silence_wandb",
+    "huggingface_hub.hf_api": "trackers.silence_hub",
+    "mlflow.tracking._tracking_service.utils": "trackers.silence_mlflow",
+    "wandb.apis.public.service_api": "trackers.guard_wandb_service",
+    "wandb": "trackers.silence_wandb",
 }
 
 

@@ -1,33 +1,132 @@
-"""Keeping made-up results from trackers, hubs and buckets."""
+"""Reading each HTTP request before it is sent, and refusing those that could store something.
+
+The guard refuses every connection to a server that isn't the job's own. The clients here have it
+exempt their sockets, as nothing goes over those unread.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from functools import wraps
-from pathlib import Path
-from typing import Any
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
 from .journal import orders, tell
 
+_GUARD = "/proc/allocsim/"  # It answers access() of a path under this.
 _READING = ("GET", "HEAD", "OPTIONS")
-_HUB_QUERY = "/paths-info/"  # It only reads, but is a POST.
-_HUB_WRITERS = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash_")
-_WANDB_READERS = ("api_id", "auth_", "download_", "features_", "graphql_", "read_")
+_HUB_QUERY = re.compile(r"/api/(models|datasets|spaces)/.+/paths-info/")
+_STS_HOST = re.compile(r"sts(-fips)?\.([a-z0-9-]+\.)?amazonaws\.com(\.cn)?$")
+_STS_ACTION = re.compile(r"AssumeRole\w*|GetCallerIdentity|GetSessionToken")
+# These leave the stored credentials valid. A refresh can replace them, except at Google.
+_OAUTH_GRANT = re.compile(r"client_credentials|urn:.*:(jwt-bearer|token-exchange)")
+_GOOGLE = "oauth2.googleapis.com"
+_LONGEST_LOGIN = 1 << 16
+
+_is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
+_body: ContextVar[object] = ContextVar("body", default=None)
 
 
 class UploadRefusedError(RuntimeError):
     """Not a connection's error, which a client would retry for minutes."""
 
 
-def _check(method: str, host: object, path: object) -> None:
-    if method.upper() in _READING or _HUB_QUERY in str(path) or orders().online:
-        return
-    tell("blocked", f"a {method.upper()} request to {host}")
-    raise UploadRefusedError(
-        f"allocsim run refused a {method.upper()} request to {host}, as it could store made-up "
-        "results there. --online allows such requests."
+class _Request(NamedTuple):
+    method: str
+    host: str
+    port: int | None
+    path: str
+    body: object
+
+
+def refuse_unless_online(what: str) -> None:
+    if not orders().online:
+        tell("blocked", what)
+        raise UploadRefusedError(
+            f"allocsim run refused {what}, as it could store made-up results there. --online "
+            "allows such requests."
+        )
+
+
+def _check(request: _Request) -> None:
+    if not (request.method in _READING or _is_query_or_login(request) or _is_own(request)):
+        refuse_unless_online(f"a {request.method} request to {request.host}")
+
+
+def _check_upgrade(request: _Request, headers: Any) -> None:
+    if "upgrade" in headers and not _is_own(request):
+        refuse_unless_online(f"a WebSocket to {request.host}")
+
+
+def _is_query_or_login(request: _Request) -> bool:
+    if request.method != "POST":
+        return (request.method, request.path) == ("PUT", "/latest/api/token")  # EC2's IMDSv2.
+    body = request.body.decode("latin-1") if isinstance(request.body, bytes) else request.body
+    form = parse_qs(body) if isinstance(body, str) and len(body) < _LONGEST_LOGIN else {}
+    action, grant = (form.get(key, [""])[0] for key in ("Action", "grant_type"))
+    if grant == "refresh_token":
+        return request.host == _GOOGLE or _note_hubs_refresh(request)
+    return bool(
+        _HUB_QUERY.search(request.path)
+        or _STS_HOST.match(request.host)
+        or _STS_ACTION.fullmatch(action)
+        or _OAUTH_GRANT.fullmatch(grant)
     )
+
+
+def _note_hubs_refresh(request: _Request) -> bool:
+    """The old token may stop working, so the launcher must keep the files with the new one."""
+    hub = sys.modules.get("huggingface_hub.constants")
+    url = urlsplit(f"{hub.ENDPOINT}/oauth/token") if hub else None
+    if not (hub and url and (url.hostname, url.path) == (request.host, request.path)):
+        return False
+    for path in (hub.HF_TOKEN_PATH, hub.HF_STORED_TOKENS_PATH):
+        tell("kept", os.path.realpath(path))
+    return True
+
+
+def _is_own(request: _Request) -> bool:
+    """Whether a process of the job itself is the server."""
+    with suppress(OSError, UnicodeError):
+        peers = socket.getaddrinfo(request.host, request.port, type=socket.SOCK_STREAM)
+        return any(os.access(f"{_GUARD}own {p[4][0]!s} {p[4][1]!s}", os.F_OK) for p in peers)
+    return False
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@cache
+def _exempt_checked_sockets() -> None:
+    connect = socket.socket.connect
+
+    def connect_if_checked(self: socket.socket, address: Any) -> None:
+        if _is_checked.get() or _is_in_http_client():
+            os.access(f"{_GUARD}vet {self.fileno()}", os.F_OK)
+        connect(self, address)
+
+    socket.socket.connect = connect_if_checked  # type: ignore[assignment, method-assign]
+
+
+def _is_in_http_client() -> bool:
+    """Its subclasses, such as urllib3's, connect in methods of their own."""
+    kind = getattr(sys.modules.get("http.client"), "HTTPConnection", ())
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+    return any(issubclass(type(frame.f_locals.get("self")), kind) for frame in methods)
 
 
 def guard_http_client(client: Any) -> None:
@@ -35,85 +134,68 @@ def guard_http_client(client: Any) -> None:
     begin = client.HTTPConnection.putrequest
 
     @wraps(begin)
-    def checked(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        _check(method, connection.host, url)
-        return begin(connection, method, url, *args, **kwargs)
+    def checked(self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+        # Through a proxy, the URL or the tunnel names the server.
+        parts = urlsplit(url)
+        host, port = self._tunnel_host or self.host, self._tunnel_port or self.port
+        if parts.scheme:
+            host, port = parts.hostname, parts.port or 80
+        _check(_Request(method.upper(), host, port, parts.path, _body.get()))
+        return begin(self, method, url, *args, **kwargs)
 
     client.HTTPConnection.putrequest = checked
+    note_bodies(client)
+    _exempt_checked_sockets()
+
+
+def note_bodies(client: Any) -> None:
+    """A login is known by its body, which putrequest() isn't given."""
+    send = client.HTTPConnection.request
+
+    @wraps(send)
+    def noted(self: Any, method: str, url: str, body: Any = None, *args: Any, **more: Any) -> Any:
+        with _setting(_body, body):
+            return send(self, method, url, body, *args, **more)
+
+    client.HTTPConnection.request = noted
 
 
 def guard_httpx(httpx: Any) -> None:
-    def guard(transport: Any, name: str) -> None:
-        handle = getattr(transport, name)
+    handle = httpx.HTTPTransport.handle_request
+    handle_async = httpx.AsyncHTTPTransport.handle_async_request
 
-        def checked(self: Any, request: Any) -> Any:
-            _check(request.method, request.url.host, request.url.path)
+    def checked(self: Any, request: Any) -> Any:
+        with _sending(request, getattr(request, "_content", None)):
             return handle(self, request)
 
-        setattr(transport, name, checked)
+    async def checked_async(self: Any, request: Any) -> Any:
+        with _sending(request, getattr(request, "_content", None)):
+            return await handle_async(self, request)
 
-    guard(httpx.HTTPTransport, "handle_request")
-    guard(httpx.AsyncHTTPTransport, "handle_async_request")
+    httpx.HTTPTransport.handle_request = checked
+    httpx.AsyncHTTPTransport.handle_async_request = checked_async
+    _exempt_checked_sockets()
 
 
 def guard_aiohttp(aiohttp: Any) -> None:
-    send = aiohttp.ClientRequest.send
+    connect = aiohttp.BaseConnector.connect
 
-    def checked(request: Any, *args: Any) -> Any:
-        _check(request.method, request.url.host, request.url.path)
-        return send(request, *args)
+    # It is called for each request, also where a connection is used again.
+    async def checked(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+        with _sending(req, getattr(req.body, "_value", req.body)):
+            return await connect(self, req, *args, **kwargs)
 
-    aiohttp.ClientRequest.send = checked
-
-
-def silence_hub(api: Any) -> None:
-    def skipped(*args: Any, repo_id: str = "", **_: Any) -> Any:
-        from unittest.mock import MagicMock
-
-        tell("blocked", "changes on the Hugging Face hub")
-        return MagicMock(repo_id=repo_id or next((a for a in args if isinstance(a, str)), ""))
-
-    for name in dir(api.HfApi):
-        if name.startswith(_HUB_WRITERS):
-            setattr(api.HfApi, name, skipped)
-            setattr(api, name, skipped)
+    aiohttp.BaseConnector.connect = checked
+    _exempt_checked_sockets()
 
 
-def silence_mlflow(tracking: Any) -> None:
-    """It then writes to the run's own folder."""
-    local = Path(orders().journal).with_name("mlruns").as_uri()
-
-    def resolve(tracking_uri: object = None) -> Any:
-        if tracking_uri not in (None, local) or "MLFLOW_TRACKING_URI" in os.environ:
-            tell("blocked", "MLflow's tracking server")
-        return local
-
-    tracking.get_tracking_uri = tracking._resolve_tracking_uri = resolve
-    tracking.set_tracking_uri = lambda uri: resolve(uri)
-
-
-def guard_wandb_service(module: Any) -> None:
-    """Its API talks to the server through a program of its own, which no other guard sees."""
-    send = module.ServiceApi.send_api_request
-
-    def checked(api: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        parts = (field.name for field, _ in request.ListFields())
-        writes = not all(part.startswith(_WANDB_READERS) for part in parts)
-        if writes or re.search(r"\bmutation\b", request.graphql_request.query):
-            _check("POST", "Weights & Biases", "")
-        return send(api, request, *args, **kwargs)
-
-    module.ServiceApi.send_api_request = checked
-
-
-def silence_wandb(wandb: Any) -> None:
-    if not hasattr(wandb, "init"):  # A folder of its logs imports under the same name.
-        return
-    begin = wandb.init
-
-    @wraps(begin)
-    def disabled(*args: Any, **kwargs: Any) -> Any:
-        tell("blocked", "logging to Weights & Biases")
-        return begin(*args, **{**kwargs, "mode": "disabled"})
-
-    wandb.init = disabled
+@contextmanager
+def _sending(sent: Any, body: object) -> Iterator[None]:
+    """For httpx's and aiohttp's requests, which are alike."""
+    url = sent.url
+    port = url.port or (443 if url.scheme == "https" else 80)
+    request = _Request(sent.method.upper(), url.host, port, url.path, body)
+    _check(request)
+    _check_upgrade(request, sent.headers)
+    with _setting(_is_checked, True):
+        yield

@@ -29,7 +29,7 @@ def report(run: Run) -> Iterator[str]:
     if hidden := len(run.diverted) - len(shown):
         shown.append(f"{count_of(hidden, 'more change')}, which --json lists")
     yield from bullets("Diverted, so that your files are as they were:", shown)
-    yield from bullets("Not sent:", run.blocked)
+    yield from bullets("Not sent (--online allows connections and requests):", run.blocked)
     yield from bullets("Saved, for 'allocsim tune' and 'explain':", map(str, run.traces))
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from allocsim import _core
 from allocsim.errors import InputError
 from allocsim.foreground import first_in
 from allocsim.gpus import Figure, Gpu
 from allocsim.gpus.nccl import COMMUNICATOR
+from allocsim.virtual.scratch import scratch_folder
 
 LIBRARY = Path(_core.__file__).with_name("libvirtual_gpu.so")
 _ENOUGH_FOR_ANYTHING = 8 << 40
@@ -42,8 +42,7 @@ def virtual_card(
             "the virtual GPU runs on Linux only, as it stands in for NVIDIA's Linux libraries. "
             "A container or WSL will do"
         )
-    with TemporaryDirectory(prefix="allocsim-card-") as name:
-        folder = Path(name).resolve()
+    with scratch_folder() as folder:
         if preloaded and {" ", ":"} & set(str(folder)):
             raise InputError("the virtual GPU needs a TMPDIR with no space or colon in its path")
         for library in _DRIVER if preloaded else (*_DRIVER, *_LIBRARIES):

@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from allocsim import playing
@@ -20,14 +20,19 @@ from allocsim.readers import load
 from allocsim.recorder import recording_environment
 from allocsim.text import quote
 from allocsim.virtual.card import BOARD, virtual_card, without_limit
-from allocsim.virtual.protection import Guard, sheltered
+from allocsim.virtual.protection import Guard, Report, sheltered
 from allocsim.virtual.result import Run, answer
+from allocsim.virtual.scratch import is_full, scratch_folder
 
 _CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MOST_GPUS = 1 << 16
 _NO_TRACE = (
     "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
     "chooses CUDA, and that Python runs without -I, -E or -S"
+)
+_NO_SPACE = (
+    "the temporary folder {} ran out of space. All that the command writes or downloads goes "
+    "there first; set TMPDIR to a folder with more room"
 )
 
 
@@ -59,8 +64,8 @@ def run(
         output: Where to save the trace.
         conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, this process's own.
         lag: How many kernel launches pass before a recorded event completes.
-        unprotected: Let the command change real files.
-        online: Let it send HTTP requests that can change things.
+        unprotected: Let the command change real files. Only Python's HTTP clients are then checked.
+        online: Let it reach any server, with any request.
         tracks_values: With False, every value on the device reads as 0.
         limitless: Give the card room for anything. The trace still names its true size.
         max_events: How many of the latest events the trace keeps.
@@ -71,9 +76,8 @@ def run(
     _check(command, gpus, steps or 0, lag, output)
     with (
         virtual_card(card, gpus=gpus, lag=lag, preloaded=True) as settings,
-        TemporaryDirectory(prefix="allocsim-", ignore_cleanup_errors=True) as name,
+        scratch_folder() as folder,
     ):
-        folder = Path(name).resolve()
         open_to_all = folder / "open"
         (traces := open_to_all / "traces").mkdir(parents=True)
         orders = Orders(
@@ -88,7 +92,7 @@ def run(
             true_card.total if limitless else None,
         )
         environment = {
-            **sheltered(os.environ, open_to_all),
+            **sheltered(os.environ, open_to_all, online),
             **settings,
             **recording_environment(traces / "trace.pickle", open_to_all, max_events),
             **_ranks(gpus, command),
@@ -96,25 +100,31 @@ def run(
             playing.VARIABLE: json.dumps(orders._asdict()),
         }
         _check_backend(environment)
-        guard = None if unprotected else Guard(folder, [open_to_all, Path(settings[BOARD]).parent])
+        own_folders = [open_to_all, Path(settings[BOARD]).parent]
+        guard = None if unprotected else Guard(folder, own_folders, online)
         words = guard.around(command) if guard else command
         status = run_in_foreground(words, environment, stdout, stderr).status
 
-        diverted = guard.finish() if guard else ()
+        has_no_space = is_full(folder)
         told = _read_journal(Path(orders.journal))
+        report = guard.finish(told["kept"]) if guard else Report()
         problem = next(iter(told["problem"]), None)
+        is_cut_short = problem or (status and not told["stopped"]) or not any(traces.iterdir())
+        if is_cut_short and (has_no_space or report.ran_out_of_space):
+            problem = _NO_SPACE.format(folder.parent)
         status = 2 if problem else 0 if told["stopped"] else status
         results = {path: answer(load(path), card) for path in sorted(traces.glob("trace*"))}
         order = sorted(results, key=lambda p: (results[p].fits, -results[p].worst.peak.committed))
         if not order and (problem or not status):
-            raise InputError(problem or _NO_TRACE)
+            refused = f". The run refused {', '.join(report.refusals)}; --online allows that"
+            raise InputError(problem or _NO_TRACE + refused * bool(report.refusals))
         return Run(
             status=status or int(not results[order[0]].fits),
             result=results[order[0]] if order else None,
             problem=problem,
-            diverted=diverted,
+            diverted=report.changes,
             has_failed=bool(status or told["failed"]),
-            blocked=tuple(dict.fromkeys(told["blocked"])),
+            blocked=tuple(dict.fromkeys([*told["blocked"], *report.refusals])),
             traces=_save(order, Path(output)) if output else (),
             processes=len(order),
         )
@@ -154,8 +164,9 @@ def _ranks(gpus: int, command: Sequence[str]) -> Mapping[str, str]:
 
 
 def _read_journal(path: Path) -> dict[str, list[Any]]:
-    told: dict[str, list[Any]] = {"problem": [], "failed": [], "stopped": [], "blocked": []}
-    for line in path.read_text("utf-8").splitlines() if path.exists() else ():
+    told: dict[str, list[Any]] = defaultdict(list)
+    # A full disk may have cut the last line short.
+    for line in path.read_text("utf-8").split("\n")[:-1] if path.exists() else ():
         kind, value = json.loads(line)
         told[kind].append(value)
     return told

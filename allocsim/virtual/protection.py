@@ -4,13 +4,13 @@ import glob
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from allocsim.errors import InputError
 from allocsim.virtual.card import LIBRARY
-from allocsim.virtual.downloads import keep_downloads
+from allocsim.virtual.downloads import keep_bytecode, keep_downloads, keep_files
 
 GUARD = LIBRARY.with_name("allocsim-guard")
 
@@ -26,6 +26,8 @@ _TRACKERS_OFF = {
     "SWANLAB_MODE": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# The guard would refuse these native clients, and their libraries can download without them.
+_PYTHON_CLIENTS = {"BOTO_DISABLE_CRT": "true", "HF_HUB_ENABLE_HF_TRANSFER": "0"}
 _SHARED_COMPILE_CACHES = ("FX_GRAPH", "AUTOTUNE", "AUTOGRAD", "BUNDLED_AUTOTUNE")
 
 
@@ -37,11 +39,18 @@ class Change(NamedTuple):
     path: str
 
 
-def sheltered(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+class Report(NamedTuple):
+    changes: tuple[Change, ...] = ()
+    refusals: tuple[str, ...] = ()
+    ran_out_of_space: bool = False
+
+
+def sheltered(environment: Mapping[str, str], folder: Path, online: bool) -> dict[str, str]:
     """With trackers off, and with compile caches of its own, as they hold made-up timings."""
     return {
         **environment,
         **_TRACKERS_OFF,
+        **({} if online else _PYTHON_CLIENTS),
         **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _SHARED_COMPILE_CACHES},
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
@@ -49,10 +58,11 @@ def sheltered(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
 
 
 class Guard:
-    def __init__(self, folder: Path, own_folders: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, own_folders: Sequence[Path], online: bool) -> None:
         """Raises InputError where files can't be protected."""
-        self._shadow, self._changes = folder / "f", folder / "changes"
-        self._passing = ["/proc", "/proc/*", "/sys/*", "*-packages/*__pycache__*"]
+        self._shadow, self._report = folder / "f", folder / "report"
+        self._network = "online" if online else "offline"
+        self._passing = ["/proc", "/proc/*", "/sys/*"]
         self._passing += [glob.escape(f"{each}/") + "*" for each in own_folders]
         if reason := self._fault(folder / "trial"):
             raise InputError(
@@ -71,6 +81,7 @@ class Guard:
             str(GUARD),
             str(trial),
             os.devnull,
+            self._network,
             "--",
             "/bin/sh",
             "-c",
@@ -83,22 +94,38 @@ class Guard:
         return None
 
     def around(self, command: Sequence[str]) -> list[str]:
-        return [str(GUARD), str(self._shadow), str(self._changes), *self._passing, "--", *command]
+        return [
+            str(GUARD),
+            str(self._shadow),
+            str(self._report),
+            self._network,
+            *self._passing,
+            "--",
+            *command,
+        ]
 
-    def finish(self) -> tuple[Change, ...]:
-        """Keeps the downloads. Gives the other changes, but for new caches and temporary files."""
+    def finish(self, kept: Collection[str]) -> Report:
+        """Keeps the downloads, new bytecode and the files in ``kept``."""
+        keep_files(self._shadow, kept)
         keep_downloads(self._shadow)
-        entries = self._changes.read_bytes().split(b"\0")[:-1] if self._changes.exists() else ()
-        changes = (Change(_KINDS[chr(entry[0])], os.fsdecode(entry[1:])) for entry in entries)
-        scratch = {Path(tempfile.gettempdir()).resolve(), Path("/dev/shm")} - {Path.cwd()}
-
-        def is_beneath_notice(path: Path) -> bool:
-            is_cache = not _CACHES.isdisjoint(path.parts)
-            return is_cache or path.parent in scratch or os.path.lexists(path)
-
-        return tuple(
-            change
-            for change in changes
-            if change.kind != "created" or not is_beneath_notice(Path(change.path))
-            if "__pycache__" not in change.path and "/.locks/" not in change.path
+        records = self._report.read_bytes().split(b"\0")[:-1] if self._report.exists() else ()
+        entries = [(chr(record[0]), os.fsdecode(record[1:])) for record in records]
+        keep_bytecode(self._shadow, [path for kind, path in entries if kind == "A"])
+        changes = (Change(_KINDS[kind], path) for kind, path in entries if kind in _KINDS)
+        return Report(
+            tuple(each for each in changes if each.path not in kept and _is_notable(each)),
+            tuple(f"a connection to {peer}" for kind, peer in entries if kind == "N"),
+            ("F", "") in entries,
         )
+
+
+def _is_notable(change: Change) -> bool:
+    """New caches and temporary files are not, nor is what has been kept."""
+    if "__pycache__" in change.path or "/.locks/" in change.path:
+        return False
+    path = Path(change.path)
+    scratch = {Path(tempfile.gettempdir()).resolve(), Path("/dev/shm")} - {Path.cwd()}
+    is_cache = not _CACHES.isdisjoint(path.parts)
+    return change.kind != "created" or not (
+        is_cache or path.parent in scratch or os.path.lexists(path)
+    )

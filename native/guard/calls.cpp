@@ -1,14 +1,19 @@
 #include "guard/calls.hpp"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <cstddef>
+#include <climits>
+#include <cstring>
 
+#include "guard/proc.hpp"
 #include "guard/resolve.hpp"
 #include "guard/watched.hpp"
 
@@ -17,15 +22,18 @@ namespace {
 
 class Diversion {
  public:
-  Diversion(Tracee& call, Shadow& shadow)
+  Diversion(Tracee& call, const Sandbox& sandbox)
       : call_(call),
-        shadow_(shadow),
+        shadow_(sandbox.shadow),
+        files_(sandbox.files),
+        network_(sandbox.network),
         form_(forms().at(call.number())),
         flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
 
   void carry_out() {
     switch (form_.use) {
       case Use::Read: return read();
+      case Use::Stat: return stat();
       case Use::Enter: return enter();
       case Use::Open: return open(flags_);
       case Use::Truncate: return open(O_CREAT | O_WRONLY | O_TRUNC);
@@ -36,8 +44,15 @@ class Diversion {
       case Use::RemoveFolder: return remove(AT_REMOVEDIR);
       case Use::Rename: return rename();
       case Use::Link: return link();
-      case Use::Bind: return name_socket(true);
-      case Use::Connect: return name_socket(false);
+      case Use::Write: return static_cast<void>(copy_if_deferred());
+      case Use::Map: return map();
+      case Use::Control: return control();
+      case Use::Ioctl: return ioctl();
+      case Use::Bind: return address(1, &Network::to_bind);
+      case Use::Connect: return address(1, &Network::to_connect);
+      case Use::SendTo: return address(4, &Network::to_send);
+      case Use::SendMessage: return send_messages(1);
+      case Use::SendMessages: return send_messages(static_cast<unsigned>(call_.flags(2)));
       case Use::WorkingFolder: return tell_working_folder();
       case Use::Unavailable: throw Refusal{ENOSYS};
     }
@@ -73,8 +88,22 @@ class Diversion {
 
   void read() {
     if (names_nothing()) return;
+    if (const std::string name = text(form_.name); name.rfind(Network::kQuestions, 0) == 0) {
+      const std::string question = name.substr(std::strlen(Network::kQuestions));
+      return call_.answer(network_.answer(call_.thread(), question) ? 0 : -ENOENT);
+    }
     const Resolved found = first(follows(), false);
     point(found, shadow_.to_read(found.path));
+  }
+
+  void stat() {
+    if (call_.number() != SYS_fstat) read();
+    if (!files_.has_aliases()) return;
+    call_.on_success([&files = files_, place = call_.argument(form_.name + 1)](const Tracee& call) {
+      auto status = call.read<struct stat>(place);
+      files.disguise(status);
+      call.write(place, bytes_of(status));
+    });
   }
 
   void enter() {
@@ -89,7 +118,7 @@ class Diversion {
 
   void create(const Path& path) {
     if (type_of(shadow_.to_walk_through(path)) == 0) {
-      require_writable(shadow_.to_walk_through(path.substr(0, path.rfind('/'))));
+      require_writable(shadow_.to_check_access(path.substr(0, path.rfind('/'))));
     }
     point(form_.name, shadow_.to_create(path));
   }
@@ -106,8 +135,15 @@ class Diversion {
     }
     if (type == S_IFDIR) return point(found, shadow_.to_list(found.path));
     if (type == 0 && writes && !shadow_.passes(found.path)) throw Refusal{errno};
+    if (type == S_IFREG && !writes) files_.note_opened(place);
     if (type != S_IFREG || !writes) return point(found, place);
     require_writable(place);
+    if ((flags & (O_ACCMODE | O_TRUNC)) == O_RDWR && shadow_.is_real(place) &&
+        files_.defer(place)) {
+      const int read_only = (flags & ~(O_ACCMODE | O_CREAT)) | O_RDONLY | kDeferred;
+      call_.replace(form_.flags, static_cast<Word>(read_only));
+      return point(found, place);
+    }
     point(found, shadow_.to_change(found.path, (flags & O_TRUNC) == 0));
   }
 
@@ -120,12 +156,62 @@ class Diversion {
     point(found, shadow_.to_change(found.path, true));
   }
 
+  int descriptor() const { return call_.flags(form_.folder == kNone ? form_.name : form_.folder); }
+  std::string opened() const { return place_of(call_.thread(), descriptor()); }
+
+  bool copy_if_deferred() {
+    const auto real = files_.deferred_file(call_.thread(), descriptor());
+    if (real) {
+      files_.copy_now(*real);
+      call_.repeat();
+    }
+    return real.has_value();
+  }
+
   // A real file can only have been opened for reading.
   void change_opened() {
-    const std::string place = place_of(call_.thread(), call_.flags(0));
-    const bool is_real =
-        place[0] == '/' && shadow_.seen_as(place) == place && !shadow_.passes(place);
-    if (is_real) call_.answer(0);
+    if (!copy_if_deferred() && shadow_.is_real(opened())) call_.answer(0);
+  }
+
+  // Some change a file through a read-only descriptor, as FS_IOC_SETFLAGS does.
+  void ioctl() {
+    if (_IOC_DIR(static_cast<unsigned>(call_.flags(1))) != _IOC_WRITE || copy_if_deferred()) return;
+    const std::string place = opened();
+    const std::uint32_t type = shadow_.is_real(place) ? type_of(place) : 0;
+    if (type == S_IFREG || type == S_IFDIR) throw Refusal{EOPNOTSUPP};
+  }
+
+  // A deferred file is mapped read-only, and the first write shows as a fault.
+  void map() {
+    const std::string place = opened();
+    if (!shadow_.is_real(place)) return;
+    Sharing& sharing = files_.sharing_of(place);
+    sharing.is_mapped = true;
+    if ((call_.flags(2) & PROT_WRITE) != 0 && files_.deferred_file(call_.thread(), descriptor())) {
+      sharing.is_mapped_to_write = true;
+      call_.replace(2, Word{PROT_READ});
+    }
+  }
+
+  // SQLite takes write locks also where it writes nothing. While only one process does, a read
+  // lock stands in for each.
+  void control() {
+    const auto real = files_.deferred_file(call_.thread(), descriptor());
+    if (!real) return;
+    if (call_.flags(1) == F_GETFL) {
+      const int flags = info_of(call_.thread(), descriptor()).flags;
+      return call_.answer((flags & ~(kDeferred | O_CLOEXEC)) | O_RDWR);
+    }
+    auto lock = call_.read<struct flock>(call_.argument(2));
+    if (lock.l_type != F_WRLCK) return;
+    pid_t& locker = files_.sharing_of(*real).locker;
+    const pid_t process = process_of(call_.thread());
+    const bool is_taken =
+        locker != 0 && locker != process && !descriptors_of(locker, *real).empty();
+    if (is_taken) return static_cast<void>(copy_if_deferred());
+    locker = process;
+    lock.l_type = F_RDLCK;
+    call_.replace(2, bytes_of(lock));
   }
 
   void remove(int flags) {
@@ -151,23 +237,34 @@ class Diversion {
     point(form_.second_name, shadow_.to_create(to));
   }
 
-  void name_socket(bool is_new) {
-    constexpr std::size_t kHead = offsetof(sockaddr_un, sun_path);
-    const auto size = static_cast<unsigned>(call_.flags(2));
-    if (size <= kHead || size > sizeof(sockaddr_un)) return;
-    const std::string address = call_.read(call_.argument(1), size) + '\0';
-    const std::string name = &address[kHead];
-    if (address[0] != AF_UNIX || name.empty()) return;
-    const Path path = resolve(shadow_, {call_.thread(), AT_FDCWD, name, !is_new, is_new}).path;
-    const std::string place = is_new ? shadow_.to_create(path) : shadow_.to_read(path);
-    if (kHead + place.size() >= sizeof(sockaddr_un)) throw Refusal{ENAMETOOLONG};
-    call_.replace(1, address.substr(0, kHead) + place);
-    call_.replace(2, Word{kHead + place.size() + 1});
+  Socket socket() const { return {call_.thread(), call_.flags(0)}; }
+
+  std::string read_address(Word place, unsigned size) const {
+    return call_.read(place, std::min<std::size_t>(size, sizeof(sockaddr_storage)));
+  }
+
+  void address(int index, std::string (Network::*choose)(Socket, const std::string&)) {
+    if (call_.argument(index) == 0) return;
+    const std::string given =
+        read_address(call_.argument(index), static_cast<unsigned>(call_.flags(index + 1)));
+    const std::string chosen = (network_.*choose)(socket(), given);
+    if (chosen == given) return;
+    call_.replace(index, chosen);
+    call_.replace(index + 1, Word{chosen.size()});
+  }
+
+  void send_messages(unsigned count) {
+    for (unsigned index = 0; index < std::min<unsigned>(count, IOV_MAX); ++index) {
+      const auto message = call_.read<msghdr>(call_.argument(1) + (index * sizeof(mmsghdr)));
+      if (message.msg_name == nullptr || message.msg_namelen == 0) continue;
+      network_.to_send(socket(),
+                       read_address(reinterpret_cast<Word>(message.msg_name), message.msg_namelen));
+    }
   }
 
   void tell_working_folder() {
     const std::string place = place_of(call_.thread(), AT_FDCWD);
-    const Path seen = shadow_.seen_as(place);
+    const Path seen = shadow_.name_of(place);
     if (seen == place || seen.empty()) return;
     if (seen.size() >= call_.argument(1)) throw Refusal{ERANGE};
     call_.write(call_.argument(0), seen + '\0');
@@ -176,16 +273,18 @@ class Diversion {
 
   Tracee& call_;
   Shadow& shadow_;
+  OpenFiles& files_;
+  Network& network_;
   Form form_;
   int flags_;
 };
 
 }  // namespace
 
-void divert(Tracee& call, Shadow& shadow) {
+void divert(Tracee& call, const Sandbox& sandbox) {
   if (forms().count(call.number()) == 0) return call.answer(-ENOSYS);
   try {
-    Diversion(call, shadow).carry_out();
+    Diversion(call, sandbox).carry_out();
   } catch (const Refusal& refusal) {
     call.answer(-refusal.error);
   }

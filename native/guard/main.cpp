@@ -1,10 +1,10 @@
-// allocsim-guard FOLDER CHANGES [PATTERN...] -- COMMAND...
+// allocsim-guard FOLDER REPORT online|offline [PATTERN...] -- COMMAND...
 //
-// Runs the command with all its changes to files diverted into the folder, and then lists them in
-// the file CHANGES. It traces system calls, so it holds for any language and needs no privilege.
+// Runs the command with all its changes to files diverted into the folder and, if offline, with
+// its connections limited. It then lists the changes and the refusals in the file REPORT. It traces
+// system calls, so it holds for any language and needs no privilege.
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,19 +15,17 @@
 #include <cstdlib>
 #include <exception>
 #include <fstream>
-#include <map>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "guard/calls.hpp"
+#include "guard/copy.hpp"
+#include "guard/tracer.hpp"
 #include "guard/watched.hpp"
 
 namespace allocsim::guard {
 namespace {
 
-constexpr int kCannotGuard = 125, kCannotRun = 127, kKilledBy = 128;
-constexpr int kCallReturned = SIGTRAP | 0x80;
+constexpr int kCannotGuard = 125, kCannotRun = 127;
 
 pid_t command = 0;
 
@@ -38,6 +36,7 @@ pid_t command = 0;
 
 // A signal from anywhere but allocsim went to the whole group, and the command has it already.
 void pass_on(int number, siginfo_t* about, void* /*context*/) {
+  if (number != SIGUSR1 && number != SIGUSR2) interruption = number;
   if (about->si_pid == getppid()) kill(command, number);
 }
 
@@ -74,74 +73,22 @@ void start(char** words) {
   if (write(ready[1], "", 1) != 1) give_up("write", kCannotGuard);
 }
 
-class Tracer {
- public:
-  explicit Tracer(Shadow& shadow) : shadow_(shadow) {}
-
-  // Gives the command's status. What it leaves running is ended with it.
-  int follow() {
-    int result = -1;
-    int status = 0;
-    for (pid_t thread = 0; (thread = waitpid(-1, &status, __WALL)) > 0;) {
-      if (WIFSTOPPED(status)) {
-        threads_.insert(thread);
-        result < 0 ? resume(thread, status) : static_cast<void>(kill(thread, SIGKILL));
-        continue;
-      }
-      threads_.erase(thread);
-      diverted_.erase(thread);
-      if (thread != command) continue;
-      result = WIFEXITED(status) ? WEXITSTATUS(status) : kKilledBy + WTERMSIG(status);
-      for (const pid_t other : threads_) kill(other, SIGKILL);
-    }
-    return result;
-  }
-
- private:
-  void resume(pid_t thread, int status) {
-    const int event = status >> 16;
-    const int number = WSTOPSIG(status);
-    auto request = PTRACE_CONT;
-    if (event == PTRACE_EVENT_SECCOMP) {
-      Tracee call(thread);
-      divert(call, shadow_);
-      if (call.let_run()) {
-        diverted_.insert_or_assign(thread, call);
-        request = PTRACE_SYSCALL;
-      }
-    } else if (number == kCallReturned) {
-      if (const auto call = diverted_.extract(thread)) call.mapped().restore_arguments();
-    } else if (event == PTRACE_EVENT_EXEC) {
-      // A thread that calls exec takes its leader's number.
-      unsigned long former = 0;
-      ptrace(PTRACE_GETEVENTMSG, thread, nullptr, &former);
-      threads_.erase(static_cast<pid_t>(former));
-      threads_.insert(thread);
-    } else if (event == PTRACE_EVENT_STOP && number != SIGTRAP) {
-      request = PTRACE_LISTEN;
-    }
-    const long delivered = event == 0 && number != kCallReturned ? number : 0;
-    ptrace(request, thread, nullptr, delivered);
-  }
-
-  Shadow& shadow_;
-  std::set<pid_t> threads_;
-  std::map<pid_t, Tracee> diverted_;
-};
-
 int run(int count, char** words) {
   const std::vector<std::string> arguments(words, words + count);
   const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
-  if (dashes - arguments.begin() < 3 || arguments.end() - dashes < 2) {
+  if (dashes - arguments.begin() < 4 || arguments.end() - dashes < 2) {
     std::fputs("This is a part of 'allocsim run'.\n", stderr);
     return kCannotGuard;
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   start(words + (dashes - arguments.begin()) + 1);
-  Shadow shadow(arguments[1], {arguments.begin() + 3, dashes});
-  const int status = Tracer(shadow).follow();
-  std::ofstream changes(arguments[2]);
-  shadow.list_changes(changes);
+  Shadow shadow(arguments[1], {arguments.begin() + 4, dashes});
+  OpenFiles files(shadow);
+  Network network(shadow, arguments[3] == "online");
+  const int status = Tracer(command, {shadow, files, network}).follow();
+  std::ofstream report(arguments[2]);
+  network.list_refusals(report);
+  shadow.list_changes(report);
   return status;
 }
 

@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <regex>
 
+#include "guard/proc.hpp"
+
 namespace allocsim::guard {
 namespace {
 
@@ -34,7 +36,7 @@ class Walk {
       if (start[0] != '/') throw Refusal{start.empty() ? EBADF : ENOTDIR};
       if (const auto type = type_of(start); type != S_IFDIR)
         throw Refusal{type == 0 ? ENOENT : ENOTDIR};
-      at_ = shadow.seen_as(start);
+      at_ = shadow.name_of(start);
       kernel_agrees_ = at_ == start;
     }
     go_on_with(lookup.name);
@@ -84,7 +86,7 @@ class Walk {
     rest_.clear();
     if (target.empty()) return;
     kernel_agrees_ = false;
-    go_on_with(target);
+    go_on_with('/' + shadow_.name_of(target));
   }
 
   const Shadow& shadow_;
@@ -96,11 +98,6 @@ class Walk {
 };
 
 }  // namespace
-
-std::string place_of(pid_t thread, int descriptor) {
-  const std::string entry = descriptor == AT_FDCWD ? "cwd" : "fd/" + std::to_string(descriptor);
-  return target_of("/proc/" + std::to_string(thread) + "/" + entry);
-}
 
 Resolved resolve(const Shadow& shadow, const Lookup& lookup) {
   return Walk(shadow, lookup).to_the_end();

@@ -24,7 +24,4 @@ struct Resolved {
 
 Resolved resolve(const Shadow& shadow, const Lookup& lookup);
 
-// Where a thread's descriptor, or its working folder, really leads.
-std::string place_of(pid_t thread, int descriptor);
-
 }  // namespace allocsim::guard

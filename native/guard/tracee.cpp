@@ -20,16 +20,25 @@ constexpr std::array kArguments = {&Registers::rdi, &Registers::rsi, &Registers:
                                    &Registers::r10, &Registers::r8,  &Registers::r9};
 constexpr Word kRedZone = 128;  // A function may keep its data this far below the stack's top.
 constexpr Word kPage = 4096;
+constexpr Word kSyscallLength = 2;
 
 auto member(int index) { return kArguments.at(static_cast<std::size_t>(index)); }
 
+Registers registers_of(pid_t thread) {
+  Registers registers{};
+  ptrace(PTRACE_GETREGS, thread, nullptr, &registers);
+  return registers;
+}
+
 }  // namespace
 
-Tracee::Tracee(pid_t thread) : thread_(thread) {
-  ptrace(PTRACE_GETREGS, thread, nullptr, &at_entry_);
-  changed_ = at_entry_;
-  scratch_ = at_entry_.rsp - kRedZone;
-}
+Tracee::Tracee(pid_t thread) : Tracee(thread, registers_of(thread)) {}
+
+Tracee::Tracee(pid_t thread, const Registers& registers)
+    : thread_(thread),
+      at_entry_(registers),
+      changed_(registers),
+      scratch_(registers.rsp - kRedZone) {}
 
 Word Tracee::argument(int index) const { return at_entry_.*member(index); }
 
@@ -78,16 +87,21 @@ void Tracee::answer(long result) {
   is_answered_ = true;
 }
 
-bool Tracee::let_run() const {
-  if (is_replaced_ || is_answered_) ptrace(PTRACE_SETREGS, thread_, nullptr, &changed_);
-  return is_replaced_ && !is_answered_;
+void Tracee::repeat() {
+  answer(number());
+  changed_.rip -= kSyscallLength;
 }
 
-void Tracee::restore_arguments() const {
-  Registers now{};
-  ptrace(PTRACE_GETREGS, thread_, nullptr, &now);
+bool Tracee::let_run() const {
+  if (is_replaced_ || is_answered_) ptrace(PTRACE_SETREGS, thread_, nullptr, &changed_);
+  return (is_replaced_ || on_success_) && !is_answered_;
+}
+
+void Tracee::finish() const {
+  Registers now = registers_of(thread_);
   for (const auto argument : kArguments) now.*argument = at_entry_.*argument;
   ptrace(PTRACE_SETREGS, thread_, nullptr, &now);
+  if (on_success_ && now.rax == 0) on_success_(*this);
 }
 
 }  // namespace allocsim::guard

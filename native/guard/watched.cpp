@@ -1,8 +1,11 @@
 #include "guard/watched.hpp"
 
+#include <fcntl.h>
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -18,13 +21,57 @@ constexpr long kIoUringSetup = 425, kOpenat2 = 437, kFaccessat2 = 439, kFchmodat
 // A later call may change files in a way that isn't known here.
 constexpr std::uint32_t kFirstUnknown = 463;
 
+struct Test {
+  std::uint16_t jump;
+  std::uint32_t value;
+};
+
+// Some calls are common, and matter only if one of their arguments passes one of these tests.
+struct Condition {
+  std::size_t argument;
+  std::vector<Test> tests;
+};
+
+const std::map<long, Condition>& conditions() {
+  static const std::map<long, Condition> all = {
+      {SYS_mmap, {3, {{BPF_JSET, MAP_SHARED}}}},
+      {SYS_ioctl, {1, {{BPF_JSET, _IOC_WRITE << _IOC_DIRSHIFT}}}},
+      {SYS_sendto, {5, {{BPF_JGT, 0}}}},
+      {SYS_fcntl,
+       {1,
+        {{BPF_JEQ, F_GETFL},
+         {BPF_JEQ, F_SETLK},
+         {BPF_JEQ, F_SETLKW},
+         {BPF_JEQ, F_OFD_SETLK},
+         {BPF_JEQ, F_OFD_SETLKW}}}},
+  };
+  return all;
+}
+
+std::vector<sock_filter> filter_for(long number) {
+  const sock_filter trace = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRACE);
+  const auto found = conditions().find(number);
+  if (found == conditions().end()) return {trace};
+  const auto offset =
+      offsetof(seccomp_data, args) + (found->second.argument * sizeof(std::uint64_t));
+  std::vector<sock_filter> steps = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, static_cast<std::uint32_t>(offset))};
+  for (const auto [jump, value] : found->second.tests) {
+    steps.push_back(BPF_JUMP(BPF_JMP | jump | BPF_K, value, 0, 1));
+    steps.push_back(trace);
+  }
+  steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
+  return steps;
+}
+
 }  // namespace
 
 const std::map<long, Form>& forms() {
   static const std::map<long, Form> all = {
-      {SYS_stat, {Use::Read}},
-      {SYS_lstat, {Use::Read, 0, kNone, kNeverFollows}},
-      {SYS_newfstatat, {Use::Read, 1, 0, 3}},
+      {SYS_stat, {Use::Stat}},
+      {SYS_fstat, {Use::Stat}},
+      {SYS_lstat, {Use::Stat, 0, kNone, kNeverFollows}},
+      {SYS_newfstatat, {Use::Stat, 1, 0, 3}},
       {SYS_statx, {Use::Read, 1, 0, 2}},
       {SYS_statfs, {Use::Read}},
       {SYS_access, {Use::Read}},
@@ -77,6 +124,22 @@ const std::map<long, Form>& forms() {
       {SYS_renameat2, {Use::Rename, 1, 0, 4, 3, 2}},
       {SYS_link, {Use::Link, 0, kNone, kNone, 1}},
       {SYS_linkat, {Use::Link, 1, 0, 4, 3, 2}},
+      {SYS_write, {Use::Write}},
+      {SYS_writev, {Use::Write}},
+      {SYS_pwrite64, {Use::Write}},
+      {SYS_pwritev, {Use::Write}},
+      {SYS_pwritev2, {Use::Write}},
+      {SYS_ftruncate, {Use::Write}},
+      {SYS_fallocate, {Use::Write}},
+      {SYS_sendfile, {Use::Write}},
+      {SYS_copy_file_range, {Use::Write, 2}},
+      {SYS_splice, {Use::Write, 2}},
+      {SYS_mmap, {Use::Map, 4}},
+      {SYS_fcntl, {Use::Control}},
+      {SYS_ioctl, {Use::Ioctl}},
+      {SYS_sendto, {Use::SendTo}},
+      {SYS_sendmsg, {Use::SendMessage}},
+      {SYS_sendmmsg, {Use::SendMessages}},
       {SYS_bind, {Use::Bind}},
       {SYS_connect, {Use::Connect}},
       // Programs fall back on older calls where a kernel lacks these.
@@ -102,8 +165,10 @@ bool watch_calls() {
       unavailable,
   };
   for (const auto& [number, form] : forms()) {
-    steps.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<std::uint32_t>(number), 0, 1));
-    steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRACE));
+    const std::vector<sock_filter> own = filter_for(number);
+    steps.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, static_cast<std::uint32_t>(number), 0,
+                             static_cast<std::uint8_t>(own.size())));
+    steps.insert(steps.end(), own.begin(), own.end());
   }
   steps.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
   const sock_fprog program{static_cast<unsigned short>(steps.size()), steps.data()};

@@ -1,4 +1,4 @@
-// The system calls that name files, and the filter that stops a process at them.
+// The system calls that reach files and sockets, and the filter that stops a process at them.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@ namespace allocsim::guard {
 
 enum class Use : std::uint8_t {
   Read,
+  Stat,
   Enter,
   Open,
   Truncate,
@@ -18,8 +19,15 @@ enum class Use : std::uint8_t {
   RemoveFolder,
   Rename,
   Link,
+  Write,
+  Map,
+  Control,
+  Ioctl,
   Bind,
   Connect,
+  SendTo,
+  SendMessage,
+  SendMessages,
   WorkingFolder,
   Unavailable,
 };
@@ -30,7 +38,7 @@ constexpr int kNeverFollows = -2;
 // Which arguments hold what.
 struct Form {
   Use use;
-  int name = 0;
+  int name = 0;  // Or the descriptor, for a call that takes no name.
   int folder = kNone;
   int flags = kNone;
   int second_name = kNone;

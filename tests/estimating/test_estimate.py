@@ -179,3 +179,10 @@ def test_the_readmes_llama(model):
     job = {"gpus": 8, "shard": "zero2", "lora": 16, "seq": 8192, "checkpointing": True}
     peak = estimate(llama, "a100-80gb", **job).device.peak
     assert (peak.allocated / 2**30, peak.reserved / 2**30) == pytest.approx((30.9, 36.5), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["whisper", "llava", "clip"])
+def test_a_model_of_several_inputs_is_refused_and_not_built_in_part(tmp_path, kind):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(allocsim.InputError, match=f"{kind} takes (audio|image) and text"):
+        estimate(tmp_path)

@@ -1,3 +1,4 @@
+import sys
 import textwrap
 from pathlib import Path
 
@@ -31,3 +32,22 @@ def play(folder, capfd):
         return done, printed.out.splitlines()
 
     return run
+
+
+@pytest.fixture
+def guarded(folder, capfd):
+    """Runs a command that leaves no trace. Gives its changes, and what it printed."""
+
+    def run(*command, **options):
+        done = allocsim.run(["sh", "-c", '"$@" && exit 9', "sh", *command], gpu="t4", **options)
+        printed = capfd.readouterr()
+        assert done.status == 9, printed.err
+        return done, printed.out
+
+    return run
+
+
+@pytest.fixture
+def python(guarded):
+    """The same, for a program's text."""
+    return lambda text, **options: guarded(sys.executable, "-c", textwrap.dedent(text), **options)

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import allocsim
-from allocsim.reports.run import report
 from allocsim.virtual import LIBRARY
+from tests.support.commands import flowing
 from tests.support.programs import MiB
 from tests.support.torch_python import PYTHON, needs_torch
 
@@ -28,24 +28,6 @@ def test_the_script_runs_out_of_memory_where_the_card_would(play, folder):
     assert printed == [f"T4 7 5 40 {15095 * MiB}"]
     assert (done.status, done.fits, done.result.worst.oom.requested) == (1, False, 512)
     assert allocsim.replay(folder / "trace.pickle.gz", gpu="a10g").fits
-
-
-@needs_torch
-def test_a_leak_is_told_before_the_verdict(play):
-    done, _ = play(
-        """
-        import torch
-        weights = torch.nn.Parameter(torch.ones(1, device="cuda"))
-        optimizer, kept = torch.optim.Adam([weights]), []
-        while True:
-            kept.append(torch.empty(1 << 30, dtype=torch.uint8, device="cuda"))
-            weights.sum().backward()
-            optimizer.step()
-        """,
-        gpu="t4",
-    )
-    assert (done.played.growth, done.steps_left) == (1 << 30, 11)
-    assert "Memory is still growing" in list(report(done))[1]
 
 
 @needs_torch
@@ -129,7 +111,7 @@ def test_the_command(command_line, tmp_path):
         f"torch.save(x[:1].clone(), '{tmp_path}/x.pt')"
     )
     text = command_line("run", "--gpu", "h100", "--", PYTHON, "-c", program)
-    assert text.startswith("\nThe job fits the H100: 1.00 GiB reserved")
+    assert "What it did fits the H100: 1.00 GiB reserved" in flowing(text)
     assert f"{tmp_path}/x.pt" in text.replace("\n  ", "")
     answer = json.loads(command_line("run", "--gpu", "t4", "--json", "--", PYTHON, "-c", program))
     assert (answer["fits"], answer["devices"][0]["peak"]["reserved"]) == (True, 1026 * MiB)

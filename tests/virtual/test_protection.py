@@ -1,11 +1,13 @@
-"""A run leaves the user's files and services as they were. None of this needs torch."""
+"""A run leaves the user's files as they were. None of this needs torch."""
 
 import hashlib
+import importlib.util
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,19 +16,6 @@ import allocsim
 from allocsim.virtual import protection
 
 pytestmark = pytest.mark.skipif(not protection.GUARD.exists(), reason="it takes Linux on x86-64")
-
-
-@pytest.fixture
-def guarded(folder, capfd):
-    """Runs a command that leaves no trace. Gives its changes, and what it printed."""
-
-    def run(*command, **options):
-        done = allocsim.run(["sh", "-c", '"$@" && exit 9', "sh", *command], gpu="t4", **options)
-        printed = capfd.readouterr()
-        assert done.status == 9, printed.err
-        return done, printed.out
-
-    return run
 
 
 def furnish(folder):
@@ -143,53 +132,101 @@ def test_a_signal_reaches_the_command_and_nothing_is_left(folder, tmp_path):
     assert not straggler.exists() or not straggler.read_bytes()
 
 
-@pytest.mark.parametrize("online", [False, True])
-def test_downloads_pass_and_uploads_do_not(guarded, serve, online):
-    address, seen = serve(200, {})
-    program = f"""
-import contextlib, os, urllib.request
-open_url = urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open
-open_url("{address}")
-with contextlib.suppress(RuntimeError):
-    open_url("{address}", b"loss=1")
-print(os.environ["WANDB_MODE"])
-"""
-    done, printed = guarded(sys.executable, "-c", program, online=online)
-    assert (printed, seen) == ("disabled\n", ["GET", "POST"][: 1 + online])
-    assert done.blocked == (() if online else ("a POST request to 127.0.0.1",))
+def test_a_blob_in_the_hubs_shared_store_is_kept(guarded, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub := tmp_path / "hub"))
+    name, shared = hashlib.sha256(b"weights").hexdigest(), "blobs/ab/" + "ab" * 32
+    script = f"mkdir -p {hub}/blobs/ab && cd {hub} && printf weights >{shared}"
+    for model in ("models--a--b", "models--a--c"):
+        script += f"""
+            mkdir -p {model}/blobs {model}/snapshots/1 && ln -s ../../{shared} {model}/blobs/{name}
+            ln -s ../../blobs/{name} {model}/snapshots/1/model.safetensors
+        """
+    guarded("sh", "-c", script)
+    assert [path.read_text() for path in hub.glob("*/snapshots/1/*")] == ["weights"] * 2
 
 
-TRACKERS = {
-    "mlflow/tracking/_tracking_service/utils.py": """
-import os
-get_tracking_uri = lambda: os.environ.get("MLFLOW_TRACKING_URI", "local")
-_resolve_tracking_uri = lambda uri=None: uri or get_tracking_uri()
-""",
-    "wandb/apis/public/service_api.py": """
-class ServiceApi:
-    send_api_request = lambda self, request: print(request.graphql_request.query)
-""",
-    "program.py": """
-import contextlib, os
-from types import SimpleNamespace as Fields
-os.environ["MLFLOW_TRACKING_URI"] = "server"
-from mlflow.tracking._tracking_service.utils import _resolve_tracking_uri
-from wandb.apis.public.service_api import ServiceApi
-print(_resolve_tracking_uri()[:5], _resolve_tracking_uri("server")[:5])
-for kind, query in ("graphql", "query"), ("graphql", "mutation"), ("stop_run", "stop"):
-    fields = lambda: [(Fields(name=kind + "_request"), None)]
-    with contextlib.suppress(RuntimeError):
-        request = Fields(ListFields=fields, graphql_request=Fields(query=query))
-        ServiceApi().send_api_request(request)
-""",
-}
+def test_packages_are_protected_and_their_new_bytecode_is_kept(guarded, folder, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    for name in ("old/__pycache__/x.pyc", "old/x.py", "used/__init__.py"):
+        (path := folder / "my-packages" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("x = 1")
+    before = state_of(folder / "my-packages/old")
+    script = (
+        f"cd my-packages && mv old gone && rm -rf gone && {sys.executable} -c 'import used'; ls"
+    )
+    assert guarded("sh", "-c", script)[1] == "used\n"
+    assert state_of(folder / "my-packages/old") == before
+    assert Path(importlib.util.cache_from_source(path)).is_file()
 
 
-def test_trackers_that_the_script_points_at_a_server(guarded, folder):
-    """The trackers here are mocks of the modules that choose the server and write to it."""
-    for name, text in TRACKERS.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    done, printed = guarded(sys.executable, "program.py")
-    assert printed.split() == ["file:", "file:", "query"]
-    assert done.blocked == ("MLflow's tracking server", "a POST request to Weights & Biases")
+def test_a_files_flags_stay(python, folder):
+    furnish(folder)
+    before = state_of(folder)
+    program = """
+        import contextlib, fcntl, struct
+        with contextlib.suppress(OSError), open("a") as file:
+            flags, = struct.unpack("l", fcntl.ioctl(file, 0x80086601, bytes(8)))
+            fcntl.ioctl(file, 0x40086602, struct.pack("l", flags | 0x40))  # FS_IOC_SETFLAGS
+    """
+    python(program)
+    assert state_of(folder) == before
+
+
+def test_sockets_in_a_long_temporary_folder(python, monkeypatch):
+    with (
+        tempfile.TemporaryDirectory(prefix="x" * 48, dir="/tmp") as long,
+        monkeypatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", long)
+        patch.setattr(tempfile, "tempdir", long)
+        program = """
+            from multiprocessing import Manager
+            with Manager() as manager:
+                print(manager.list([1, 2])[:])
+        """
+        assert python(program)[1] == "[1, 2]\n"
+
+
+def test_a_script_sees_its_folder_renamed_and_its_new_mode(python, folder):
+    furnish(folder)
+    before = state_of(folder)
+    program = """
+        import os
+        os.chdir("d/d")
+        os.rename("../../d", "../../moved")
+        open("new", "w").close()
+        print(os.getcwd().split("/")[-2], sorted(os.listdir()), open("../b").read())
+        for mode in (0o500, 0o750):
+            os.chmod("../../e", mode)
+            print(oct(os.stat("../../e").st_mode)[-3:], sorted(os.listdir("../../e")))
+    """
+    listed = "['a', 'e', 'link']"
+    assert python(program)[1] == f"moved ['a', 'new'] d/b\n500 {listed}\n750 {listed}\n"
+    assert state_of(folder) == before
+
+
+def test_a_killed_runs_folders_are_removed_by_the_next(folder, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    (users := scratch / "allocsim-notes").mkdir()
+    command = [sys.executable, "-m", "allocsim", "run", "--gpu", "t4", "sh", "-c"]
+    options = {"env": os.environ | {"TMPDIR": str(scratch)}, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, "mkdir -m 500 x; echo; sleep 60"], **options) as launcher:
+        launcher.stdout.readline()
+        in_use = set(scratch.iterdir())
+        subprocess.run([*command, "false"], check=False, **options)
+        assert set(scratch.iterdir()) == in_use > {users}
+        launcher.kill()
+    subprocess.run([*command, "false"], check=False, **options)
+    assert list(scratch.iterdir()) == [users]
+
+
+@pytest.mark.parametrize("script", ["cat /dev/zero >x", "cat /dev/zero >x || { rm x; exit 1; }"])
+def test_a_full_temporary_folder_is_named(folder, tmp_path, script):
+    small = f'mount -t tmpfs -o size=4m none {tmp_path} && TMPDIR={tmp_path} exec "$@"'
+    if subprocess.call(["unshare", "-Urm", "sh", "-c", small, "sh", "true"]):
+        pytest.skip("it takes a private mount")
+    command = [sys.executable, "-m", "allocsim", "run", "--gpu", "t4", "sh", "-c", script]
+    done = subprocess.run(
+        ["unshare", "-Urm", "sh", "-c", small, "sh", *command], capture_output=True, cwd=tmp_path
+    )
+    assert (done.returncode, b"ran out of space" in done.stderr) == (2, True)
