@@ -1,5 +1,6 @@
 """Capturing the trace of a PyTorch or CuPy program on a real GPU."""
 
+import gzip
 import json
 import os
 import re
@@ -21,7 +22,7 @@ from allocsim.capture.naming import labelled, rank
 from allocsim.capture.process import CLAIMED, SAVED, VARIABLE
 from allocsim.capture.session import Session
 from allocsim.errors import InputError
-from allocsim.files import TRACE, check_output
+from allocsim.files import TRACE, check_output, write_atomically
 from allocsim.foreground import first_in, run_in_foreground
 
 _STARTUP = Path(__file__).with_name("capture") / "startup"
@@ -100,6 +101,8 @@ def record_command(
         while (running := _still_running(claimed)) and time.monotonic() < deadline:
             time.sleep(0.05)
         traces = sorted(path.with_name(each.name) for each in saved.iterdir())
+        for trace in traces if status else ():
+            mark_incomplete(trace)
         return Recorded(status, tuple(traces), tuple(map(path.with_name, running)))
 
 
@@ -114,6 +117,18 @@ def recording_environment(
         VARIABLE: json.dumps({**settings, "pynvml": pynvml.__file__}),
         **first_in("PYTHONPATH", str(_STARTUP)),
     }
+
+
+def mark_incomplete(trace: Path) -> None:
+    """For the trace of a command that failed. A process can't see its own exit status as it saves.
+
+    The flag is changed in place, in the pickle or the JSON, as a large trace is slow to parse.
+    """
+    content = trace.read_bytes()
+    content = gzip.decompress(content) if trace.suffix == ".gz" else content
+    for true, false in ((b"\x94\x88", b"\x94\x89"), (b'":true', b'":false')):
+        if (key := b"is_complete") + true in content:
+            write_atomically(trace, content.replace(key + true, key + false), TRACE)
 
 
 def _still_running(claimed: Path) -> list[str]:

@@ -76,11 +76,12 @@ def add_html_argument(parser: ArgumentParser) -> None:
 
 def check_outputs(arguments: Namespace, inputs: Iterable[str], *names: str) -> None:
     """Before any long work."""
-    taken = [*inputs, *filter(None, [arguments.gpu])]
+    taken, targets = [*inputs, *filter(None, [arguments.gpu])], []
     for name in names:
         if path := getattr(arguments, name):
-            check_output(path, PAGE if name == "html" else TRACE, taken)
-            taken.append(path)
+            targets.append(check_output(path, PAGE if name == "html" else TRACE, taken))
+    if len(set(targets)) < len(targets):
+        raise InputError(f"{targets[0]}: two outputs can't go to one file")
 
 
 def add_command_argument(parser: ArgumentParser) -> None:

@@ -57,7 +57,7 @@ class Inspection:
     growth: tuple[Growth, ...]
     """What each step adds to live memory, largest first."""
     steps_left: int | None
-    """At most so many more, before the tensors alone fill the capacity."""
+    """At most so many more, before the capacity is full."""
 
 
 def inspect(trace: Trace, device: DeviceResult) -> Inspection:
@@ -93,11 +93,12 @@ class _Inspector:
             )
         growth = find_growth(self._part, self._trace.stacks)
         by_site: Counter[str] = Counter()
-        for stack, size in growth.by_stack.items():
-            by_site[self._site(stack)] += size
+        for stack, rise in growth.by_stack.items():
+            by_site[self._site(stack)] += rise.size
         room, left = device.verdict.room, None
         if growth.per_step and room and not device.oom:
-            left = growth.steps_left(self._part, room)
+            cost = growth.cost_per_step(device.model, device.machine)
+            left = growth.steps_left(self._part, room, cost)
         return Inspection(
             holders=self._holders(live[~is_workspace], live[is_workspace]),
             pins=self._pins(layout) if layout else (),

@@ -11,7 +11,7 @@ from allocsim.gpus import Gpu
 from allocsim.ledger import Ledger, meanings
 from allocsim.replaying import DeviceResult, Oom, Result
 from allocsim.replaying.growth import NOTABLE_GROWTH
-from allocsim.replaying.headline import about_caught, headline
+from allocsim.replaying.headline import about_caught, grows, headline
 from allocsim.replaying.room import recorded_failure
 from allocsim.sizes import GiB, format_size
 from allocsim.text import count_of
@@ -38,7 +38,7 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: b
     arithmetic: tuple[str, ...] = ()
     if oom:
         verb = "would fail" if device.what_if else "failed"
-        live = _rounded(oom.ledger.allocated)
+        live = _rounded(oom.ledger.requested)
         failed = f"{subject} {verb} a {_rounded(oom.requested)} request with {live} live."
         verdict = " ".join((failed, _why(device, oom), *about_caught(device.verdict)))
         arithmetic = tuple(_sums(device, oom))
@@ -140,7 +140,9 @@ def _why(device: DeviceResult, oom: Oom) -> str:
             whole = format_size(oom.needed)
             return f"Later on the tensors alone come to {whole}, so no allocator setting can help."
         case "too_big":
-            return "The card is full: only the last rounding doesn't fit."
+            return "The card is full, and too little of it is idle for a setting to help."
+        case "leak" if device.verdict.leak:
+            return f"It {grows(device.verdict.leak)}."
         case "fragmentation":
             waste = format_size(oom.ledger.committed - oom.ledger.requested)
             return f"This is fragmentation: {waste} more was held, and could not serve it."

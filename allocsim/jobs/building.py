@@ -13,6 +13,7 @@ from . import lookup
 from .spec import PRECISIONS, Job
 
 _USUAL_LENGTH, _USUAL_IMAGE_SIZE = 1024, 224
+_IMAGE_SIZES = {"inception_v3": 299}  # Of torchvision's models, it alone can't train on 224.
 
 
 def dtype_of(precision: str | None) -> Any:
@@ -49,7 +50,8 @@ def _from_torchvision(job: Job) -> tuple[Any, Job]:
         raise InputError(
             "--lora, --checkpointing, --attention and --quantize are for transformers' models"
         )
-    job = _for_images(replace(job, precision=job.precision or "fp32"), _USUAL_IMAGE_SIZE)
+    size = _IMAGE_SIZES.get(job.model.lower(), _USUAL_IMAGE_SIZE)
+    job = _for_images(replace(job, precision=job.precision or "fp32"), size)
     return torchvision.models.get_model(job.model.lower()).to(dtype_of(job.precision)), job
 
 

@@ -54,7 +54,8 @@ def attach(torch: Any) -> None:
 def _check_kernels(torch: Any) -> None:
     """Machine code runs on later cards of its own major version, and PTX on any later card."""
     name, card = orders().card, round(orders().capability * 10)
-    flags = re.findall("(sm|compute)_([0-9]+)", torch._C._cuda_getArchFlags() or "")
+    # Unlike get_arch_list(), this leaves the process free to fork.
+    flags = re.findall("code=(sm|compute)_([0-9]+)", torch.__config__.show())
     built = [(kind, int(number)) for kind, number in flags]
     if built and not any(n <= card and (k == "compute" or n // 10 == card // 10) for k, n in built):
         listed = ", ".join(dict.fromkeys(str(number / 10) for _, number in built))

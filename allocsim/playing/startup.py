@@ -18,6 +18,7 @@ _ON_IMPORT = {
     "multiprocessing.process": "ending.note_failures",
     "http.client": "uploads.guard_http_client",
     "urllib3.connection": "uploads.note_bodies",
+    "logging.handlers": "trackers.guard_logging",
     "hf_xet": "trackers.guard_xet",
     "httpx": "uploads.guard_httpx",
     "httpx2": "uploads.guard_httpx",

@@ -25,6 +25,8 @@ _PATIENCE = 10
 # steps. In between, the count of allocations limits the time taken, and the answer is repeatable.
 _FEWEST_STEPS_OF_GROWTH, _MOST_STEPS_OF_GROWTH = 12, 1000
 _MOST_ALLOCATIONS_OF_GROWTH = 200_000
+_STEPS_TO_SETTLE = 3  # A leak may skip a step or two.
+_MOST_ROOM_PER_BYTE = 4  # A growing tensor is copied, and blocks don't fill their segments.
 
 
 class Steps:
@@ -34,7 +36,7 @@ class Steps:
         self.planned: int | None = None
         self.on_step: Callable[[], None] = lambda: None
         self._limit, self._follows_growth = DEFAULT_STEPS if limit is None else limit, limit is None
-        self._highest = self._growth = 0
+        self._highest = self._growth = self._last_rise = 0
         self._growing_since: int | None = None
         self._counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._allocations: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -67,7 +69,10 @@ class Steps:
             self.taken += 1
             self.on_step()
             live = _stats()["requested_bytes"]["all"]["current"]
-            self._growth = live - self._highest if self.taken > 1 else 0
+            if self.taken > 1 and live > self._highest:
+                self._growth, self._last_rise = live - self._highest, self.taken
+            elif self.taken - self._last_rise >= _STEPS_TO_SETTLE:
+                self._growth = 0
             self._highest = max(live, self._highest)
         if not (self._limit and self._is_enough()):
             return
@@ -87,12 +92,13 @@ class Steps:
         stats = _stats()
         room = torch.cuda.mem_get_info(0)[0] + stats["reserved_bytes"]["all"]["current"]
         spare = room - stats["requested_bytes"]["all"]["peak"]
-        return bool(self._growth * ((self.planned or USUAL_LENGTH) - self.taken) > max(spare, 0))
+        steps_to_come = (self.planned or USUAL_LENGTH) - self.taken
+        return bool(self._growth * _MOST_ROOM_PER_BYTE * steps_to_come > max(spare, 0))
 
     def _may_go_on(self) -> bool:
         if self._growing_since is None:
             self._growing_since = _allocations()
-            warn(f"memory is still growing after {self.taken} steps, so the run goes on")
+            warn("memory has grown since the first step, so the run goes on")
         is_long = _allocations() - self._growing_since >= _MOST_ALLOCATIONS_OF_GROWTH
         return self.taken < (_FEWEST_STEPS_OF_GROWTH if is_long else _MOST_STEPS_OF_GROWTH)
 

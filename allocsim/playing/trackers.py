@@ -28,6 +28,12 @@ def guard_xet(xet: Any) -> None:
             xet.XetSession.new_upload_commit = refused
 
 
+def guard_logging(handlers: Any) -> None:
+    """Its HTTP handler sends each record in a GET request."""
+    if not orders().online:
+        handlers.HTTPHandler.emit = lambda self, _: tell("blocked", f"log records for {self.host}")
+
+
 def silence_hub(api: Any) -> None:
     def skipped(*args: Any, repo_id: str = "", **_: Any) -> Any:
         from unittest.mock import MagicMock

@@ -22,6 +22,8 @@ from .journal import orders, tell
 
 _GUARD = "/proc/allocsim/"  # It answers access() of a path under this.
 _READING = ("GET", "HEAD", "OPTIONS")
+# Chat bots and push services take their messages by GET, as in Telegram's /sendMessage.
+_SENDING = re.compile(r"/send(Message|Photo|Document)?$|/[^/.]{20,}\.send$|/trigger/.*/with/key/")
 _HUB_QUERY = re.compile(r"/api/(models|datasets|spaces)/.+/paths-info/")
 _STS_HOST = re.compile(r"sts(-fips)?\.([a-z0-9-]+\.)?amazonaws\.com(\.cn)?$")
 _STS_ACTION = re.compile(r"AssumeRole\w*|GetCallerIdentity|GetSessionToken")
@@ -56,7 +58,8 @@ def refuse_unless_online(what: str) -> None:
 
 
 def _check(request: _Request) -> None:
-    if not (request.method in _READING or _is_query_or_login(request) or _is_own(request)):
+    only_reads = request.method in _READING and not (request.body or _SENDING.search(request.path))
+    if not (only_reads or _is_query_or_login(request) or _is_own(request)):
         refuse_unless_online(f"a {request.method} request to {request.host}")
 
 

@@ -1,13 +1,17 @@
 """Memory that keeps growing from step to step."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim import _core
+from allocsim.allocators import Model
+from allocsim.gpus import Machine
 from allocsim.sizes import MiB
 from allocsim.steps import Positions, find_steps
-from allocsim.trace import DeviceTrace, Op, Stacks
+from allocsim.trace import DeviceTrace, Op, Stacks, as_bytes, new_rows
 
 NOTABLE_GROWTH = MiB // 16
 """For each step. Less is not worth a warning, unless it fills the card."""
@@ -16,23 +20,56 @@ _MOST_STACKS = 200
 _LEAST_SHARE_FREED = 2 / 3
 _FEWEST_STEPS_OF_ONE_TENSOR = 8  # Batches of random lengths can rise a few times by chance.
 
+# So many blocks show how an allocator packs their size into segments.
+_PACKED_BYTES, _MOST_PACKED_BLOCKS = 1024 * MiB, 1 << 16
+
 Series = NDArray[np.int64]
+
+
+class Rise(NamedTuple):
+    """What one call stack adds in a step."""
+
+    size: int
+    block: int = 0
+    """The mean size of the blocks that it keeps. 0 for one tensor that grows."""
+    copies: int = 1
+    """2 for a tensor whose old and new versions are live together, as with ``torch.cat``."""
 
 
 @dataclass(frozen=True)
 class Growth:
     steps: int
     """How many the trace has."""
-    by_stack: dict[int, int]
-    """What each call stack adds in a step, largest first."""
+    by_stack: dict[int, Rise]
+    """Largest first."""
 
     @property
     def per_step(self) -> int:
-        return sum(self.by_stack.values())
+        return sum(rise.size for rise in self.by_stack.values())
 
-    def steps_left(self, part: DeviceTrace, room: int) -> int:
-        """At most so many more, before the tensors alone fill the room."""
-        return max(room - part.peak_requested, 0) // self.per_step
+    def cost_per_step(self, model: Model, machine: Machine) -> int:
+        """How much more room each step needs, with the allocator's rounding and packing."""
+        rises, unlimited = self.by_stack.values(), machine.of_size(None)
+        packing = {size: _packing(size, model, unlimited) for size in {r.block for r in rises}}
+        return round(sum(rise.size * rise.copies * packing[rise.block] for rise in rises))
+
+    def steps_left(self, part: DeviceTrace, room: int, cost: int) -> int:
+        """At most so many more, before the room is full. ``cost`` is that of a step."""
+        wasted = (
+            cost - sum(rise.size * rise.copies for rise in self.by_stack.values())
+        ) * self.steps
+        return max(room - part.peak_requested - wasted, 0) // cost
+
+
+def _packing(size: int, model: Model, machine: Machine) -> float:
+    """What many blocks of that size commit, for each byte that they ask for."""
+    if size == 0:
+        return 1
+    requests = new_rows("request", min(max(_PACKED_BYTES // size, 1), _MOST_PACKED_BLOCKS))
+    requests["block"], requests["size"] = np.arange(len(requests)), size
+    allocator = model.build(machine.new_driver(), machine)
+    committed = _core.run_requests(allocator, as_bytes(requests), False).peaks.committed
+    return max(committed / (size * len(requests)), 1)
 
 
 def find_growth(part: DeviceTrace, stacks: Stacks) -> Growth:
@@ -48,10 +85,10 @@ def find_growth(part: DeviceTrace, stacks: Stacks) -> Growth:
         starts = find_steps(part, stacks)
         bounds, steps = starts[1:], len(starts)
     found = _rising(part, bounds, any(s.endswith(b".py") for s in stacks.strings))
-    return Growth(steps, dict(sorted(found.items(), key=lambda entry: -entry[1])))
+    return Growth(steps, dict(sorted(found.items(), key=lambda entry: -entry[1].size)))
 
 
-def _rising(part: DeviceTrace, bounds: Positions, has_stacks: bool) -> dict[int, int]:
+def _rising(part: DeviceTrace, bounds: Positions, has_stacks: bool) -> dict[int, Rise]:
     if len(bounds) < 3:
         return {}
     rows = part.requests[bounds[0] :]
@@ -78,9 +115,11 @@ def _rising(part: DeviceTrace, bounds: Positions, has_stacks: bool) -> dict[int,
         # What is given back in the end belongs to a loop that is over, such as generate()'s.
         is_held = sizes[-1] > sizes[-2] // 2
         # A list of tensors may be freed just before the snapshot, as its function returns.
-        rate = _rate_of_a_list(counts[:-1], sizes[:-1]) * (is_held or has_stacks)
-        if rate := rate or _rate_of_one_tensor(sizes[:-1]) * is_held:
-            found[stack] = int(rate)
+        if (is_held or has_stacks) and (rate := _rate_of_a_list(counts[:-1], sizes[:-1])):
+            found[stack] = Rise(rate, block=max(int(sizes[-2] // counts[-2]), 1))
+        elif is_held and (rate := _rate_of_one_tensor(sizes[:-1])):
+            overshoot = changes[own].cumsum().max() - sizes.max()
+            found[stack] = Rise(rate, copies=2 if 2 * overshoot > changes[own].max() else 1)
     return found
 
 

@@ -27,12 +27,12 @@ def headline(result: Result, device: DeviceResult) -> str:
         )
     if device.capacity is None:
         return f"{subject} peaks at {amounts}; its tensors need {format_size(part.peak_requested)}."
-    fits = fits_where(device)
+    fits = fits_where(device, _how_far(device))
     if verdict.coverage == "no_training":
         return f"The script ended with no training step on the GPU. What it did {fits}: {amounts}."
     if verdict.coverage == "whole" and part.played:
         return f"The whole job {fits}: {amounts}."
-    return f"{subject} {fits}{_how_far(device)}: {amounts}."
+    return f"{subject} {fits}: {amounts}."
 
 
 def amounts_of(result: Result, device: DeviceResult) -> str:
@@ -44,12 +44,11 @@ def amounts_of(result: Result, device: DeviceResult) -> str:
     return amounts
 
 
-def fits_where(device: DeviceResult) -> str:
+def fits_where(device: DeviceResult, how_far: str = "") -> str:
     """Such as ``only just fits the T4``."""
     words = f"{'only just ' * device.is_tight}fits {place_of(device.verdict, device.capacity)}"
-    return words + " if cuDNN falls back on a slower plan" * bool(
-        device.verdict.fallbacks and device.what_if
-    )
+    falls_back = bool(device.verdict.fallbacks and device.what_if)
+    return words + how_far + ", if cuDNN falls back on a slower plan" * falls_back
 
 
 def place_of(verdict: Verdict, capacity: int | None) -> str:
@@ -60,7 +59,7 @@ def _how_far(device: DeviceResult) -> str:
     coverage, played = device.verdict.coverage, device.trace.played
     if played and coverage == "first_steps":
         return " for its first " + ("step" if played.steps == 1 else f"{played.steps:,} steps")
-    if played:
+    if played and coverage not in ("whole", "no_training"):
         return " as far as it ran"
     return " in the part that was recorded" if coverage in ("late", "moment") else ""
 

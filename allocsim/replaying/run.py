@@ -257,7 +257,9 @@ class _Job:
         room = limit or (ooms[-1].room if ooms else None)
         leak = None
         if room and (ooms or not part.is_complete):
-            leak = Leak.of(find_growth(part, stacks), part, stacks, room)
+            growth = find_growth(part, stacks)
+            cost = growth.cost_per_step(self.model, self.machine)
+            leak = Leak.of(growth, cost, part, stacks, room)
         return judge(
             Facts(
                 part=part,

@@ -14,6 +14,7 @@ from allocsim.trace import DeviceTrace, Stacks
 
 MATERIAL_SHARE = 0.02
 """Every full card has a little idle memory. Under this share of it, that is not the cause."""
+_SHARE_OF_A_FATAL_LEAK = 0.1
 
 Failure = Literal["oom", "rejected", "nccl", "spilled", "leak"]
 Coverage = Literal["whole", "no_training", "first_steps", "to_oom", "recorded", "late", "moment"]
@@ -42,18 +43,21 @@ class Leak:
     steps: int
     """How many the trace has."""
     steps_left: int
-    """At most so many more, before the tensors alone fill the room."""
+    """At most so many more, before the room is full."""
     planned_steps: int | None
     """The job's length, where it is known."""
 
     @classmethod
-    def of(cls, growth: Growth, part: DeviceTrace, stacks: Stacks, room: int) -> "Leak | None":
+    def of(
+        cls, growth: Growth, cost: int, part: DeviceTrace, stacks: Stacks, room: int
+    ) -> "Leak | None":
+        """``cost`` is the room that each step takes."""
         if not growth.per_step:
             return None
         frame = stacks.users_frame(next(iter(growth.by_stack)))
         planned = part.played.planned_steps if part.played else None
         planned = growth.steps if part.is_complete else planned
-        left = growth.steps_left(part, room)
+        left = growth.steps_left(part, room, cost)
         leak = cls(growth.per_step, frame and frame.place, growth.steps, left, planned)
         return leak if leak.fills_card or leak.per_step >= NOTABLE_GROWTH else None
 
@@ -181,6 +185,8 @@ def _cause_of(oom: Oom, facts: Facts) -> Cause:
         return "unknown"
     if oom.requested > max(rooms.high if rooms else 0, 2 * room):
         return "absurd_request"
+    if facts.leak and facts.leak.per_step * facts.leak.steps > _SHARE_OF_A_FATAL_LEAK * room:
+        return "leak"
     if needed > room:
         if facts.has_memory_fraction and needed <= (
             recorded.size if recorded else machine.capacity or 0

@@ -74,7 +74,8 @@ def advice(result: Result, device: DeviceResult) -> Iterator[str]:
     ledger, verdict = device.ledger, device.verdict
     if leak := verdict.leak:
         if verdict.fits:
-            yield f"It {grows(leak)}, and has room for {count_of(leak.steps_left, 'more step')}."
+            left = count_of(leak.steps_left, "more step")
+            yield f"It {grows(leak)}, and has room for at most {left}."
         yield "Find what keeps those tensors: a list, or a loss that is summed without detach()."
         if verdict.failure == "leak" and device.trace.played and not leak.planned_steps:
             yield "If the job is shorter or the growth has a bound, 'run --steps 0' shows that."
@@ -100,6 +101,8 @@ def advice(result: Result, device: DeviceResult) -> Iterator[str]:
 
 def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[str]:
     cause = device.verdict.cause
+    if cause == "leak":
+        return
     if oom.room is not None:
         limit = "the memory fraction leaves" if cause == "memory_fraction" else "there is"
         needed, room = format_size(oom.needed), format_size(oom.room)
@@ -115,7 +118,7 @@ def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[st
     card = result.gpu
     if cause in ("other_process", "non_torch_memory") and card and card.room:
         room = format_size(card.room).replace(" ", "")
-        yield f"An empty {card.name} has more room than that: try --capacity {room}."
+        yield f"An empty {card.name} has more room: replay the trace with --capacity {room}."
 
 
 def _can_expand(result: Result) -> bool:

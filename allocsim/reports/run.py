@@ -21,8 +21,9 @@ def report(run: Run) -> Iterator[str]:
         yield from replay.report(run.result)
     if run.processes > 1:
         yield ""
+        which = "failed" if run.fits is False else "took most"
         yield from paragraph(
-            f"{run.processes} processes used the card. This is the one that took most, and the "
+            f"{run.processes} processes used the card. This is the one that {which}, and the "
             "others' memory is not in its figures."
         )
     shown = list(map(_change, run.diverted[:_CHANGES_SHOWN]))

@@ -35,7 +35,7 @@ class Bench:
     def __init__(self, what_if: WhatIf, fraction: float, tick: Callable[[], None]) -> None:
         """``fraction`` is the model's memory fraction. ``tick`` is called before each replay."""
         self._what_if, self.fraction, self._tick = what_if, fraction, tick
-        self.floor = what_if.part.peak_requested
+        self.floor, self.model = what_if.part.peak_requested, what_if.model
         self._trials: dict[int | None, Trial] = {}
 
     def on(self, machine: Machine) -> Trial:

@@ -83,18 +83,17 @@ class Task:
         (part,), stacks = trace.select(tuning.device), trace.stacks
         growth = None if part.is_complete else find_growth(part, stacks)
 
-        def fits(has_oom: bool, room: int) -> bool:
-            leak = Leak.of(growth, part, stacks, room) if growth else None
+        def fits(cost: int, has_oom: bool, room: int) -> bool:
+            leak = Leak.of(growth, cost, part, stacks, room) if growth else None
             return failure_of(part, has_oom, leak) is None
 
         machines = [search.machine_on(Machine(gpu, gpu.room)) for gpu in known_gpus()]
         columns = {}
         for each in {c.conf: c for c in (tuning.present, tuning.under(conf))}.values():
+            bench = search.bench(each.conf)
+            cost = growth.cost_per_step(bench.model, self.question.machine) if growth else 0
             judge = partial(
-                verdict_on,
-                bench=search.bench(each.conf),
-                with_no_limit=each.with_no_limit,
-                fits=fits,
+                verdict_on, bench=bench, with_no_limit=each.with_no_limit, fits=partial(fits, cost)
             )
             columns[each.conf] = list(search.map(judge, machines))
         task = replace(self, source=trace)

@@ -17,11 +17,11 @@ from allocsim.foreground import run_in_foreground
 from allocsim.gpus import GpuOrName, find_gpu
 from allocsim.playing.journal import Orders
 from allocsim.readers import load
-from allocsim.recorder import recording_environment
+from allocsim.recorder import mark_incomplete, recording_environment
 from allocsim.text import quote
 from allocsim.virtual.card import BOARD, virtual_card, without_limit
 from allocsim.virtual.protection import Guard, Report, sheltered
-from allocsim.virtual.result import Run, answer
+from allocsim.virtual.result import Run, answers
 from allocsim.virtual.scratch import is_full, scratch_folder
 
 _CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -113,7 +113,10 @@ def run(
         if is_cut_short and (has_no_space or report.ran_out_of_space):
             problem = _NO_SPACE.format(folder.parent)
         status = 2 if problem else 0 if told["stopped"] else status
-        results = {path: answer(load(path), card) for path in sorted(traces.glob("trace*"))}
+        has_failed, paths = bool(status or told["failed"]), sorted(traces.glob("trace*"))
+        for path in paths if has_failed else ():
+            mark_incomplete(path)
+        results = dict(zip(paths, answers(list(map(load, paths)), card), strict=True))
         order = sorted(results, key=lambda p: (results[p].fits, -results[p].worst.peak.committed))
         if not order and (problem or not status):
             refused = f". The run refused {', '.join(report.refusals)}; --online allows that"
@@ -123,7 +126,7 @@ def run(
             result=results[order[0]] if order else None,
             problem=problem,
             diverted=report.changes,
-            has_failed=bool(status or told["failed"]),
+            has_failed=has_failed,
             blocked=tuple(dict.fromkeys([*told["blocked"], *report.refusals])),
             traces=_save(order, Path(output)) if output else (),
             processes=len(order),

@@ -1,6 +1,6 @@
 """What a run on the virtual GPU finds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,10 +67,17 @@ class Run:
         }
 
 
-def answer(trace: Trace, gpu: Gpu) -> Result:
+def answers(traces: Sequence[Trace], gpu: Gpu) -> list[Result]:
+    """For each process. The job has trained if any of them has."""
+    steps = max((t.devices[0].played.steps for t in traces if t.devices[0].played), default=0)
+    return [_answer(trace, gpu, steps) for trace in traces]
+
+
+def _answer(trace: Trace, gpu: Gpu, steps: int) -> Result:
     played = trace.devices[0].played
     assert played is not None
-    result = replay(trace, gpu=gpu)
+    part = replace(trace.devices[0], played=replace(played, steps=played.steps or steps))
+    result = replay(replace(trace, devices=(part,)), gpu=gpu)
     device = result.worst
     doubts = (*device.assumptions, *_about_workspaces(trace, played))
     return replace(result, devices=(replace(device, assumptions=doubts),))

@@ -36,7 +36,7 @@ def full_at(size):
 
 
 @needs_torch
-@pytest.mark.parametrize(("size", "message"), [(0, "temporary"), (4096, "trace can't be saved")])
+@pytest.mark.parametrize(("size", "message"), [(0, "temporary"), (4096, "ran out of space")])
 def test_a_full_temporary_folder_is_no_verdict(command_line, size, message):
     script = "import torch; kept = [torch.empty(9, device='cuda') for _ in range(999)]"
     words = ["run", "--gpu", "t4", "--", PYTHON, "-c", script]

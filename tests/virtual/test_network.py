@@ -177,6 +177,8 @@ CLIENTS = {
 }
 REQUESTS = [
     ("GET", "/data", None, True),
+    ("GET", "/data", b"loss=1", False),
+    ("GET", "/bot1:key/sendMessage?text=1", None, False),
     ("POST", "/api/models/a/b/paths-info/main", b"paths=x", True),
     ("PUT", "/latest/api/token", None, True),
     ("POST", "/", b"Action=AssumeRoleWithWebIdentity&Version=2011-06-15", True),
@@ -234,3 +236,13 @@ def test_the_hubs_own_client_downloads_and_does_not_upload(python, serve, tmp_pa
     """
     done, _ = python(program)
     assert (set(seen), done.blocked) == ({"GET"}, ("an upload to the Hugging Face hub",))
+
+
+def test_log_records_are_not_sent(python, serve):
+    address, seen = serve(200, {})
+    program = f"""
+        import logging.handlers
+        logging.root.addHandler(logging.handlers.HTTPHandler("{address.split("/")[2]}", "/log"))
+        logging.error("loss 1")
+    """
+    assert (len(python(program)[0].blocked), seen) == (1, [])

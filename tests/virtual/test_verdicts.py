@@ -38,7 +38,7 @@ def test_a_leak_does_not_fit_and_its_saved_trace_says_so_too(play, folder):
     [
         (None, 10**6, 1000, "leak", "first_steps"),
         (None, 50, 50, None, "whole"),
-        (20, 10**6, 21, None, "first_steps"),
+        (20, 10**6, 23, None, "first_steps"),
     ],
     ids=["endless", "short", "bounded"],
 )
@@ -56,7 +56,7 @@ def test_a_trainer_tells_the_jobs_length(play):
             def forward(self, x):
                 self.kept.append(x.new_empty(25 << 20))
                 return {"loss": super().forward(x).sum()}
-        options = transformers.TrainingArguments("out", max_steps=100, report_to=[])
+        options = transformers.TrainingArguments("out", max_steps=30, report_to=[])
         data = [{"x": torch.ones(4)}] * 8
         transformers.Trainer(Leaky(4, 4), options, train_dataset=data).train()
     """
@@ -64,7 +64,7 @@ def test_a_trainer_tells_the_jobs_length(play):
     done, _ = play(program, gpu="t4")
     leak = done.result.worst.verdict.leak
     assert (done.fits, done.played.steps) == (True, 3)
-    assert (leak.per_step, leak.planned_steps) == (100 * MiB, 100)
+    assert (leak.per_step, leak.planned_steps) == (100 * MiB, 30)
 
 
 def test_an_oom_that_the_script_catches_is_no_workspace(play):
@@ -117,3 +117,26 @@ def test_nccl_can_run_out_too(play):
     """
     done, _ = play(program, gpus=2)
     assert (done.fits, done.result.worst.verdict.failure) == (False, "nccl")
+
+
+@pytest.mark.parametrize(
+    ("keep", "gpu", "last_step"),
+    [
+        ("step % 2 and kept.append(new(200))", "t4", 145),
+        ("kept.append(new(1)[: 700 << 10].clone())", "rtx-4060", 7600),
+        ("kept = [torch.cat([*kept, new(10)])]", "h200", 7120),
+    ],
+    ids=["every second step", "poorly packed", "copied as it grows"],
+)
+def test_a_leak_takes_more_room_than_its_bytes_in_the_last_step(play, keep, gpu, last_step):
+    """Each ``last_step`` is where the script runs out with ``--steps 0``."""
+    done, _ = play(LOOP.format(None, 10**4, 1).replace("kept.append(new(1))", keep), gpu=gpu)
+    verdict = done.result.worst.verdict
+    assert (done.fits, verdict.cause) == (False, "leak")
+    assert verdict.leak.steps + verdict.leak.steps_left == pytest.approx(last_step, rel=0.03)
+
+
+def test_the_trace_of_a_script_that_failed_is_not_the_whole_job(play, folder):
+    done, _ = play("import torch; torch.ones(1, device=0); raise SystemExit(3)", output="trace")
+    saved = allocsim.replay(folder / "trace")
+    assert (done.fits, saved.is_complete, saved.worst.verdict.coverage) == (None, False, "recorded")
