@@ -26,7 +26,7 @@ constexpr off_t kGibibyte = 1 << 30;
 class File {
  public:
   File(const std::string& place, int flags) : descriptor_(open(place.c_str(), flags | O_CLOEXEC)) {
-    must(descriptor_);
+    if (descriptor_ < 0) throw Refusal{errno};
   }
   File(const File&) = delete;
   File& operator=(const File&) = delete;

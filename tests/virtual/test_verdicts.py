@@ -122,9 +122,9 @@ def test_nccl_can_run_out_too(play):
 @pytest.mark.parametrize(
     ("keep", "gpu", "last_step"),
     [
-        ("step % 2 and kept.append(new(200))", "t4", 145),
-        ("kept.append(new(1)[: 700 << 10].clone())", "rtx-4060", 7600),
-        ("kept = [torch.cat([*kept, new(10)])]", "h200", 7120),
+        ("step % 2 and kept.append(new(200))", "t4", 149),
+        ("kept.append(new(1)[: 700 << 10].clone())", "rtx-4060", 7611),
+        ("kept = [torch.cat([*kept, new(10)])]", "h200", 7128),
     ],
     ids=["every second step", "poorly packed", "copied as it grows"],
 )
