@@ -33,8 +33,8 @@ endif()
 
 # One library stands in for all of NVIDIA's.
 if(ALLOCSIM_PYTHON AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  file(GLOB virtual_sources CONFIGURE_DEPENDS native/virtual/*.cpp)
-  add_library(virtual_gpu SHARED ${virtual_sources})
+  file(GLOB stub_sources CONFIGURE_DEPENDS native/cuda_stubs/*.cpp)
+  add_library(virtual_gpu SHARED ${stub_sources})
   target_compile_options(virtual_gpu PRIVATE -Wall -Wextra -Wconversion -Wshadow)
   target_link_libraries(virtual_gpu PRIVATE allocsim_core ${CMAKE_DL_LIBS})
   # Its calls to its own entry points must not reach another library's of the same name.
@@ -48,11 +48,11 @@ if(ALLOCSIM_PYTHON AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   install(TARGETS virtual_gpu LIBRARY DESTINATION allocsim)
 
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-    file(GLOB guard_sources CONFIGURE_DEPENDS native/guard/*.cpp)
-    add_executable(allocsim-guard ${guard_sources})
-    target_include_directories(allocsim-guard PRIVATE native)
-    target_compile_options(allocsim-guard PRIVATE -Wall -Wextra -Wconversion -Wshadow)
-    install(TARGETS allocsim-guard RUNTIME DESTINATION allocsim)
+    file(GLOB sandbox_sources CONFIGURE_DEPENDS native/sandbox/*.cpp)
+    add_executable(allocsim-sandbox ${sandbox_sources})
+    target_include_directories(allocsim-sandbox PRIVATE native)
+    target_compile_options(allocsim-sandbox PRIVATE -Wall -Wextra -Wconversion -Wshadow)
+    install(TARGETS allocsim-sandbox RUNTIME DESTINATION allocsim)
   endif()
 endif()
 

@@ -7,48 +7,43 @@ from typing import TYPE_CHECKING, Any
 # Python started in a clone finds these sources first, and the compiled core is in the install.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from allocsim.analysis.replay import DeviceResult, Oom, Result, replay
+from allocsim.analysis.verify import Verification, verify
 from allocsim.errors import InputError, OutOfMemoryError
-from allocsim.gpus import Gpu, find_gpu, known_gpus
-from allocsim.ledger import Ledger, Peak, Range, Timeline
-from allocsim.readers import load
-from allocsim.replaying import DeviceResult, Oom, Result, replay
-from allocsim.simulator import Block, Pool, Simulator
+from allocsim.models.gpus import Gpu, find_gpu, known_gpus
+from allocsim.models.ledger import Ledger, Peak, Range, Timeline
+from allocsim.models.simulator import Block, Pool, Simulator
 from allocsim.trace import Op, Trace
-from allocsim.verification import Verification, verify
+from allocsim.trace.readers import load
 
 if TYPE_CHECKING:
-    from allocsim.estimating import Estimate, Job, estimate, rough_estimate
-    from allocsim.explaining import Explanation, explain
-    from allocsim.fitting import Fit, fit
-    from allocsim.probing import footprint, probe
-    from allocsim.readings import Readings
-    from allocsim.recorder import record, record_command
-    from allocsim.tuning import Tuning, tune
-    from allocsim.virtual import Run, run
+    from allocsim.analysis.explain import Explanation, explain
+    from allocsim.analysis.tune import Tuning, tune
+    from allocsim.calibration.fit import Fit, fit
+    from allocsim.calibration.probe import footprint, probe
+    from allocsim.calibration.readings import Readings
+    from allocsim.launch.estimate import Estimate, Job, estimate, rough_estimate
+    from allocsim.launch.record import record, record_command
+    from allocsim.launch.virtual import Run, run
 
 # Imported on first use, so that a replay doesn't wait for them.
 _HOMES = {
-    **dict.fromkeys(("Estimate", "Job", "estimate", "rough_estimate"), "estimating"),
-    "Explanation": "explaining",
-    "explain": "explaining",
-    "Fit": "fitting",
-    "fit": "fitting",
-    "footprint": "probing",
-    "probe": "probing",
-    "Readings": "readings",
-    "record": "recorder",
-    "record_command": "recorder",
-    "Run": "virtual",
-    "run": "virtual",
-    "tune": "tuning",
-    "Tuning": "tuning",
+    "analysis.explain": ("Explanation", "explain"),
+    "analysis.tune": ("Tuning", "tune"),
+    "calibration.fit": ("Fit", "fit"),
+    "calibration.probe": ("footprint", "probe"),
+    "calibration.readings": ("Readings",),
+    "launch.estimate": ("Estimate", "Job", "estimate", "rough_estimate"),
+    "launch.record": ("record", "record_command"),
+    "launch.virtual": ("Run", "run"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'allocsim' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"allocsim.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"allocsim.{home}"), name)
+    raise AttributeError(f"module 'allocsim' has no attribute {name!r}")
 
 
 __all__ = [

@@ -34,7 +34,7 @@ class Use(enum.IntEnum):
     LIVE = 1
     AWAITING = 2
 
-class Action(enum.IntEnum):
+class AllocatorAction(enum.IntEnum):
     NEW_SEGMENT = 0
     MAP = 1
     RELEASE = 2
@@ -76,7 +76,7 @@ class DriverRules:
 
 class Driver:
     def __init__(self, rules: DriverRules, capacity: int, total: int) -> None: ...
-    def take_calls(self) -> list[tuple[Action, int, int]]: ...
+    def take_calls(self) -> list[tuple[AllocatorAction, int, int]]: ...
 
 class Usage:
     requested: int
@@ -104,11 +104,8 @@ class Allocator:
     def usage(self) -> Usage: ...
     def peaks(self) -> Peaks: ...
 
-class PlainModel:
-    description: str
-    def build(self, driver: Driver, alignment: int, /) -> Allocator: ...
-
-def plain_models() -> dict[str, PlainModel]: ...
+class CudaMalloc(Allocator):
+    def __init__(self, driver: Driver, alignment: int, /) -> None: ...
 
 class CupyPool(Allocator):
     def __init__(self, driver: Driver, limit: int, /) -> None: ...
@@ -122,15 +119,15 @@ class StreamOrderedPool(Allocator):
     def __init__(self, driver: Driver, settings: StreamOrderedSettings, /) -> None: ...
 
 class TorchSettings:
-    max_split: int
-    oversize_slack: int
-    large_segment: int
-    divisions: list[int]
-    bypass_rounding_above: int
-    collection_threshold: float
+    max_split_size: int
+    max_non_split_rounding_size: int
+    large_segment_size: int
+    roundup_power2_divisions: list[int]
+    roundup_bypass_threshold: int
+    garbage_collection_threshold: float
     memory_fraction: float
-    expandable: bool
-    reject_early: bool
+    expandable_segments: bool
+    throw_on_cudamalloc_oom: bool
     tie_break: TieBreak
     rounds_fraction: bool
     retries_in_pools: bool
@@ -150,15 +147,15 @@ class Outcome:
     def take_timeline(self) -> NDArray[np.uint8]: ...
     def take_layout(self) -> NDArray[np.uint8]: ...
 
-class Step:
-    action: Action
+class Choice:
+    action: AllocatorAction
     address: int
     size: int
 
 class Difference:
     request: int
-    model: Step
-    recorded: Step
+    model: Choice
+    recorded: Choice
 
 class Comparison:
     allocations: int
@@ -169,24 +166,25 @@ class Comparison:
     collections: int
     reservation_changes: int
 
-class Followed:
+class FollowResult:
     outcome: Outcome
     comparison: Comparison
 
-class Unknowns:
+class HiddenState:
     def no_split(self, pool: int, /) -> bool: ...
 
-class Subject:
+class RecordedRun:
     def __init__(
         self, settings: TorchSettings, rules: DriverRules, /, *rows: NDArray[np.uint8]
     ) -> None: ...
-    def first_guess(self) -> Unknowns: ...
-    def infer(self) -> Unknowns: ...
-    def follow(self, unknowns: Unknowns, keep_timeline: bool) -> Followed: ...
+    def first_guess(self) -> HiddenState: ...
+    def infer(self) -> HiddenState: ...
+    def follow(self, hidden_state: HiddenState, keep_timeline: bool) -> FollowResult: ...
     def restore_start(
-        self, unknowns: Unknowns, allocator: CachingAllocator, driver: Driver, /
+        self, hidden_state: HiddenState, allocator: CachingAllocator, driver: Driver, /
     ) -> bool: ...
 
+def verify_cupy(requests: NDArray[np.uint8], recorded: NDArray[np.uint8], /) -> Comparison: ...
 def run_requests(
     allocator: Allocator,
     requests: NDArray[np.uint8],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import allocsim
-from allocsim.virtual import virtual_card
+from allocsim.launch.virtual import virtual_card
 
 REPLAYS = {
     "as recorded": lambda trace: allocsim.replay(trace),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import allocsim
-from allocsim.virtual import virtual_card
+from allocsim.launch.virtual import virtual_card
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -29,7 +29,7 @@ RTX_3060 = {
 
 
 @pytest.fixture
-def play(torch_python, capfd):
+def run_script(torch_python, capfd):
     def run(script, *arguments, gpu="a100-80gb"):
         done = allocsim.run([torch_python, str(SCRIPTS / script), *arguments], gpu=gpu, steps=0)
         printed = capfd.readouterr()
@@ -40,16 +40,16 @@ def play(torch_python, capfd):
 
 
 @pytest.mark.parametrize("job", T4)
-def test_t4(play, report, job):
-    ours = json.loads(play("measured.py", "t4", *job.split(), gpu="t4")[1])
+def test_t4(run_script, report, job):
+    ours = json.loads(run_script("measured.py", "t4", *job.split(), gpu="t4")[1])
     for name, found, real in zip(("allocated", "reserved"), ours, T4[job], strict=True):
         report(f"T4, {job}, % off in {name}", 100 * (found / real - 1), "within 1", f"{found:,} B")
 
 
-def test_rtx_3060(play, report):
+def test_rtx_3060(run_script, report):
     errors = {"reserved": [], "with the context": [], "xMem": []}
     for job, (real, xmem) in RTX_3060.items():
-        device = play("measured.py", "rtx-3060", *job.split(), gpu="rtx-3060")[0].result.worst
+        device = run_script("measured.py", "rtx-3060", *job.split(), gpu="rtx-3060")[0].result.worst
         for name, found in zip(
             errors, (device.peak.reserved, device.nvidia_smi.expected, xmem), strict=True
         ):
@@ -61,14 +61,14 @@ def test_rtx_3060(play, report):
         )
 
 
-def test_three_steps_of_an_8b_model(play, report):
-    seconds, memory = map(float, play("steps.py", "8b", "virtual")[1].split())
+def test_three_steps_of_an_8b_model(run_script, report):
+    seconds, memory = map(float, run_script("steps.py", "8b", "virtual")[1].split())
     report("An 8B model built and stepped three times, seconds", seconds, "under 15", "LoRA")
     report("The host's memory for it, GB", memory / 1e9, "under 2", "before the trace is saved")
 
 
-def test_a_small_model_against_memtracker(play, report, torch_python):
-    ours = float(play("steps.py", "small", "virtual")[1].split()[0])
+def test_a_small_model_against_memtracker(run_script, report, torch_python):
+    ours = float(run_script("steps.py", "small", "virtual")[1].split()[0])
     # Fake CUDA tensors still need a card for their backward pass. This one tracks nothing.
     with virtual_card(allocsim.find_gpu("a100-80gb"), preloaded=True) as card:
         command = [torch_python, SCRIPTS / "steps.py", "small", "tracker"]

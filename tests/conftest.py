@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import allocsim
-from allocsim.virtual import LIBRARY, virtual_card
+from allocsim.launch.virtual import LIBRARY, virtual_card
 from tests.support.cards import REROUTING, card_with
 
 settings.register_profile(

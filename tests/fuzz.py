@@ -15,18 +15,18 @@ from pathlib import Path
 import atheris
 
 import allocsim
-from allocsim.allocators.torch_conf import parse_conf
-from allocsim.allocators.torch_release import parse_release
-from allocsim.explaining import explain
-from allocsim.gpus.profile import format_profile, parse_profile
-from allocsim.readers import read_trace
-from allocsim.readers.source import open_source
+from allocsim._util.sizes import parse_size
+from allocsim.analysis.explain import explain
+from allocsim.models.allocators.torch.conf import parse_conf
+from allocsim.models.allocators.torch.release import parse_release
+from allocsim.models.gpus.profile import format_profile, parse_profile
 from allocsim.reports import explain as explain_report
 from allocsim.reports import replay as replay_report
-from allocsim.sizes import parse_size
-from tests.explaining import test_cards, test_messages
-from tests.readers import test_notes, test_profiler
+from allocsim.trace.readers import read_trace
+from allocsim.trace.readers.source import open_source
+from tests.analysis.explain import test_cards, test_messages
 from tests.support.snapshots import one_tensor
+from tests.trace.readers import test_metadata, test_profiler
 
 
 def traces(data):
@@ -64,8 +64,8 @@ def seeds(target):
         yield from ("1,024.5 MiB", "384M", "2.14", format_profile(allocsim.find_gpu("t4")))
         yield "max_split_size_mb:64,roundup_power2_divisions:[32:8,>:1],backend:native"
     else:
-        yield from (pickle.dumps(one_tensor()), json.dumps(test_notes.recorded(empty_cache=[1])))
-        yield json.dumps(test_notes.CUPY)
+        yield from (pickle.dumps(one_tensor()), json.dumps(test_metadata.recorded(empty_cache=[1])))
+        yield json.dumps(test_metadata.CUPY)
         yield test_profiler.chrome(test_profiler.event(512, 4096, (512, 2 << 20)))
         yield "op,id,size,stream,delta\nalloc,a,1 MiB,1,0\nfree,a,,,\nempty_cache\nsync\n"
         yield "id,lower,upper,size\na,0,3,512\nb,1,2,9\n"

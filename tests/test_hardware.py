@@ -14,7 +14,9 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def readings():
     # In another process, as the probe must not share the card with this one.
-    if subprocess.call([sys.executable, "-c", "from allocsim import libcuda; libcuda.start()"]):
+    if subprocess.call(
+        [sys.executable, "-c", "from allocsim._inject import libcuda; libcuda.start()"]
+    ):
         pytest.skip("CUDA finds no GPU here")
     taken = allocsim.probe(api="runtime")
     if taken.is_virtual:
@@ -61,7 +63,11 @@ def test_a_recorded_run_verifies_and_nvidia_smi_lies_in_the_range(
     if subprocess.call([sys.executable, "-c", "import torch, transformers"]):
         pytest.skip("it needs torch and transformers")
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", conf)
-    job = [sys.executable, str(pytestconfig.rootpath / "hardware/workloads.py"), "changing_lengths"]
+    job = [
+        sys.executable,
+        str(pytestconfig.rootpath / "benchmarks/hardware/workloads.py"),
+        "changing_lengths",
+    ]
     recorded = allocsim.record_command(job, tmp_path / "trace.pickle")
     assert recorded.status == 0
     assert allocsim.verify(recorded.traces[0]).exact

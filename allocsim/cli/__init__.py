@@ -14,9 +14,9 @@ import signal
 import sys
 from typing import NoReturn
 
+from allocsim._util.text import printable
 from allocsim.cli import estimate, explain, fit, gpus, probe, record, replay, run, tune, verify
 from allocsim.errors import InputError, Interrupted
-from allocsim.text import printable
 
 # A command is a module with add_arguments() and run(). Its docstring is its help. What only its
 # run() needs is imported there, so that no command waits for another's modules.

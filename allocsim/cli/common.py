@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from allocsim._util.files import PAGE, TRACE, check_output
+from allocsim._util.sizes import MiB
+from allocsim._util.text import printable
 from allocsim.errors import InputError
-from allocsim.files import PAGE, TRACE, check_output
-from allocsim.readers import load
-from allocsim.sizes import MiB
-from allocsim.text import printable
 from allocsim.trace import Trace
+from allocsim.trace.readers import load
 
 _SLOW_TO_READ = 4 * MiB
 

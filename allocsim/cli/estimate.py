@@ -18,10 +18,15 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import fields
 from typing import Any
 
+from allocsim._inject.estimate.job import (
+    ATTENTIONS,
+    OPTIMIZERS,
+    SHARDINGS,
+    Job,
+)
+from allocsim._util.text import quote
 from allocsim.cli import common
 from allocsim.errors import InputError
-from allocsim.jobs import spec
-from allocsim.text import quote
 
 _LENGTH = r"([0-9][0-9,_]{0,11})(k?)"
 _FOR_PARAMS = ("precision", "optimizer", "batch")
@@ -52,14 +57,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--mixed", metavar="bf16|fp16", help="mixed precision, by autocast")
     add("--quantize", metavar="4bit|8bit", help="pack the weights with bitsandbytes")
-    add("--optimizer", metavar="O", help=f"{', '.join(spec.OPTIMIZERS)} (default: adamw)")
+    add("--optimizer", metavar="O", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
     add("--fused", action=BooleanOptionalAction, help="the fused optimizer (default: for adamw)")
     add("--lora", metavar="RANK", type=int, help="train adapters only")
     add("--lora-targets", metavar="A,B", help="module names (default: all linear layers)")
     add("--checkpointing", action="store_true", default=None, help="recompute activations")
     add("--accumulate", metavar="N", type=int, help="batches for each optimizer step")
-    add("--attention", metavar="A", help=f"{', '.join(spec.ATTENTIONS)} (default: sdpa if it can)")
-    add("--shard", metavar="|".join(spec.SHARDINGS), help="across --gpus (default: ddp)")
+    add("--attention", metavar="A", help=f"{', '.join(ATTENTIONS)} (default: sdpa if it can)")
+    add("--shard", metavar="|".join(SHARDINGS), help="across --gpus (default: ddp)")
     add(
         "--generate",
         metavar="N",
@@ -69,7 +74,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim.estimating import estimate
+    from allocsim.launch.estimate import estimate
     from allocsim.reports.estimate import report
 
     if (arguments.model is None) == (arguments.params is None):
@@ -97,7 +102,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _run_roughly(arguments: Namespace, options: dict[str, Any]) -> int:
-    from allocsim.estimating import rough_estimate
+    from allocsim.launch.estimate import rough_estimate
     from allocsim.reports.estimate import rough_report
 
     others = options | {name: getattr(arguments, name) for name in ("max", "output", "html")}
@@ -111,7 +116,7 @@ def _run_roughly(arguments: Namespace, options: dict[str, Any]) -> int:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(spec.Job)}
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Job)}
     if arguments.seq is not None:
         found = re.fullmatch(
             rf"(?:{_LENGTH} ?(?:-|:|\.\.) ?)?{_LENGTH}", arguments.seq.strip().lower()

@@ -41,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim.explaining import explain
+    from allocsim.analysis.explain import explain
     from allocsim.reports.explain import report
 
     common.check_outputs(arguments, arguments.inputs, "html")

@@ -10,8 +10,8 @@ Examples:
 
 from argparse import ArgumentParser, Namespace
 
+from allocsim._util.files import PROFILE, check_output
 from allocsim.cli import common
-from allocsim.files import PROFILE, check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim.fitting import fit
+    from allocsim.calibration.fit import fit
     from allocsim.reports.fit import report
 
     if arguments.output:

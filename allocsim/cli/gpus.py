@@ -8,7 +8,7 @@ Examples:
 from argparse import ArgumentParser, Namespace
 
 from allocsim.cli import common
-from allocsim.gpus import find_gpu, known_gpus
+from allocsim.models.gpus import find_gpu, known_gpus
 from allocsim.reports.gpus import details, overview
 
 

@@ -12,9 +12,9 @@ Examples:
 
 from argparse import ArgumentParser, Namespace
 
+from allocsim._util.files import READINGS, check_output
 from allocsim.cli import common
 from allocsim.errors import InputError
-from allocsim.files import READINGS, check_output
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim.probing import footprint, probe
+    from allocsim.calibration.probe import footprint, probe
     from allocsim.reports.probe import report
 
     command = common.command_of(arguments)

@@ -12,9 +12,9 @@ Examples:
 import sys
 from argparse import ArgumentParser, Namespace
 
-from allocsim.capture import MAX_EVENTS
+from allocsim._inject.record import MAX_EVENTS
+from allocsim._util.text import printable
 from allocsim.cli import common
-from allocsim.text import printable
 
 _NOTHING = (
     "nothing was recorded: no Python process allocated on a GPU through PyTorch or CuPy, or it was "
@@ -42,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim.recorder import record_command
+    from allocsim.launch.record import record_command
 
     recorded = record_command(
         common.command_of(arguments),

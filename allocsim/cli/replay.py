@@ -17,10 +17,10 @@ To capture a trace, use 'allocsim record', or put these round your work:
 
 from argparse import ArgumentParser, Namespace
 
-from allocsim.allocators import MODELS
+from allocsim.analysis.replay import replay
 from allocsim.cli import common
-from allocsim.gpus import Machine
-from allocsim.replaying import replay
+from allocsim.models.allocators import MODELS
+from allocsim.models.gpus import Machine
 from allocsim.reports import events
 from allocsim.reports.replay import report
 

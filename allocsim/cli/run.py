@@ -11,9 +11,9 @@ Examples:
 
 from argparse import ArgumentParser, Namespace
 
+from allocsim._inject.virtual import DEFAULT_LAG, DEFAULT_STEPS
 from allocsim.cli import common
 from allocsim.errors import InputError
-from allocsim.playing import DEFAULT_LAG, DEFAULT_STEPS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from allocsim import virtual
+    from allocsim.launch import virtual
     from allocsim.reports.run import report
 
     command = common.command_of(arguments)

@@ -14,8 +14,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 
+from allocsim._util.text import count_of, printable
 from allocsim.cli import common
-from allocsim.text import count_of, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,9 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from allocsim.analysis.tune import trace_files, tune
+    from allocsim.analysis.tune.dask_cluster import dask_executor
     from allocsim.reports.tune import report
-    from allocsim.tuning import trace_files, tune
-    from allocsim.tuning.cluster import dask_executor
 
     if arguments.html:
         common.check_outputs(arguments, trace_files(arguments.traces), "html")

@@ -10,9 +10,9 @@ Example:
 
 from argparse import ArgumentParser, Namespace
 
+from allocsim.analysis.verify import verify
 from allocsim.cli import common
 from allocsim.reports.verify import report
-from allocsim.verification import verify
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from allocsim.estimating import Alternative, Estimate, RoughEstimate
-from allocsim.estimating.formula import CAVEAT
-from allocsim.estimating.parts import PARTS
-from allocsim.replaying.headline import amounts_of, fits_where, why_not
-from allocsim.reports.layout import bullets, paragraph, table
-from allocsim.reports.ledger import ledger_table
-from allocsim.sizes import MiB, format_size
-from allocsim.text import count_of
+from allocsim._util.sizes import MiB, format_size
+from allocsim._util.text import count_of
+from allocsim.analysis.replay.summary import amounts_of, fits_where, why_not
+from allocsim.launch.estimate import Alternative, Estimate, RoughEstimate
+from allocsim.launch.estimate.parts import PARTS
+from allocsim.launch.estimate.rough import CAVEAT
+from allocsim.reports.ledger_table import ledger_table
+from allocsim.reports.terminal import bullets, paragraph, table
 
 _OPTIMIZERS = {
     "sgd": "SGD",
@@ -41,9 +41,12 @@ def verdict(estimate: Estimate) -> str:
     if not estimate.fits and on_card.oom is None:
         return why_not("The job", on_card.verdict, on_card.what_if)
     if not estimate.fits:
-        tensors, room = format_size(device.trace.peak_requested), format_size(device.capacity or 0)
+        tensors, capacity = (
+            format_size(device.trace.peak_requested),
+            format_size(device.capacity or 0),
+        )
         return (
-            f"The job does not fit the {device.machine.gpu.name}, which has room for {room}. Its "
+            f"The job does not fit the {device.machine.gpu.name}, which has room for {capacity}. Its "
             f"tensors need {tensors}, and it would reserve {format_size(device.peak.reserved)}."
         )
     subject = "Each rank" if estimate.job.gpus > 1 else "The job"

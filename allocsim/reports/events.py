@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from allocsim.replaying import Cost, DeviceResult
-from allocsim.text import printable
+from allocsim._util.text import printable
+from allocsim.analysis.replay import DeviceResult, RequestCost
 
 
 def report(device: DeviceResult) -> Iterator[str]:
@@ -23,7 +23,7 @@ def report(device: DeviceResult) -> Iterator[str]:
         )
 
 
-def _measured(cost: Cost) -> str:
+def _measured(cost: RequestCost) -> str:
     if cost.measured_delta is None:
         return ""
     return "same" if cost.measured_delta == cost.delta else _change(cost.measured_delta)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from allocsim.explaining import Account, Explanation, Finding
-from allocsim.explaining.inspection import Inspection
-from allocsim.reports.layout import WIDTH, bullets, paragraph, table
-from allocsim.sizes import MiB, format_size
-from allocsim.text import count_of, printable
+from allocsim._util.sizes import MiB, format_size
+from allocsim._util.text import count_of, printable
+from allocsim.analysis.explain import Account, Explanation, Finding
+from allocsim.analysis.replay.inspection import Inspection
+from allocsim.reports.terminal import WIDTH, bullets, paragraph, table
 
 _OTHERS_SHOWN, _ROWS_SHOWN = 8, 4
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from allocsim.fitting import Fit, Score
+from allocsim._util.text import count_of, printable
+from allocsim.calibration.fit import Accuracy, Fit
 from allocsim.reports.gpus import figure_text
-from allocsim.reports.layout import bullets, paragraph
-from allocsim.text import count_of, printable
+from allocsim.reports.terminal import bullets, paragraph
 
 _POOLS = {"async": "cudaMallocAsync's pool", "cupy": "CuPy's pool"}
 
@@ -44,11 +44,11 @@ def _verdict(fit: Fit) -> Iterator[str]:
         yield f"It also predicts {_share(fit.holdout)} that it was not fitted to."
 
 
-def _share(score: Score) -> str:
-    if score.is_exact:
-        return f"all {count_of(score.readings, 'reading')}"
-    changes = f"{score.changes_matched:,} of the {score.changes:,} in which memory changed"
-    return f"{score.matched:,} of {count_of(score.readings, 'reading')} ({changes})"
+def _share(accuracy: Accuracy) -> str:
+    if accuracy.is_exact:
+        return f"all {count_of(accuracy.readings, 'reading')}"
+    changes = f"{accuracy.changes_matched:,} of the {accuracy.changes:,} in which memory changed"
+    return f"{accuracy.matched:,} of {count_of(accuracy.readings, 'reading')} ({changes})"
 
 
 def _state(fit: Fit, name: str) -> str:
@@ -69,8 +69,8 @@ def _notes(fit: Fit) -> Iterator[str]:
         )
     if fit.flagged:
         yield f"{count_of(fit.flagged, 'reading')} left out, as another process disturbed them."
-    for name, score in fit.pools.items():
-        yield f"The model of {_POOLS[name]} predicts its reserved bytes in {_share(score)}."
+    for name, accuracy in fit.pools.items():
+        yield f"The model of {_POOLS[name]} predicts its reserved bytes in {_share(accuracy)}."
     if fit.profile.total is None:
         yield (
             "The readings don't give the card's size or context, so a replay with this profile has "

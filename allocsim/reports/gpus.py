@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from allocsim.gpus import Gpu
-from allocsim.reports.layout import paragraph, table
-from allocsim.sizes import KiB, MiB
+from allocsim._util.sizes import KiB, MiB
+from allocsim.models.gpus import Gpu
+from allocsim.reports.terminal import paragraph, table
 
 _COUNTS = ("multiprocessors", "_multiprocessor", "_bits", "_mhz")
 
@@ -13,15 +13,15 @@ def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
     rows = [("card", "CUDA total", "standing", "context", "range", "room")]
     for gpu in gpus:
         context = gpu.context
-        assert gpu.total and gpu.room and context, "shipped profiles are whole"  # noqa: PT018
+        assert gpu.total and gpu.capacity and context, "shipped profiles are whole"  # noqa: PT018
         rows.append(
             (
                 gpu.name,
                 f"{gpu.total // MiB:,}",
-                gpu.figures["card"]["cuda_total"].standing,
+                gpu.figures["card"]["cuda_total"].provenance,
                 f"~{context.expected // MiB:,}",
                 f"{context.low // MiB:,} to {context.high // MiB:,}",
-                f"~{gpu.room // MiB:,}",
+                f"~{gpu.capacity // MiB:,}",
             )
         )
     yield from table(rows, "<><>>>")
@@ -40,7 +40,7 @@ def details(gpu: Gpu) -> Iterator[str]:
     for section, figures in gpu.figures.items():
         yield from ("", f"[{section}]") if figures else ()
         for name, figure in figures.items():
-            yield from paragraph(f"{name}: {figure_text(name, figure.value)} ({figure.standing})")
+            yield from paragraph(f"{name}: {figure_text(name, figure.value)} ({figure.provenance})")
             yield from paragraph(figure.source, "    ")
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from allocsim.readings import Readings
+from allocsim._util.sizes import MiB
+from allocsim._util.text import count_of, printable
+from allocsim.calibration.readings import Readings
 from allocsim.reports.gpus import figure_text
-from allocsim.reports.layout import bullets, paragraph, table
-from allocsim.sizes import MiB
-from allocsim.text import count_of, printable
+from allocsim.reports.terminal import bullets, paragraph, table
 
 _STAGES = {"bare": "bare", "cublas": "after cuBLAS", "cudnn": "after cuDNN"}
 _METHODS = {

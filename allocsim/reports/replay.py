@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from allocsim.allocators import TorchModel
-from allocsim.replaying import DeviceResult, Oom, Result
-from allocsim.replaying.headline import grows, headline, why_not
-from allocsim.reports.layout import bullets, paragraph
-from allocsim.reports.ledger import ledger_table
-from allocsim.sizes import GiB, format_size, mebibytes
-from allocsim.text import count_of
+from allocsim._util.sizes import GiB, format_size, mebibytes
+from allocsim._util.text import count_of
+from allocsim.analysis.replay import DeviceResult, Oom, Result
+from allocsim.analysis.replay.summary import grows, headline, why_not
+from allocsim.models.allocators import TorchModel
+from allocsim.reports.ledger_table import ledger_table
+from allocsim.reports.terminal import bullets, paragraph
 from allocsim.trace import Op
 
 # Idle memory is worth a word when it is this share of what is reserved.
@@ -40,7 +40,7 @@ def circumstances(result: Result, device: DeviceResult) -> str:
     ]
     if device.retries:
         facts.append(count_of(device.retries, "retry"))
-    origin = "On the virtual GPU" if device.trace.played else "As recorded"
+    origin = "On the virtual GPU" if device.trace.virtual_run else "As recorded"
     return f"{'What-if' if device.what_if else origin}: {', '.join(facts)}."
 
 
@@ -77,7 +77,7 @@ def advice(result: Result, device: DeviceResult) -> Iterator[str]:
             left = count_of(leak.steps_left, "more step")
             yield f"It {grows(leak)}, and has room for at most {left}."
         yield "Find what keeps those tensors: a list, or a loss that is summed without detach()."
-        if verdict.failure == "leak" and device.trace.played and not leak.planned_steps:
+        if verdict.failure == "leak" and device.trace.virtual_run and not leak.planned_steps:
             yield "If the job is shorter or the growth has a bound, 'run --steps 0' shows that."
     if device.oom:
         yield from _advice_after(device.oom, result, device)
@@ -103,12 +103,12 @@ def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[st
     cause = device.verdict.cause
     if cause == "leak":
         return
-    if oom.room is not None:
+    if oom.limit is not None:
         limit = "the memory fraction leaves" if cause == "memory_fraction" else "there is"
-        needed, room = format_size(oom.needed), format_size(oom.room)
+        needed, limit = format_size(oom.needed), format_size(oom.limit)
         is_whole = oom.needed > oom.ledger.requested + oom.requested
         what = "At their highest the tensors" if is_whole else "The tensors and the request"
-        yield f"{what} come to {needed}, and {limit} room for {room}."
+        yield f"{what} come to {needed}, and {limit} room for {limit}."
         if not oom.is_too_big:
             yield "The rest is lost to the ledger's other lines, or to rounding the request up."
         elif cause != "memory_fraction":
@@ -116,11 +116,15 @@ def _advice_after(oom: Oom, result: Result, device: DeviceResult) -> Iterator[st
     if not oom.is_too_big and _can_expand(result):
         yield "Try --conf expandable_segments:True."
     card = result.gpu
-    if cause in ("other_process", "non_torch_memory") and card and card.room:
-        room = format_size(card.room).replace(" ", "")
-        yield f"An empty {card.name} has more room: replay the trace with --capacity {room}."
+    if cause in ("other_process", "non_torch_memory") and card and card.capacity:
+        limit = format_size(card.capacity).replace(" ", "")
+        yield f"An empty {card.name} has more room: replay the trace with --capacity {limit}."
 
 
 def _can_expand(result: Result) -> bool:
     model = result.model
-    return isinstance(model, TorchModel) and model.release >= (2, 1) and not model.conf.expandable
+    return (
+        isinstance(model, TorchModel)
+        and model.release >= (2, 1)
+        and not model.conf.expandable_segments
+    )

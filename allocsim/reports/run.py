@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from allocsim._util.sizes import format_size
+from allocsim._util.text import count_of
+from allocsim.launch.virtual import FileChange, Run
 from allocsim.reports import replay
-from allocsim.reports.layout import bullets, paragraph
-from allocsim.sizes import format_size
-from allocsim.text import count_of
-from allocsim.virtual import Change, Run
+from allocsim.reports.terminal import bullets, paragraph
 
 _CHANGES_SHOWN = 8
 
@@ -40,12 +40,12 @@ def _no_verdict(run: Run) -> Iterator[str]:
     yield f"No verdict: the command {how}, and not because PyTorch ran out of memory."
     if run.result:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."
-        if run.played and not run.problem:
-            lines = [line for lines in run.played.invented.values() for line in lines]
+        if run.virtual_run and not run.problem:
+            lines = [line for lines in run.virtual_run.invented.values() for line in lines]
             if lines:
                 yield f"It may have failed on a made-up value, read at {', '.join(lines)}."
 
 
-def _change(change: Change) -> str:
+def _change(change: FileChange) -> str:
     is_near = Path(change.path).is_relative_to(Path.cwd())
     return f"{change.kind} {os.path.relpath(change.path) if is_near else change.path}"

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from allocsim.replaying.headline import why_not
-from allocsim.replaying.verdict import Verdict
-from allocsim.reports.layout import WIDTH, bullets, paragraph, table
-from allocsim.sizes import GiB, MiB, format_size
-from allocsim.text import count_of, printable
-from allocsim.tuning import Candidate, DeviceTuning, Tuning
-from allocsim.tuning.cards import VERDICTS
+from allocsim._util.sizes import GiB, MiB, format_size
+from allocsim._util.text import count_of, printable
+from allocsim.analysis.replay.summary import why_not
+from allocsim.analysis.tune import Candidate, DeviceTuning, Tuning
+from allocsim.analysis.tune.cards import VERDICTS
+from allocsim.analysis.verdict import Verdict
+from allocsim.reports.terminal import WIDTH, bullets, paragraph, table
 
 _BREAK = "\0"
 _CARDS_SHOWN = 7
@@ -90,7 +90,7 @@ def _when_it_passes_and_does_not_fit(
 
 def _when_it_fails(tuning: Tuning, best: Candidate) -> Iterator[str]:
     device = tuning.worst
-    who, room = subject(tuning, device), format_size(device.limit or 0)
+    who, capacity = subject(tuning, device), format_size(device.limit or 0)
     there_is = "there is" if device.limit == device.capacity else "the memory fraction leaves"
     outcome = (
         f"would have saved {who}"
@@ -102,14 +102,14 @@ def _when_it_fails(tuning: Tuning, best: Candidate) -> Iterator[str]:
             "its live tensors and the failed request" if device.has_recorded_oom else "its tensors"
         )
         yield f"No setting {outcome}: {what} come to {format_size(device.floor)}, and {there_is}"
-        yield f"room for {room}. No allocator can go below that floor."
+        yield f"room for {capacity}. No allocator can go below that floor."
         return
     if any(each.trial.passed for each in device.candidates if each.is_unproven):
         yield f"No setting is shown to help {who}: its fragmentation arose before the recording"
         yield "began, and any fresh start hides it. Record from the start, and tune that."
         return
     yield f"No setting that was tried {outcome}. The best needs {format_size(best.needs)}, and"
-    yield f"{there_is} room for {room}; the floor is {format_size(device.floor)}."
+    yield f"{there_is} room for {capacity}; the floor is {format_size(device.floor)}."
     if change := next((each for each in device.changes if each.trial.passed), None):
         yield f"A change to the program gets there: {label(change, device)}."
 
@@ -126,8 +126,8 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         passes_now = tuning.is_already_best or (device.capacity and present.trial.passed)
         needs = before if passes_now else needs
         setting = "The present settings get" if passes_now else "This setting gets"
-        room = f", in {format_size(device.capacity)}" if device.capacity else ""
-        yield f"{setting} {who} past the request that failed{room}. The recording can't show what"
+        capacity = f", in {format_size(device.capacity)}" if device.capacity else ""
+        yield f"{setting} {who} past the request that failed{capacity}. The recording can't show what"
         yield f"would follow, so it may need more than the {needs} that it needs up to there."
         if passes_now and best.needs < present.needs and format_size(best.needs) != before:
             yield f"The setting below brings that down to {format_size(best.needs)}."

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from allocsim.reports.layout import bullets, paragraph
-from allocsim.sizes import format_size
-from allocsim.text import count_of
-from allocsim.verification import Choice, DeviceVerification, Difference, Verification
+from allocsim._util.sizes import format_size
+from allocsim._util.text import count_of
+from allocsim.analysis.verify import Choice, DeviceVerification, Difference, Verification
+from allocsim.reports.terminal import bullets, paragraph
 
 _FRAMES_SHOWN = 3
 _WORDS = {

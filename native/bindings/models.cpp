@@ -3,13 +3,12 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arrays.hpp"
-#include "core/allocators/plain_models.hpp"
-#include "core/allocators/pools/cupy.hpp"
-#include "core/allocators/pools/stream_ordered.hpp"
+#include "core/allocators/cuda_async/stream_ordered.hpp"
+#include "core/allocators/cuda_malloc.hpp"
+#include "core/allocators/cupy/cupy_pool.hpp"
 #include "core/allocators/torch/caching_allocator.hpp"
 #include "core/driver/driver.hpp"
 
@@ -84,15 +83,15 @@ void bind_torch(nb::module_& module) {
       .value("OLDEST_SEGMENT", TieBreak::OldestSegment);
   nb::class_<Settings>(module, "TorchSettings")
       .def(nb::init<>())
-      .def_rw("max_split", &Settings::max_split)
-      .def_rw("oversize_slack", &Settings::oversize_slack)
-      .def_rw("large_segment", &Settings::large_segment)
-      .def_rw("divisions", &Settings::divisions)
-      .def_rw("bypass_rounding_above", &Settings::bypass_rounding_above)
-      .def_rw("collection_threshold", &Settings::collection_threshold)
+      .def_rw("max_split_size", &Settings::max_split_size)
+      .def_rw("max_non_split_rounding_size", &Settings::max_non_split_rounding_size)
+      .def_rw("large_segment_size", &Settings::large_segment_size)
+      .def_rw("roundup_power2_divisions", &Settings::roundup_power2_divisions)
+      .def_rw("roundup_bypass_threshold", &Settings::roundup_bypass_threshold)
+      .def_rw("garbage_collection_threshold", &Settings::garbage_collection_threshold)
       .def_rw("memory_fraction", &Settings::memory_fraction)
-      .def_rw("expandable", &Settings::expandable)
-      .def_rw("reject_early", &Settings::reject_early)
+      .def_rw("expandable_segments", &Settings::expandable_segments)
+      .def_rw("throw_on_cudamalloc_oom", &Settings::throw_on_cudamalloc_oom)
       .def_rw("tie_break", &Settings::tie_break)
       .def_rw("rounds_fraction", &Settings::rounds_fraction)
       .def_rw("retries_in_pools", &Settings::retries_in_pools);
@@ -106,15 +105,8 @@ void bind_models(nb::module_& module) {
   bind_driver(module);
   bind_allocator(module);
   bind_torch(module);
-  nb::class_<PlainModel>(module, "PlainModel")
-      .def_ro("description", &PlainModel::description)
-      .def(
-          "build",
-          [](const PlainModel& self, Driver& driver, Bytes alignment) {
-            return self.build(driver, alignment);
-          },
-          nb::keep_alive<0, 2>());
-  module.def("plain_models", plain_models);
+  nb::class_<CudaMalloc, Allocator>(module, "CudaMalloc")
+      .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
   nb::class_<CupyPool, Allocator>(module, "CupyPool")
       .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
   nb::class_<StreamOrderedSettings>(module, "StreamOrderedSettings")

@@ -8,8 +8,9 @@
 #include <utility>
 
 #include "bindings/arrays.hpp"
-#include "core/replay/follow.hpp"
-#include "core/replay/infer.hpp"
+#include "core/allocators/cupy/verify.hpp"
+#include "core/allocators/torch/verify/follow.hpp"
+#include "core/allocators/torch/verify/infer.hpp"
 #include "core/replay/what_if.hpp"
 
 namespace allocsim::bindings {
@@ -17,9 +18,9 @@ namespace {
 
 using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
-// A Subject, and the arrays that it points into.
-struct HeldSubject {
-  Subject subject;
+// A RecordedRun, and the arrays that it points into.
+struct HeldRun {
+  RecordedRun run;
   std::array<BytesIn, 7> arrays;
 };
 
@@ -34,10 +35,10 @@ void bind_results(nb::module_& module) {
       .def_ro("address_ties", &Outcome::address_ties)
       .def("take_timeline", [](Outcome& self) { return to_numpy(std::move(self.timeline)); })
       .def("take_layout", [](Outcome& self) { return to_numpy(std::move(self.layout)); });
-  nb::class_<Step>(module, "Step")
-      .def_ro("action", &Step::action)
-      .def_ro("address", &Step::address)
-      .def_ro("size", &Step::size);
+  nb::class_<Choice>(module, "Choice")
+      .def_ro("action", &Choice::action)
+      .def_ro("address", &Choice::address)
+      .def_ro("size", &Choice::size);
   nb::class_<Difference>(module, "Difference")
       .def_ro("request", &Difference::request)
       .def_ro("model", &Difference::model)
@@ -50,12 +51,12 @@ void bind_results(nb::module_& module) {
       .def_ro("emptied_before", &Comparison::emptied_before)
       .def_ro("collections", &Comparison::collections)
       .def_ro("reservation_changes", &Comparison::reservation_changes);
-  nb::class_<Followed>(module, "Followed")
-      .def_ro("outcome", &Followed::outcome)
-      .def_ro("comparison", &Followed::comparison);
+  nb::class_<FollowResult>(module, "FollowResult")
+      .def_ro("outcome", &FollowResult::outcome)
+      .def_ro("comparison", &FollowResult::comparison);
 }
 
-void construct(HeldSubject* self, const torch::Settings& settings, const DriverRules& rules,
+void construct(HeldRun* self, const torch::Settings& settings, const DriverRules& rules,
                const BytesIn& requests, const BytesIn& pools, const BytesIn& segments,
                const BytesIn& blocks, const BytesIn& addresses, const BytesIn& calls,
                const BytesIn& final_blocks) {
@@ -63,8 +64,8 @@ void construct(HeldSubject* self, const torch::Settings& settings, const DriverR
                         rows_of<Segment>(segments), rows_of<StartBlock>(blocks)};
   const Recording recording{rows_of<Address>(addresses), rows_of<RecordedCall>(calls),
                             rows_of<FinalBlock>(final_blocks)};
-  new (self) HeldSubject{{program, recording, settings, rules},
-                         {requests, pools, segments, blocks, addresses, calls, final_blocks}};
+  new (self) HeldRun{{program, recording, settings, rules},
+                     {requests, pools, segments, blocks, addresses, calls, final_blocks}};
 }
 
 }  // namespace
@@ -75,27 +76,28 @@ void bind_replay(nb::module_& module) {
       .value("STOP", OnFailure::Stop)
       .value("CATCH", OnFailure::Catch)
       .value("FALL_BACK", OnFailure::FallBack);
-  nb::class_<Unknowns>(module, "Unknowns").def("no_split", [](const Unknowns& self, PoolId pool) {
-    return self.pools.at(pool).no_split;
-  });
-  nb::class_<HeldSubject>(module, "Subject")
+  nb::class_<HiddenState>(module, "HiddenState")
+      .def("no_split",
+           [](const HiddenState& self, PoolId pool) { return self.pools.at(pool).no_split; });
+  nb::class_<HeldRun>(module, "RecordedRun")
       .def("__init__", &construct)
-      .def("first_guess", [](const HeldSubject& self) { return Unknowns(self.subject.program); })
+      .def("first_guess", [](const HeldRun& self) { return HiddenState(self.run.program); })
       .def(
-          "infer", [](const HeldSubject& self) { return infer_unknowns(self.subject); }, NoGil())
+          "infer", [](const HeldRun& self) { return infer_hidden_state(self.run); }, NoGil())
       .def(
           "follow",
-          [](const HeldSubject& self, const Unknowns& unknowns, bool keep_timeline) {
-            return follow(self.subject, unknowns, keep_timeline);
+          [](const HeldRun& self, const HiddenState& hidden, bool keep_timeline) {
+            return follow(self.run, hidden, keep_timeline);
           },
-          nb::arg("unknowns"), nb::arg("keep_timeline"), NoGil())
+          nb::arg("hidden_state"), nb::arg("keep_timeline"), NoGil())
       .def(
           "restore_start",
-          [](const HeldSubject& self, const Unknowns& unknowns, torch::CachingAllocator& allocator,
-             Driver& driver) {
-            return restore_start(allocator, self.subject.program, unknowns, driver);
-          },
+          [](const HeldRun& self, const HiddenState& hidden, torch::CachingAllocator& allocator,
+             Driver& driver) { return restore_start(allocator, self.run.program, hidden, driver); },
           NoGil());
+  module.def("verify_cupy", [](const BytesIn& requests, const BytesIn& recorded) {
+    return verify_cupy(rows_of<Request>(requests), rows_of<Sample>(recorded));
+  });
   module.def(
       "run_requests",
       [](Allocator& allocator, const BytesIn& requests, bool keep_timeline,

@@ -63,16 +63,16 @@ void bind_enums(nb::module_& module) {
       .value("FREE", Use::Free)
       .value("LIVE", Use::Live)
       .value("AWAITING", Use::Awaiting);
-  nb::enum_<Action>(module, "Action", nb::is_arithmetic())
-      .value("NEW_SEGMENT", Action::NewSegment)
-      .value("MAP", Action::Map)
-      .value("RELEASE", Action::Release)
-      .value("UNMAP", Action::Unmap)
-      .value("FORCE_COMPLETION", Action::ForceCompletion)
-      .value("PLACE", Action::Place)
-      .value("FAIL", Action::Fail)
-      .value("KEEP", Action::Keep)
-      .value("END_WITH_BLOCK", Action::EndWithBlock);
+  nb::enum_<AllocatorAction>(module, "AllocatorAction", nb::is_arithmetic())
+      .value("NEW_SEGMENT", AllocatorAction::NewSegment)
+      .value("MAP", AllocatorAction::Map)
+      .value("RELEASE", AllocatorAction::Release)
+      .value("UNMAP", AllocatorAction::Unmap)
+      .value("FORCE_COMPLETION", AllocatorAction::ForceCompletion)
+      .value("PLACE", AllocatorAction::Place)
+      .value("FAIL", AllocatorAction::Fail)
+      .value("KEEP", AllocatorAction::Keep)
+      .value("END_WITH_BLOCK", AllocatorAction::EndWithBlock);
 }
 
 }  // namespace
@@ -113,12 +113,13 @@ void bind_rows(nb::module_& module) {
        field("device_free", &RecordedFailure::device_free)});
   layouts["frame"] = layout<Frame>({field("filename", &Frame::filename),
                                     field("name", &Frame::name), field("line", &Frame::line)});
-  layouts["piece"] = layout<Piece>(
-      {field("address", &Piece::address), field("segment", &Piece::segment),
-       field("size", &Piece::size), field("idle", &Piece::idle), field("block", &Piece::block),
-       field("stream", &Piece::stream), field("pool", &Piece::pool), field("use", &Piece::use),
-       field("is_held", &Piece::is_held), field("small", &Piece::small),
-       field("expandable", &Piece::expandable)});
+  layouts["block_info"] = layout<BlockInfo>(
+      {field("address", &BlockInfo::address), field("segment", &BlockInfo::segment),
+       field("size", &BlockInfo::size), field("idle", &BlockInfo::idle),
+       field("block", &BlockInfo::block), field("stream", &BlockInfo::stream),
+       field("pool", &BlockInfo::pool), field("use", &BlockInfo::use),
+       field("is_held", &BlockInfo::is_held), field("small", &BlockInfo::small),
+       field("expandable", &BlockInfo::expandable)});
   layouts["sample"] =
       layout<Sample>({field("requested", &Usage::requested), field("allocated", &Usage::allocated),
                       field("awaiting_streams", &Usage::awaiting_streams),

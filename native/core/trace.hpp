@@ -75,7 +75,7 @@ struct StartBlock {
   bool awaiting = false;
 };
 
-enum class Action : std::uint8_t {
+enum class AllocatorAction : std::uint8_t {
   NewSegment,
   Map,
   Release,
@@ -88,8 +88,8 @@ enum class Action : std::uint8_t {
   EndWithBlock,
 };
 
-constexpr bool gives_back(Action action) {
-  return action == Action::Release || action == Action::Unmap;
+constexpr bool gives_back(AllocatorAction action) {
+  return action == AllocatorAction::Release || action == AllocatorAction::Unmap;
 }
 
 // One thing that the recorded allocator did while it served a request.
@@ -101,7 +101,7 @@ struct RecordedCall {
   BlockId block = 0;  // Of a forced completion.
   StreamId stream = 0;
   PoolId pool = kDefaultPool;
-  Action action = Action::NewSegment;
+  AllocatorAction action = AllocatorAction::NewSegment;
   bool small = false;
   bool guessed = false;  // It is put down to a retry, and may have been an empty_cache().
 };

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/allocators/torch/verify/infer.hpp"
 #include "core/pickle/parser.hpp"
-#include "core/replay/infer.hpp"
 #include "core/replay/what_if.hpp"
 #include "core/snapshot/interpret.hpp"
 #include "random_rules.hpp"
@@ -39,7 +39,7 @@ void damage_events(snapshot::RawDevice& device, Dice& dice) {
     case 3: std::swap(*at, at == events.begin() ? events.back() : *(at - 1)); break;
     case 4: at->size = dice.one_in(2) ? dice.size(47) : other.size; break;
     case 5: at->address = other.address + dice.below(2); break;
-    case 6: at->what = static_cast<snapshot::Happening>(dice.below(8)); break;
+    case 6: at->what = static_cast<snapshot::Action>(dice.below(8)); break;
     case 7: at->stream = other.stream; break;
     case 8: at->pool = other.pool; break;
     default:
@@ -58,18 +58,18 @@ snapshot::RawSnapshot read(const std::string& bytes) {
 }
 
 void replay(const snapshot::DeviceTrace& trace, Dice& dice) {
-  const Subject subject{{trace.requests, trace.pools, trace.start.segments, trace.start.blocks},
+  const RecordedRun run{{trace.requests, trace.pools, trace.start.segments, trace.start.blocks},
                         {trace.addresses, trace.calls, trace.final_blocks},
                         random_settings(dice),
                         modern_rules()};
-  const Unknowns unknowns = infer_unknowns(subject);
-  const Followed followed = follow(subject, unknowns, true);
+  const HiddenState hidden = infer_hidden_state(run);
+  const FollowResult followed = follow(run, hidden, true);
   CHECK(followed.comparison.matched <= followed.comparison.allocations);
   CHECK(followed.outcome.peaks.usage.reserved == trace.highest_reserved);
 
   Driver driver({modern_rules(), 2048 * kMiB, 2048 * kMiB});
-  torch::CachingAllocator allocator(driver, subject.settings);
-  if (restore_start(allocator, subject.program, unknowns, driver)) {
+  torch::CachingAllocator allocator(driver, run.settings);
+  if (restore_start(allocator, run.program, hidden, driver)) {
     CHECK(run_requests(allocator, trace.requests, false).peaks.committed <= 2048 * kMiB);
   }
 }
@@ -86,9 +86,9 @@ void test_damaged_snapshots(Dice& dice, const std::vector<std::string>& pickles)
       replay(snapshot::interpret(raw, number), dice);
     }
   } catch (const InputError& error) {
-    CHECK(std::string(error.what()).size() > 10);
+    CHECK(std::string(error.action()).size() > 10);
   } catch (const pickle::NeedsCode& error) {
-    CHECK(std::string(error.what()).size() < 300);
+    CHECK(std::string(error.action()).size() < 300);
   }
 }
 

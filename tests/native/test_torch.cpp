@@ -43,7 +43,7 @@ void test_free_list(Dice& dice) {
       list.erase(&block);
     } else {
       block.size = size();
-      block.rank = dice.below(20);
+      block.serial = dice.below(20);
       block.address = index + 1;
       list.insert(&block);
       reference.insert(&block);

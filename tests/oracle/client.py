@@ -6,8 +6,8 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from allocsim.allocators.torch_release import parse_release
-from allocsim.virtual import virtual_card
+from allocsim.launch.virtual import virtual_card
+from allocsim.models.allocators.torch.release import parse_release
 from tests.support.cards import card_with
 
 

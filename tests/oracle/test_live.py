@@ -9,7 +9,7 @@ import random
 import pytest
 
 import allocsim
-from allocsim.allocators.torch_conf import parse_conf
+from allocsim.models.allocators.torch.conf import parse_conf
 from tests.oracle.client import RealAllocator
 from tests.support.agreement import assert_model_agrees
 from tests.support.programs import MiB, random_conf, random_program
@@ -73,10 +73,12 @@ def test_settings_are_parsed_alike(real, seed):
         assert not answer["valid"], text
         return
     assert answer["valid"], text
-    assert conf.divisions == tuple(n % 2**64 for n in answer["roundup_power2_divisions"].values())
-    assert conf.collection_threshold == answer["garbage_collection_threshold"]
-    assert conf.expandable == answer["expandable_segments"]
-    assert conf.max_split == min(answer["max_split_size"] % 2**64, allocsim._core.UNLIMITED)
+    assert conf.roundup_power2_divisions == tuple(
+        n % 2**64 for n in answer["roundup_power2_divisions"].values()
+    )
+    assert conf.garbage_collection_threshold == answer["garbage_collection_threshold"]
+    assert conf.expandable_segments == answer["expandable_segments"]
+    assert conf.max_split_size == min(answer["max_split_size"] % 2**64, allocsim._core.UNLIMITED)
 
 
 @pytest.mark.parametrize("without", [[], ["expandable_segments"]])

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import allocsim
-from allocsim.gpus import Figure
-from allocsim.probing import plans
-from allocsim.readings import Device, Readings, Run
+from allocsim.calibration.probe import sequences
+from allocsim.calibration.readings import ProbedDevice, Readings, Repetition
+from allocsim.models.gpus import Figure
 from tests.support.programs import MiB
 
 REROUTING = str(Path(__file__).with_name("rerouting"))
@@ -68,17 +68,17 @@ def as_csv(rows):
 def simulated_readings(gpu):
     """What the probe's cudaMalloc experiments would read, without their processes."""
     experiments = []
-    for design in plans.experiments(None):
+    for design in sequences.experiments(None):
         if design.allocator != "none":
             continue
-        card, blocks, addresses, free = allocsim.Simulator(gpu, "none"), {}, [], [gpu.room]
+        card, blocks, addresses, free = allocsim.Simulator(gpu, "none"), {}, [], [gpu.capacity]
         for op, name, size, _ in design.steps:
             if op == "alloc":
                 blocks[name] = card.alloc(size)
             else:
                 card.free(blocks[name])
             addresses.append(blocks[name].address if op == "alloc" else 0)
-            free.append(gpu.room - card.committed)
-        experiments.append(replace(design, runs=[Run(addresses, free[:-1], free[1:])] * 2))
-    device = Device(gpu.name, gpu.total, "7.5", 40, 1024)
+            free.append(gpu.capacity - card.committed)
+        experiments.append(replace(design, runs=[Repetition(addresses, free[:-1], free[1:])] * 2))
+    device = ProbedDevice(gpu.name, gpu.total, "7.5", 40, 1024)
     return Readings(device, {"driver": "none"}, "driver", True, experiments)

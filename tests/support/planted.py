@@ -4,7 +4,7 @@ import numpy as np
 
 import allocsim
 from allocsim import Op
-from allocsim.trace import DeviceTrace, Stacks, Trace, layout
+from allocsim.trace import DeviceTrace, Stacks, Trace, row_dtype
 
 MiB = 1 << 20
 
@@ -36,10 +36,10 @@ class Program:
         members = [frame for index in range(len(self.lines)) for frame in (0, 1, index + 2)]
         bounds = np.array([0, *range(0, len(members) + 1, 3)])
         stacks = Stacks(
-            strings, np.array(frames, layout("frame")), np.array(members, np.uint32), bounds
+            strings, np.array(frames, row_dtype("frame")), np.array(members, np.uint32), bounds
         )
-        part = DeviceTrace(0, np.array(self.rows, layout("request")))
-        allocsim.replay(Trace((part,), stacks, ("0", "1")), **options).save_snapshot(path)
+        device_trace = DeviceTrace(0, np.array(self.rows, row_dtype("request")))
+        allocsim.replay(Trace((device_trace,), stacks, ("0", "1")), **options).save_snapshot(path)
         return path
 
 

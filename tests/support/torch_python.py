@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 
 import pytest
 
-from allocsim.virtual import LIBRARY
+from allocsim.launch.virtual import LIBRARY
 
 PYTHON = os.environ.get("ALLOCSIM_TORCH_PYTHON", sys.executable)
 _has_cuda_build = any(

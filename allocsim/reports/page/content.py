@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from allocsim.estimating import Estimate
-from allocsim.estimating.parts import PARTS
-from allocsim.explaining import Account, Explanation, Line
-from allocsim.explaining.inspection import inspect
-from allocsim.ledger import Ledger, meanings
-from allocsim.replaying import DeviceResult, Result
-from allocsim.replaying.headline import headline
+from allocsim.analysis.explain import Account, AccountLine, Explanation
+from allocsim.analysis.replay import DeviceResult, Result
+from allocsim.analysis.replay.inspection import inspect
+from allocsim.analysis.replay.summary import headline
+from allocsim.analysis.tune import Tuning
+from allocsim.launch.estimate import Estimate
+from allocsim.launch.estimate.parts import PARTS
+from allocsim.models.ledger import Ledger, meanings
 from allocsim.reports import estimate, explain, replay, tune
-from allocsim.tuning import Tuning
 
 _MOST_OTHERS = 200
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     title: str
     rows: Sequence[Sequence[str]]
     """The first is the header."""
@@ -35,7 +35,7 @@ class Content:
     lead: Sequence[str] = ()
     shell_line: str | None = None
     next_steps: Sequence[str] = ()
-    tables: list[Table] = field(default_factory=list)
+    tables: list[PageTable] = field(default_factory=list)
     accounts: Sequence[Account] = ()
     result: Result | None = None
     """Its worst GPU is drawn."""
@@ -43,10 +43,10 @@ class Content:
     assumptions: Sequence[str] = ()
 
 
-Subject = Result | Tuning | Explanation | Estimate
+Answer = Result | Tuning | Explanation | Estimate
 
 
-def content_of(subject: Subject) -> Content:
+def content_of(subject: Answer) -> Content:
     if isinstance(subject, Estimate):
         return _of_estimate(subject)
     if isinstance(subject, Result):
@@ -57,16 +57,18 @@ def content_of(subject: Subject) -> Content:
 def _account(title: str, ledger: Ledger, device: DeviceResult) -> Account:
     is_torch = device.model.to_dict()["torch"] is not None
     lines = [
-        Line(
+        AccountLine(
             sign, name, getattr(ledger, name), meaning if is_torch or "torch" not in meaning else ""
         )
         for sign, name, meaning in meanings(ledger)
     ]
     if context := device.machine.nvidia_smi(0):
         bounds = f"estimated: {context.low >> 20:,} to {context.high >> 20:,} MiB"
-        lines.append(Line("+", "context", context.expected, bounds, True))
+        lines.append(AccountLine("+", "context", context.expected, bounds, True))
         lines.append(
-            Line("=", "nvidia_smi", ledger.committed + context.expected, "this process's row", True)
+            AccountLine(
+                "=", "nvidia_smi", ledger.committed + context.expected, "this process's row", True
+            )
         )
     return Account(title, tuple(lines))
 
@@ -93,10 +95,12 @@ def _of_replay(result: Result) -> Content:
 
 
 def _of_estimate(found: Estimate) -> Content:
-    parts = [Line("+", name, size, PARTS[name]) for name, size in found.parts.items() if size]
+    parts = [
+        AccountLine("+", name, size, PARTS[name]) for name, size in found.parts.items() if size
+    ]
     whole = replace(found.device, verdict=found.whole.result.worst.verdict)
     about_limit = ["The figures and charts are of a run without a limit."] * (not found.fits)
-    by_part = Account("By part", (*parts, Line("=", "reserved", found.device.peak.reserved)))
+    by_part = Account("By part", (*parts, AccountLine("=", "reserved", found.device.peak.reserved)))
     return Content(
         "estimate",
         estimate.verdict(found),
@@ -118,15 +122,17 @@ def _of_tuning(tuning: Tuning) -> Content:
         best = 1 + shown.index(tuning.worst.under(tuning.conf))
         note = tune.about_candidates(tuning)
         content.tables.append(
-            Table("Candidates", [[r[-1], *r[:-1]] for r in rows], "<>>>>>", note, best)
+            PageTable("Candidates", [[r[-1], *r[:-1]] for r in rows], "<>>>>>", note, best)
         )
-        content.tables.append(Table("Which card?", tune.card_rows(tuning, everything=True), "<<<"))
+        content.tables.append(
+            PageTable("Which card?", tune.card_rows(tuning, everything=True), "<<<")
+        )
         content.result = tuning.replay_best()
         content.accounts = _accounts(content.result.worst)
         content.lead = [f"The charts show {content.result.model.describe()}."]
         content.assumptions = tuning.worst.assumptions
     if len(tuning.devices) > 1 or tuning.unreadable:
-        content.tables.append(Table("Ranks", tune.rank_rows(tuning, tuning.devices), "<>><><"))
+        content.tables.append(PageTable("Ranks", tune.rank_rows(tuning, tuning.devices), "<>><><"))
     content.lists = [("Not read", [f"{path}: {why}" for path, why in tuning.unreadable.items()])]
     return content
 

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import jinja2
 
-from allocsim.explaining import Account, Line
-from allocsim.reports.page.content import Subject, content_of
+from allocsim._util.sizes import format_size, rough_size
+from allocsim._util.text import printable
+from allocsim.analysis.explain import Account, AccountLine
+from allocsim.reports.page.content import Answer, content_of
 from allocsim.reports.page.drawings import drawings
-from allocsim.sizes import format_size, rough_size
-from allocsim.text import printable
 
 
 class _Bar(NamedTuple):
-    line: Line
+    line: AccountLine
     amount: str
     start: float
     width: float
@@ -51,7 +51,7 @@ def _packed_charts() -> str:
     return _packed((files("plotly") / "package_data" / "plotly.min.js").read_bytes())
 
 
-def render(subject: Subject) -> str:
+def render(subject: Answer) -> str:
     content, own = content_of(subject), files(__package__)
     data = drawings(content.result.worst, content.result.trace) if content.result else None
     environment = jinja2.Environment(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim.ledger import Ledger, Timeline
-from allocsim.replaying import DeviceResult, Layout
+from allocsim.analysis.replay import DeviceResult, Layout
+from allocsim.models.ledger import Ledger, Timeline
 from allocsim.trace import Trace
 
 MOST_POINTS = 90_000
@@ -18,7 +18,7 @@ _UNIT = 512  # Every line but two is a multiple of it, and small numbers pack we
 
 
 def drawings(device: DeviceResult, trace: Trace) -> dict[str, Any]:
-    moments = {"At the OOM": device.oom_position, "At the peak": device.peak_position}
+    moments = {"At the OOM": device.oom_index, "At the peak": device.peak_index}
     layouts = {title: device.layout_at(at) for title, at in moments.items() if at is not None}
     stacks: dict[int, dict[str, Any]] = {}
     return {
@@ -42,10 +42,12 @@ def kept_points(line: Timeline, also: list[int]) -> NDArray[np.intp]:
 
 
 def _timeline(device: DeviceResult) -> dict[str, Any]:
-    line, oom, peak = device.timeline, device.oom_position, device.peak_position
+    line, oom, peak = device.timeline, device.oom_index, device.peak_index
     kept = kept_points(line, [position for position in (oom, peak) if position is not None])
     columns = {each.name: getattr(line, each.name)[kept] for each in fields(Ledger)}
-    room = device.oom.room if device.oom and device.oom.room else device.model.limit(device.machine)
+    limit = (
+        device.oom.limit if device.oom and device.oom.limit else device.model.limit(device.machine)
+    )
     return {
         "events": _differences(np.maximum(line.event[kept], 0)),
         "lines": {
@@ -54,7 +56,7 @@ def _timeline(device: DeviceResult) -> dict[str, Any]:
             if sizes.any()
         },
         "unit": _UNIT,
-        "capacity": room,
+        "capacity": limit,
         "oom": device.oom
         and {"event": max(device.oom.event, 0), "requested": device.oom.requested},
         "peak": None if peak is None else int(np.searchsorted(kept, peak)),
@@ -70,14 +72,14 @@ def _map(
     title: str, layout: Layout, trace: Trace, stacks: dict[int, dict[str, Any]]
 ) -> dict[str, Any]:
     """The largest segments come first, and as many as there is room for are drawn."""
-    pieces, starts = layout.pieces, layout.segment_starts
-    sizes, counts = layout.by_segment(pieces["size"]), np.diff(starts, append=len(layout))
+    blocks, starts = layout.blocks, layout.segment_starts
+    sizes, counts = layout.by_segment(blocks["size"]), np.diff(starts, append=len(layout))
     order = np.argsort(-sizes, kind="stable")
     order = order[: max(int(np.searchsorted(np.cumsum(counts[order]), _MOST_PIECES, "right")), 1)]
     chosen = np.concatenate([np.arange(starts[s], starts[s] + counts[s]) for s in order])[
         :_MOST_PIECES
     ]
-    births, shown = layout.births[chosen], pieces[chosen]
+    alloc_events, shown = layout.alloc_events[chosen], blocks[chosen]
 
     # The ledger's line for each piece. A free piece of an expandable segment may be partly idle.
     is_idle = shown["idle"] * 2 > shown["size"]
@@ -86,18 +88,18 @@ def _map(
         [shown["use"].astype(int) - 1, 3, 4],
         2,
     )
-    for stack in np.unique(births["stack"]).tolist():
+    for stack in np.unique(alloc_events["stack"]).tolist():
         if stack and stack not in stacks and len(stacks) < _MOST_STACKS:
             stacks[stack] = _stack(trace, stack)
     return {
         "title": title,
-        "omitted": int(pieces["size"].sum() - shown["size"].sum()),
-        "streams": [trace.streams[number] for number in pieces["stream"][starts[order]].tolist()],
-        "pools": pieces["pool"][starts[order]].tolist(),
+        "omitted": int(blocks["size"].sum() - shown["size"].sum()),
+        "streams": [trace.streams[number] for number in blocks["stream"][starts[order]].tolist()],
+        "pools": blocks["pool"][starts[order]].tolist(),
         "counts": counts[order].tolist(),
         "sizes": shown["size"].tolist(),
         "kinds": kinds.tolist(),
-        "stacks": births["stack"].tolist(),
+        "stacks": alloc_events["stack"].tolist(),
     }
 
 

@@ -19,7 +19,7 @@ inline constexpr Address kOutOfMemory = ~Address{0};
 enum class Use : std::uint8_t { Free, Live, Awaiting };
 
 // A stretch of reserved memory. A mapped range of an expandable segment counts as a segment.
-struct Piece {
+struct BlockInfo {
   Address address = 0;
   Address segment = 0;  // Where that begins.
   Bytes size = 0;
@@ -58,7 +58,7 @@ class Allocator {
   virtual std::uint64_t address_ties() const { return 0; }
 
   // All that is reserved, by address. Empty for a model that doesn't draw its segments.
-  virtual std::vector<Piece> layout() const { return {}; }
+  virtual std::vector<BlockInfo> layout() const { return {}; }
 
   const Usage& usage() const { return usage_; }
   const Peaks& peaks() const { return peaks_; }

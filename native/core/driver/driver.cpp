@@ -15,7 +15,7 @@ Driver::Driver(Card card)
 std::optional<Address> Driver::malloc(Bytes size) {
   size = round_up(size, card_.rules.alignment);
   const auto address = size > card_.rules.small_limit ? malloc_large(size) : malloc_small(size);
-  if (address) note(Action::NewSegment, *address, size);
+  if (address) note(AllocatorAction::NewSegment, *address, size);
   return address;
 }
 
@@ -62,7 +62,7 @@ std::optional<Driver::Serial> Driver::open_region(Bytes size, Bytes shared_from,
 void Driver::free(Address address) {
   const auto [serial, size] = allocations_.at(address);
   allocations_.erase(address);
-  note(Action::Release, address, size);
+  note(AllocatorAction::Release, address, size);
   Region& region = regions_.at(serial);
   Holes& holes = holes_[region.size_class];
   if (size <= card_.rules.small_limit) {
@@ -95,13 +95,13 @@ void Driver::unreserve(Address address, Bytes size) {
 bool Driver::map(Address address, Bytes size) {
   if (size > card_.capacity - committed_) return false;
   committed_ += size;
-  note(Action::Map, address, size);
+  note(AllocatorAction::Map, address, size);
   return true;
 }
 
 void Driver::unmap(Address address, Bytes size) {
   committed_ -= size;
-  note(Action::Unmap, address, size);
+  note(AllocatorAction::Unmap, address, size);
 }
 
 }  // namespace allocsim

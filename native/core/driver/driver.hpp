@@ -39,7 +39,7 @@ struct Card {
 
 // A call that changed what is committed.
 struct DriverCall {
-  Action action = Action::NewSegment;
+  AllocatorAction action = AllocatorAction::NewSegment;
   Address address = 0;
   Bytes size = 0;
 };
@@ -82,7 +82,7 @@ class Driver final : public Upstream {
     Bytes size = 0;
   };
 
-  void note(Action action, Address address, Bytes size) {
+  void note(AllocatorAction action, Address address, Bytes size) {
     if (calls_) calls_->push_back({action, address, size});
   }
   std::optional<Address> malloc_large(Bytes size);

@@ -28,7 +28,7 @@ struct Outcome {
 
   // The starting state, then one sample a request. Kept only when asked for.
   std::vector<Sample> timeline;
-  std::vector<Piece> layout;  // At the end. Kept with the timeline.
+  std::vector<BlockInfo> layout;  // At the end. Kept with the timeline.
 
   void open_timeline(const Allocator& allocator, std::size_t requests) {
     timeline.reserve(requests + 1);

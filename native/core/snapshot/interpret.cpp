@@ -12,15 +12,15 @@
 namespace allocsim::snapshot {
 namespace {
 
-using Tenant = Occupancy::Tenant;
+using LiveBlock = Occupancy::LiveBlock;
 
-Action action_of(const Event& event) {
-  switch (event.what) {
-    case Happening::SegmentAlloc: return Action::NewSegment;
-    case Happening::SegmentMap: return Action::Map;
-    case Happening::SegmentFree: return Action::Release;
-    case Happening::SegmentUnmap: return Action::Unmap;
-    default: return Action::ForceCompletion;
+AllocatorAction action_of(const Event& event) {
+  switch (event.action) {
+    case Action::SegmentAlloc: return AllocatorAction::NewSegment;
+    case Action::SegmentMap: return AllocatorAction::Map;
+    case Action::SegmentFree: return AllocatorAction::Release;
+    case Action::SegmentUnmap: return AllocatorAction::Unmap;
+    default: return AllocatorAction::ForceCompletion;
   }
 }
 
@@ -36,7 +36,7 @@ Bytes highest_reserved(Bytes reserved, const std::vector<Event>& events) {
 // From 2.11 a recording may leave out free_completed, and then no free is known to have waited.
 bool shows_completions(const RawDevice& device) {
   return std::any_of(device.events.begin(), device.events.end(),
-                     [](const Event& event) { return event.what == Happening::FreeCompleted; }) ||
+                     [](const Event& event) { return event.action == Action::FreeCompleted; }) ||
          std::any_of(device.blocks.begin(), device.blocks.end(),
                      [](const StartBlock& block) { return block.awaiting; });
 }
@@ -63,12 +63,12 @@ class Interpreter {
     } catch (const InputError& error) {
       reject("device_traces[", number, "][", events[next_ - 1].index, "]: ", error.what());
     }
-    emit_program_clues(clues_.size());
+    emit_program_clues(steps_.size());
     describe_pools();
     for (const StartBlock& block : device_.blocks) {
-      const Tenant* tenant = occupancy_.tenant_at(block.address);
-      if (tenant != nullptr && tenant->requested == block.requested) {
-        trace_.final_blocks.push_back({block.size, tenant->id});
+      const LiveBlock* live_block = occupancy_.tenant_at(block.address);
+      if (live_block != nullptr && live_block->requested == block.requested) {
+        trace_.final_blocks.push_back({block.size, live_block->id});
       }
     }
     return std::move(trace_);
@@ -76,39 +76,40 @@ class Interpreter {
 
  private:
   void read(const Event& event) {
-    if (event.what == Happening::Alloc || event.what == Happening::Oom) {
+    if (event.action == Action::Alloc || event.action == Action::Oom) {
       read_allocation(event);
     } else if (event.concerns_block()) {
       read_free(event, occupancy_.tenant_to_free(event));
     } else {
-      clues_.push_back(event.grows() ? occupancy_.grow(event) : occupancy_.shrink(event));
+      steps_.push_back(event.grows() ? occupancy_.grow(event) : occupancy_.shrink(event));
     }
   }
 
-  void read_free(const Event& event, Tenant& tenant) {
-    if (tenant.state == Occupancy::State::Awaiting) {
-      clues_.push_back({event, tenant.id});
-      waiting_since_[tenant.id] = tenant.freed_at;
-      occupancy_.evict(tenant);
+  void read_free(const Event& event, LiveBlock& live_block) {
+    if (live_block.state == Occupancy::State::Awaiting) {
+      steps_.push_back({event, live_block.id});
+      waiting_since_[live_block.id] = live_block.freed_at;
+      occupancy_.evict(live_block);
       return;
     }
-    emit_program_clues(clues_.size());
-    if (tenant.stack != kNoStack && event.stack != kNoStack && event.stack != tenant.stack) {
+    emit_program_clues(steps_.size());
+    if (live_block.stack != kNoStack && event.stack != kNoStack &&
+        event.stack != live_block.stack) {
       circumstances_.all_events_have_stacks = true;
     }
     const Event* next = next_ < device_.events.size() ? &device_.events[next_] : nullptr;
-    const bool completes_at_once = next != nullptr && next->what == Happening::FreeCompleted &&
+    const bool completes_at_once = next != nullptr && next->action == Action::FreeCompleted &&
                                    next->address == event.address && next->stack == event.stack &&
-                                   event.what == Happening::FreeRequested;
+                                   event.action == Action::FreeRequested;
     if (completes_at_once) ++next_;
     const bool waits =
-        !completes_at_once && shows_completions_ && event.what == Happening::FreeRequested;
-    emit({tenant.requested, tenant.id, tenant.stream, tenant.pool, event.stack, event.index,
-          waits ? Op::FreeLater : Op::Free});
+        !completes_at_once && shows_completions_ && event.action == Action::FreeRequested;
+    emit({live_block.requested, live_block.id, live_block.stream, live_block.pool, event.stack,
+          event.index, waits ? Op::FreeLater : Op::Free});
     if (waits) {
-      occupancy_.delay(tenant, event);
+      occupancy_.delay(live_block, event);
     } else {
-      occupancy_.evict(tenant);
+      occupancy_.evict(live_block);
     }
   }
 
@@ -116,90 +117,90 @@ class Interpreter {
     Request request{event.size, 0, event.stream, kDefaultPool, event.stack, event.index, Op::Alloc};
     // Taken before the allocation, which may use an idle segment and so hide it.
     const bool was_emptied = !occupancy_.has_idle_segments() && !occupancy_.has_pending_frees();
-    if (event.what == Happening::Oom) {
+    if (event.action == Action::Oom) {
       request.op = Op::Attempt;
       request.block = occupancy_.skip_id();
       request.pool = occupancy_.current_pool(event.pool);
     } else {
-      const Tenant& tenant = occupancy_.allocate(event);
-      request.block = tenant.id;
-      request.pool = tenant.pool;
+      const LiveBlock& live_block = occupancy_.allocate(event);
+      request.block = live_block.id;
+      request.pool = live_block.pool;
     }
 
-    const std::size_t first_forced = clues_.empty() ? 0 : emit_what_came_before(event, request);
+    const std::size_t first_forced = steps_.empty() ? 0 : emit_what_came_before(event, request);
     emit_due_completions(event);
     mark_capture(request, was_emptied);
-    for (std::size_t i = first_forced; i < clues_.size(); ++i) attach(clues_[i]);
-    clues_.clear();
+    for (std::size_t i = first_forced; i < steps_.size(); ++i) attach(steps_[i]);
+    steps_.clear();
     if (request.op == Op::Attempt) {
       trace_.failures.push_back({occupancy_.reserved(), event.address, next_request()});
     }
     emit(request, request.op == Op::Alloc ? event.address : 0);
   }
 
-  // Leaves only the allocator's clues, and returns the first that isn't a polled completion.
+  // Leaves only the allocator's steps, and returns the first that isn't a polled completion.
   std::size_t emit_what_came_before(const Event& event, const Request& request) {
-    for (Clue& clue : clues_) {
-      if (clue.event.grows()) occupancy_.classify(clue, event.size <= torch::kSmallLimit);
+    for (AllocatorEvent& step : steps_) {
+      if (step.event.grows()) occupancy_.classify(step, event.size <= torch::kSmallSize);
     }
     circumstances_.frees_still_pending = occupancy_.has_pending_frees();
     circumstances_.cache_still_idle = occupancy_.has_idle_segments();
     circumstances_.in_capture = is_graphs_own(request.pool);
-    const Attribution verdict = attribute(clues_, event, circumstances_, snapshot_.stacks);
+    const RetrySplit verdict = find_retry(steps_, event, circumstances_, snapshot_.stacks);
     emit_program_clues(verdict.allocator_from);
 
     const std::size_t polled = verdict.forced_from - verdict.allocator_from;
-    for (std::size_t i = 0; i < clues_.size(); ++i) {
-      Clue& clue = clues_[i];
-      clue.guessed = verdict.guessed;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      AllocatorEvent& step = steps_[i];
+      step.guessed = verdict.guessed;
       if (i < polled) {
-        emit_completion(clue);
-      } else if (clue.is_completion()) {
-        postpone_completion(clue);
-      } else if (clue.event.shrinks() && clue.event.pool != request.pool) {
-        release_pool(clue.event);
+        emit_completion(step);
+      } else if (step.is_completion()) {
+        postpone_completion(step);
+      } else if (step.event.shrinks() && step.event.pool != request.pool) {
+        release_pool(step.event);
       }
     }
     return polled;
   }
 
-  // Emits and drops the first `count` clues.
+  // Emits and drops the first `count` steps.
   void emit_program_clues(std::size_t count) {
     if (count == 0) return;
     for (std::size_t i = 0; i < count;) {
-      Clue& clue = clues_[i];
-      if (clue.event.shrinks()) {
+      AllocatorEvent& step = steps_[i];
+      if (step.event.shrinks()) {
         i = emit_release(i, count);
         continue;
       }
-      if (clue.is_completion()) {
-        emit_completion(clue);
+      if (step.is_completion()) {
+        emit_completion(step);
       } else {
         // A segment whose allocation the recording left out. A sync carries it, and does nothing.
-        occupancy_.classify(clue, clue.event.size == torch::kSmallSegment);
-        attach(clue);
-        emit_marker(Op::Sync, clue.event);
+        occupancy_.classify(step, step.event.size == torch::kSmallBuffer);
+        attach(step);
+        emit_marker(Op::Sync, step.event);
       }
       ++i;
     }
-    clues_.erase(clues_.begin(), clues_.begin() + static_cast<std::ptrdiff_t>(count));
+    steps_.erase(steps_.begin(), steps_.begin() + static_cast<std::ptrdiff_t>(count));
   }
 
   // Emits the one call behind the releases that begin at `first`, and returns where they end.
   std::size_t emit_release(std::size_t first, std::size_t limit) {
-    const Event& opening = clues_[first].event;
+    const Event& opening = steps_[first].event;
     // A MemPool gives back its own segments as it goes, and no others.
     const bool destroys_pool = opening.pool != kDefaultPool && released_.count(opening.pool) == 0 &&
                                !snapshot_.stacks.empties_cache[opening.stack];
     std::size_t end = first;
-    while (end < limit && clues_[end].event.shrinks() &&
-           (!destroys_pool || clues_[end].event.pool == opening.pool)) {
+    while (end < limit && steps_[end].event.shrinks() &&
+           (!destroys_pool || steps_[end].event.pool == opening.pool)) {
       ++end;
     }
     end_capture(opening);
     if (destroys_pool) released_.insert(opening.pool);
-    for (std::size_t i = first; i < end; ++i) release_pool(clues_[i].event);
-    for (std::size_t i = first; i < end; ++i) attach(clues_[i]);
+    for (std::size_t i = first; i < end; ++i) release_pool(steps_[i].event);
+    for (std::size_t i = first; i < end; ++i) attach(steps_[i]);
     emit_marker(destroys_pool ? Op::DestroyPool : Op::EmptyCache, opening,
                 destroys_pool ? opening.pool : kDefaultPool);
     return end;
@@ -212,27 +213,27 @@ class Interpreter {
     }
   }
 
-  void emit_completion(const Clue& clue) {
-    total_wait_ += clue.event.index - waiting_since_.extract(clue.block).mapped();
+  void emit_completion(const AllocatorEvent& step) {
+    total_wait_ += step.event.index - waiting_since_.extract(step.block).mapped();
     ++waits_;
-    emit({clue.event.size, clue.block, clue.event.stream, kDefaultPool, clue.event.stack,
-          clue.event.index, Op::Complete});
+    emit({step.event.size, step.block, step.event.stream, kDefaultPool, step.event.stack,
+          step.event.index, Op::Complete});
   }
 
   // Without the retry, the free would have gone on waiting: for as long as the others did, we
   // guess.
-  void postpone_completion(const Clue& clue) {
+  void postpone_completion(const AllocatorEvent& step) {
     ++trace_.forced_completions;
-    const std::uint64_t since = waiting_since_.extract(clue.block).mapped();
+    const std::uint64_t since = waiting_since_.extract(step.block).mapped();
     const std::uint64_t due = since + (waits_ > 0 ? total_wait_ / waits_ : 0);
-    postponed_.emplace(std::max<std::uint64_t>(due, device_.events[next_ - 1].index + 1), clue);
+    postponed_.emplace(std::max<std::uint64_t>(due, device_.events[next_ - 1].index + 1), step);
   }
 
   void emit_due_completions(const Event& now) {
     for (; !postponed_.empty() && postponed_.begin()->first <= now.index;
          postponed_.erase(postponed_.begin())) {
-      const Clue& clue = postponed_.begin()->second;
-      emit({clue.event.size, clue.block, clue.event.stream, kDefaultPool, kNoStack, now.index,
+      const AllocatorEvent& step = postponed_.begin()->second;
+      emit({step.event.size, step.block, step.event.stream, kDefaultPool, kNoStack, now.index,
             Op::Complete});
     }
   }
@@ -240,8 +241,8 @@ class Interpreter {
   // No event marks a graph's capture. It shows as a run of allocations in a private pool, never on
   // the default stream, and torch.cuda.graph() empties the cache before each one.
   void mark_capture(const Request& request, bool was_emptied) {
-    const bool retried = std::any_of(clues_.begin(), clues_.end(), [&](const Clue& clue) {
-      return clue.event.shrinks() && clue.event.pool != request.pool;
+    const bool retried = std::any_of(steps_.begin(), steps_.end(), [&](const AllocatorEvent& step) {
+      return step.event.shrinks() && step.event.pool != request.pool;
     });
     const Event& event = device_.events[next_ - 1];
     if (request.pool == pool_in_use_ && !retried) return;
@@ -281,8 +282,8 @@ class Interpreter {
     };
     for (const Segment& segment : trace_.start.segments) note(segment.pool, segment.expandable);
     for (const RecordedCall& call : trace_.calls) {
-      if (call.action == Action::NewSegment || call.action == Action::Map) {
-        note(call.pool, call.action == Action::Map);
+      if (call.action == AllocatorAction::NewSegment || call.action == AllocatorAction::Map) {
+        note(call.pool, call.action == AllocatorAction::Map);
       }
     }
     if (!any_expand) trace_.pools.assign(trace_.pools.size(), {});
@@ -291,10 +292,10 @@ class Interpreter {
   std::uint32_t next_request() const { return static_cast<std::uint32_t>(trace_.requests.size()); }
 
   // Records a clue as a call made for the next request to be emitted.
-  void attach(const Clue& clue) {
-    const Event& event = clue.event;
-    trace_.calls.push_back({event.address, event.size, next_request(), event.index, clue.block,
-                            event.stream, event.pool, action_of(event), clue.small, clue.guessed});
+  void attach(const AllocatorEvent& step) {
+    const Event& event = step.event;
+    trace_.calls.push_back({event.address, event.size, next_request(), event.index, step.block,
+                            event.stream, event.pool, action_of(event), step.small, step.guessed});
   }
 
   void emit_marker(Op op, const Event& event, PoolId pool = kDefaultPool) {
@@ -313,13 +314,13 @@ class Interpreter {
   DeviceTrace trace_;
   std::size_t next_ = 0;
 
-  std::vector<Clue> clues_;  // Since the program's last request.
-  Circumstances circumstances_;
+  std::vector<AllocatorEvent> steps_;  // Since the program's last request.
+  RetryContext circumstances_;
 
   IntegerMap<std::uint32_t> waiting_since_;
   std::uint64_t total_wait_ = 0;
   std::uint64_t waits_ = 0;
-  std::multimap<std::uint64_t, Clue> postponed_;
+  std::multimap<std::uint64_t, AllocatorEvent> postponed_;
 
   PoolId pool_in_use_ = kDefaultPool;
   bool capturing_ = false;

@@ -12,8 +12,8 @@ Occupancy::Occupancy(const Start& start, std::size_t recorded_pools)
   recorded_pools_ = current_pools_;
   for (const Segment& segment : start.segments) add({segment});
   for (const StartBlock& block : start.blocks) {
-    Tenant& tenant = move_in(block.address, block.requested, *ranges_.at(block.address));
-    if (block.awaiting) delay(tenant, {});
+    LiveBlock& live_block = move_in(block.address, block.requested, *ranges_.at(block.address));
+    if (block.awaiting) delay(live_block, {});
   }
 }
 
@@ -24,76 +24,77 @@ void Occupancy::add(const Range& range) {
   if (is_idle(range)) ++idle_segments_;
 }
 
-Occupancy::Tenant& Occupancy::move_in(Address address, Bytes requested, Range& range) {
-  Tenant& tenant = tenants_[address];
-  if (tenant.state != State::Gone) {
+Occupancy::LiveBlock& Occupancy::move_in(Address address, Bytes requested, Range& range) {
+  LiveBlock& live_block = live_blocks_[address];
+  if (live_block.state != State::Gone) {
     reject("a block is allocated at ", Hex{address}, ", where another is still in use");
   }
   if (is_idle(range)) --idle_segments_;
   if (!range.expandable) ++range.blocks;
-  tenant = {range.expandable ? nullptr : &range, requested, next_id_++, range.stream, range.pool};
-  tenant.state = State::Live;
-  return tenant;
+  live_block = {range.expandable ? nullptr : &range, requested, next_id_++, range.stream,
+                range.pool};
+  live_block.state = State::Live;
+  return live_block;
 }
 
-const Occupancy::Tenant& Occupancy::allocate(const Event& event) {
+const Occupancy::LiveBlock& Occupancy::allocate(const Event& event) {
   Range* range = ranges_.at(event.address);
   if (range == nullptr || ranges_.at(event.address + event.size - 1) == nullptr) {
     reject("the ", event.size, " bytes allocated at ", Hex{event.address}, " lie in no segment");
   }
-  Tenant& tenant = move_in(event.address, event.size, *range);
-  tenant.stack = event.stack;
-  return tenant;
+  LiveBlock& live_block = move_in(event.address, event.size, *range);
+  live_block.stack = event.stack;
+  return live_block;
 }
 
-Occupancy::Tenant& Occupancy::tenant_to_free(const Event& event) {
-  const auto entry = tenants_.find(event.address);
-  if (entry == tenants_.end()) {
+Occupancy::LiveBlock& Occupancy::tenant_to_free(const Event& event) {
+  const auto entry = live_blocks_.find(event.address);
+  if (entry == live_blocks_.end()) {
     reject("the block at ", Hex{event.address}, " is freed, but was never allocated");
   }
-  Tenant& tenant = entry->second;
-  if (tenant.state == State::Gone ||
-      (tenant.state == State::Awaiting && event.what == Happening::FreeRequested)) {
+  LiveBlock& live_block = entry->second;
+  if (live_block.state == State::Gone ||
+      (live_block.state == State::Awaiting && event.action == Action::FreeRequested)) {
     reject("double free: the block at ", Hex{event.address}, " was already freed");
   }
-  return tenant;
+  return live_block;
 }
 
-void Occupancy::delay(Tenant& tenant, const Event& event) {
-  tenant.state = State::Awaiting;
-  tenant.freed_at = event.index;
+void Occupancy::delay(LiveBlock& live_block, const Event& event) {
+  live_block.state = State::Awaiting;
+  live_block.freed_at = event.index;
   ++awaiting_;
 }
 
-void Occupancy::evict(Tenant& tenant) {
-  if (tenant.state == State::Awaiting) --awaiting_;
-  tenant.state = State::Gone;
-  if (tenant.segment == nullptr) return;
-  --tenant.segment->blocks;
-  if (is_idle(*tenant.segment)) ++idle_segments_;
+void Occupancy::evict(LiveBlock& live_block) {
+  if (live_block.state == State::Awaiting) --awaiting_;
+  live_block.state = State::Gone;
+  if (live_block.segment == nullptr) return;
+  --live_block.segment->blocks;
+  if (is_idle(*live_block.segment)) ++idle_segments_;
 }
 
-Clue Occupancy::grow(const Event& event) {
-  Clue clue{event, 0, reserved_};
+AllocatorEvent Occupancy::grow(const Event& event) {
+  AllocatorEvent step{event, 0, reserved_};
   PoolId& pool = current_pools_[event.pool];
   if (const auto bytes = pool_bytes_.find(pool);
       pool != kDefaultPool && bytes != pool_bytes_.end() && bytes->second == 0) {
     pool = static_cast<PoolId>(recorded_pools_.size());
     recorded_pools_.push_back(event.pool);
   }
-  clue.event.pool = pool;
+  step.event.pool = pool;
   add({{event.address, event.address, event.size, event.stream, pool, false, event.expandable()},
        0,
        event.stack});
-  return clue;
+  return step;
 }
 
-void Occupancy::classify(Clue& growth, bool small) {
+void Occupancy::classify(AllocatorEvent& growth, bool small) {
   growth.small = small;
   if (Range* range = ranges_.at(growth.event.address)) range->small = small;
 }
 
-Clue Occupancy::shrink(const Event& event) {
+AllocatorEvent Occupancy::shrink(const Event& event) {
   const Range* range = ranges_.at(event.address);
   const bool matches =
       range != nullptr && range->expandable == event.expandable() &&
@@ -106,17 +107,18 @@ Clue Occupancy::shrink(const Event& event) {
     at = part->address + part->size;
   }
 
-  Clue clue{event, 0, reserved_, range->birth, range->small};
-  clue.event.pool = range->pool;
+  AllocatorEvent step{event, 0, reserved_, range->alloc_stack, range->small};
+  step.event.pool = range->pool;
   if (is_idle(*range)) --idle_segments_;
   pool_bytes_[range->pool] -= event.size;
   reserved_ -= ranges_.cut(event.address, event.size);
-  return clue;
+  return step;
 }
 
-const Occupancy::Tenant* Occupancy::tenant_at(Address address) const {
-  const auto entry = tenants_.find(address);
-  return entry != tenants_.end() && entry->second.state != State::Gone ? &entry->second : nullptr;
+const Occupancy::LiveBlock* Occupancy::tenant_at(Address address) const {
+  const auto entry = live_blocks_.find(address);
+  return entry != live_blocks_.end() && entry->second.state != State::Gone ? &entry->second
+                                                                           : nullptr;
 }
 
 }  // namespace allocsim::snapshot

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/hashing.hpp"
-#include "core/snapshot/causes.hpp"
 #include "core/snapshot/ranges.hpp"
+#include "core/snapshot/retries.hpp"
 #include "core/snapshot/rewind.hpp"
 
 namespace allocsim::snapshot {
@@ -17,12 +17,12 @@ class Occupancy {
  public:
   struct Range : Segment {
     std::size_t blocks = 0;  // Counted in ordinary segments only.
-    StackId birth = kNoStack;
+    StackId alloc_stack = kNoStack;
   };
 
   enum class State : std::uint8_t { Live, Awaiting, Gone };
 
-  struct Tenant {
+  struct LiveBlock {
     Range* segment = nullptr;  // Null in an expandable one.
     Bytes requested = 0;
     BlockId id = 0;
@@ -35,20 +35,20 @@ class Occupancy {
 
   Occupancy(const Start& start, std::size_t recorded_pools);
 
-  const Tenant& allocate(const Event& event);
-  Tenant& tenant_to_free(const Event& event);
-  void delay(Tenant& tenant, const Event& event);
-  void evict(Tenant& tenant);
-  Clue grow(const Event& event);
-  Clue shrink(const Event& event);
+  const LiveBlock& allocate(const Event& event);
+  LiveBlock& tenant_to_free(const Event& event);
+  void delay(LiveBlock& live_block, const Event& event);
+  void evict(LiveBlock& live_block);
+  AllocatorEvent grow(const Event& event);
+  AllocatorEvent shrink(const Event& event);
 
   // Says which size class the memory that was just added belongs to.
-  void classify(Clue& growth, bool small);
+  void classify(AllocatorEvent& growth, bool small);
 
   // Takes the id of an allocation that failed.
   BlockId skip_id() { return next_id_++; }
 
-  const Tenant* tenant_at(Address address) const;
+  const LiveBlock* tenant_at(Address address) const;
   Bytes reserved() const { return reserved_; }
   bool has_pending_frees() const { return awaiting_ > 0; }
   bool has_idle_segments() const { return idle_segments_ > 0; }
@@ -59,13 +59,13 @@ class Occupancy {
 
  private:
   void add(const Range& range);
-  Tenant& move_in(Address address, Bytes requested, Range& range);
+  LiveBlock& move_in(Address address, Bytes requested, Range& range);
   static bool is_idle(const Range& range) {
     return !range.expandable && range.pool == kDefaultPool && range.blocks == 0;
   }
 
   Ranges<Range> ranges_;
-  IntegerMap<Tenant> tenants_;
+  IntegerMap<LiveBlock> live_blocks_;
   std::vector<PoolId> current_pools_;
   std::vector<PoolId> recorded_pools_;
   IntegerMap<Bytes> pool_bytes_;

@@ -21,15 +21,15 @@ constexpr std::size_t kLongestQuote = 40;
 constexpr std::size_t kBytesPerItem =
     128;  // About what an event takes, by the time it is replayed.
 
-constexpr std::array<std::pair<std::string_view, Happening>, 8> kActions{{
-    {"alloc", Happening::Alloc},
-    {"free_requested", Happening::FreeRequested},
-    {"free_completed", Happening::FreeCompleted},
-    {"segment_alloc", Happening::SegmentAlloc},
-    {"segment_free", Happening::SegmentFree},
-    {"segment_map", Happening::SegmentMap},
-    {"segment_unmap", Happening::SegmentUnmap},
-    {"oom", Happening::Oom},
+constexpr std::array<std::pair<std::string_view, Action>, 8> kActions{{
+    {"alloc", Action::Alloc},
+    {"free_requested", Action::FreeRequested},
+    {"free_completed", Action::FreeCompleted},
+    {"segment_alloc", Action::SegmentAlloc},
+    {"segment_free", Action::SegmentFree},
+    {"segment_map", Action::SegmentMap},
+    {"segment_unmap", Action::SegmentUnmap},
+    {"oom", Action::Oom},
 }};
 
 // Where an event's fields lie. Events nearly all share one run of keys, which is searched once.
@@ -112,7 +112,7 @@ class Extractor {
     const Record settings(document_, value, "'allocator_settings'");
     note_keys(value);
     const auto limit = settings.integer(settings.find("max_split_size"), "max_split_size", -1);
-    if (limit > 0) raw_.hints.max_split = static_cast<Bytes>(limit);
+    if (limit > 0) raw_.hints.max_split_size = static_cast<Bytes>(limit);
     const auto threshold = settings.find("garbage_collection_threshold");
     raw_.hints.collects_garbage =
         threshold && document_.kind(*threshold) == Kind::Float && document_.real(*threshold) > 0;
@@ -200,9 +200,9 @@ class Extractor {
     if (known == kActions.end()) reject("unknown action '", action.substr(0, kLongestQuote), "'");
 
     Event event;
-    event.what = known->second;
+    event.action = known->second;
     event.index = index;
-    if (event.what == Happening::Oom) {
+    if (event.action == Action::Oom) {
       event.size = record.bounded(field(EventShape::kSize), "size", 1, kLargestFailedRequest);
       event.address =
           record.bounded(field(EventShape::kDeviceFree), "device_free", 0, kLargestBlock);

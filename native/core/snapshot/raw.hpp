@@ -15,7 +15,7 @@
 
 namespace allocsim::snapshot {
 
-enum class Happening : std::uint8_t {
+enum class Action : std::uint8_t {
   Alloc,
   FreeRequested,
   FreeCompleted,
@@ -33,14 +33,12 @@ struct Event {
   StreamId stream = 0;
   PoolId pool = kDefaultPool;
   StackId stack = kNoStack;
-  Happening what = Happening::Alloc;
+  Action action = Action::Alloc;
 
-  bool concerns_block() const { return what <= Happening::FreeCompleted; }
-  bool grows() const { return what == Happening::SegmentAlloc || what == Happening::SegmentMap; }
-  bool shrinks() const { return what == Happening::SegmentFree || what == Happening::SegmentUnmap; }
-  bool expandable() const {
-    return what == Happening::SegmentMap || what == Happening::SegmentUnmap;
-  }
+  bool concerns_block() const { return action <= Action::FreeCompleted; }
+  bool grows() const { return action == Action::SegmentAlloc || action == Action::SegmentMap; }
+  bool shrinks() const { return action == Action::SegmentFree || action == Action::SegmentUnmap; }
+  bool expandable() const { return action == Action::SegmentMap || action == Action::SegmentUnmap; }
 };
 
 struct RawDevice {
@@ -51,7 +49,7 @@ struct RawDevice {
 
 // What the reader needs of the recorded settings to tell why memory was released.
 struct Hints {
-  Bytes max_split = kUnlimited;
+  Bytes max_split_size = kUnlimited;
   bool collects_garbage = false;
   bool events_name_pools = false;
   bool releases_have_own_stacks = false;  // Older releases gave them the segment's first stack.

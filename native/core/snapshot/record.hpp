@@ -24,12 +24,12 @@ class Record {
  public:
   using Field = std::optional<pickle::Value>;
 
-  Record(const pickle::Document& document, pickle::Value value, const char* what)
+  Record(const pickle::Document& document, pickle::Value value, const char* action)
       : document_(document), value_(value) {
     if (document.kind(value) != pickle::Kind::Dict) {
-      reject(what, " must be a dict, and this is ", describe(document.kind(value)));
+      reject(action, " must be a dict, and this is ", describe(document.kind(value)));
     }
-    if (document.keys(value).size() > kMostKeys) reject(what, " has over ", kMostKeys, " keys");
+    if (document.keys(value).size() > kMostKeys) reject(action, " has over ", kMostKeys, " keys");
   }
 
   // A field that holds None counts as absent.

@@ -26,8 +26,8 @@ Range released_range(const Event& event, Ranges<Range>& ranges, const Hints& hin
   range.stream = event.stream;
   range.pool = event.pool;
   range.expandable = event.expandable();
-  range.small = range.expandable ? event.size % torch::Settings{}.large_segment != 0
-                                 : event.size == torch::kSmallSegment;
+  range.small = range.expandable ? event.size % torch::Settings{}.large_segment_size != 0
+                                 : event.size == torch::kSmallBuffer;
   range.size_class_known = !range.expandable;
   if (!range.expandable) return range;
   for (const Range* neighbour :
@@ -73,7 +73,7 @@ void learn_size_classes(Ranges<Range>& ranges, const std::vector<Event>& events)
          entry = unknown.erase(entry)) {
       Range& range = *entry->second;
       range.size_class_known = range.stream == event.stream;
-      if (range.size_class_known) range.small = event.size <= torch::kSmallLimit;
+      if (range.size_class_known) range.small = event.size <= torch::kSmallSize;
     }
   }
 }
@@ -100,8 +100,8 @@ std::vector<bool> leads_to_small(const std::vector<Event>& events) {
   std::vector<bool> answers(events.size());
   bool small = false;
   for (std::size_t i = events.size(); i-- > 0;) {
-    if (events[i].what == Happening::Alloc || events[i].what == Happening::Oom) {
-      small = events[i].size <= torch::kSmallLimit;
+    if (events[i].action == Action::Alloc || events[i].action == Action::Oom) {
+      small = events[i].size <= torch::kSmallSize;
     }
     answers[i] = small;
   }
@@ -112,12 +112,12 @@ std::vector<bool> leads_to_small(const std::vector<Event>& events) {
 // suggest a multiple of the true size, which would tear one reservation apart.
 Bytes large_page_of(const std::vector<Segment>& segments, const std::vector<Event>& events,
                     const std::vector<bool>& serves_small) {
-  Bytes page = torch::Settings{}.large_segment;
+  Bytes page = torch::Settings{}.large_segment_size;
   for (const Segment& segment : segments) {
     if (segment.expandable && !segment.small) page = std::gcd(page, segment.size);
   }
   for (std::size_t i = 0; i < events.size(); ++i) {
-    if (events[i].what == Happening::SegmentMap && !serves_small[i])
+    if (events[i].action == Action::SegmentMap && !serves_small[i])
       page = std::gcd(page, events[i].size);
   }
   return page;
@@ -172,16 +172,16 @@ void find_origins(std::vector<Segment>& segments, const std::vector<Event>& even
 std::vector<StartBlock> starting_blocks(const RawDevice& device) {
   const bool frees_are_announced =
       std::any_of(device.events.begin(), device.events.end(),
-                  [](const Event& event) { return event.what == Happening::FreeRequested; });
+                  [](const Event& event) { return event.action == Action::FreeRequested; });
   std::vector<StartBlock> blocks;
   std::unordered_set<Address, SaltedHash> seen;
   for (const Event& event : device.events) {
     if (!event.concerns_block() || !seen.insert(event.address).second) continue;
-    if (event.what == Happening::Alloc) continue;
+    if (event.action == Action::Alloc) continue;
     StartBlock block;
     block.address = event.address;
     block.requested = event.size;
-    block.awaiting = frees_are_announced && event.what == Happening::FreeCompleted;
+    block.awaiting = frees_are_announced && event.action == Action::FreeCompleted;
     blocks.push_back(block);
   }
   for (const StartBlock& block : device.blocks) {

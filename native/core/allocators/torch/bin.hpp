@@ -17,18 +17,19 @@ class Bin {
   Block* first() const { return first_; }
 
   void insert(Block* block) {
-    Block* earlier = first_ == nullptr || precedes(block, first_) ? nullptr : last_before(*block);
-    Block*& link = earlier != nullptr ? earlier->later : first_;
-    block->earlier = earlier;
-    block->later = link;
-    if (link != nullptr) link->earlier = block;
+    Block* prev_in_bin =
+        first_ == nullptr || precedes(block, first_) ? nullptr : last_before(*block);
+    Block*& link = prev_in_bin != nullptr ? prev_in_bin->next_in_bin : first_;
+    block->prev_in_bin = prev_in_bin;
+    block->next_in_bin = link;
+    if (link != nullptr) link->prev_in_bin = block;
     link = finger_ = block;
   }
 
   void erase(Block* block) {
     if (block->is_signpost) remove_signpost(block);
-    (block->earlier != nullptr ? block->earlier->later : first_) = block->later;
-    if (block->later != nullptr) block->later->earlier = block->earlier;
+    (block->prev_in_bin != nullptr ? block->prev_in_bin->next_in_bin : first_) = block->next_in_bin;
+    if (block->next_in_bin != nullptr) block->next_in_bin->prev_in_bin = block->prev_in_bin;
     if (finger_ == block) finger_ = first_;
   }
 

@@ -6,7 +6,7 @@
 
 namespace allocsim::torch {
 
-struct Pool;
+struct BlockPool;
 
 enum class State : std::uint8_t { Free, Live, Awaiting, Unmapped };
 
@@ -14,29 +14,29 @@ enum class State : std::uint8_t { Free, Live, Awaiting, Unmapped };
 // What a search or a merge reads shares the first cache line.
 struct alignas(64) Block {
   Bytes size = 0;
-  std::uint64_t rank = 0;  // Breaks ties in size: see TieBreak.
+  std::uint64_t serial = 0;  // Breaks ties in size: see TieBreak.
   Address address = 0;
-  Block* earlier = nullptr;  // Its neighbours in a Bin,
-  Block* later = nullptr;
-  Block* below = nullptr;  // and in its segment.
-  Block* above = nullptr;
+  Block* prev_in_bin = nullptr;  // Its neighbours in a Bin,
+  Block* next_in_bin = nullptr;
+  Block* prev = nullptr;  // and in its segment.
+  Block* next = nullptr;
   BlockId id = 0;
   std::uint16_t bin = 0;
   State state = State::Free;
   bool is_signpost = false;
 
-  Pool* pool = nullptr;
+  BlockPool* pool = nullptr;
   Address origin = 0;   // The segment's first address.
   Bytes idle = 0;       // When free: the part that could go back to the driver.
   Bytes requested = 0;  // When in use.
   // When it became free, by the count of searches; or began to wait, by the count of such frees.
   std::uint64_t since = 0;
-  Block* next_in_roster = nullptr;
-  Block** link_in_roster = nullptr;  // What points to it there.
+  Block* next_in_list = nullptr;
+  Block** link_in_list = nullptr;  // What points to it there.
   bool expandable = false;
 
   Address end() const { return address + size; }
-  bool is_whole_segment() const { return below == nullptr && above == nullptr; }
+  bool is_whole_segment() const { return prev == nullptr && next == nullptr; }
 };
 
 inline bool is(const Block* block, State state) {
@@ -44,16 +44,16 @@ inline bool is(const Block* block, State state) {
 }
 
 // In the search for a fit, a block counts the unmapped addresses that it could grow into.
-inline Bytes reach(const Block* block) {
-  return block->size + (is(block->above, State::Unmapped) ? block->above->size : 0);
+inline Bytes expandable_size(const Block* block) {
+  return block->size + (is(block->next, State::Unmapped) ? block->next->size : 0);
 }
 
 // The order in which free blocks are tried.
 inline bool precedes(const Block* a, const Block* b) {
   // Borrowing as in a subtraction needs no branches, and these would be hard to predict.
   const std::uint64_t by_address = a->address < b->address ? 1 : 0;
-  const std::uint64_t by_rank = a->rank < b->rank + by_address ? 1 : 0;
-  return a->size < b->size + by_rank;
+  const std::uint64_t by_serial = a->serial < b->serial + by_address ? 1 : 0;
+  return a->size < b->size + by_serial;
 }
 
 }  // namespace allocsim::torch

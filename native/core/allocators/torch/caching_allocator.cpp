@@ -7,12 +7,13 @@
 namespace allocsim::torch {
 
 CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
-    : upstream_(upstream), settings_(settings), heap_(usage_, settings.large_segment) {
+    : upstream_(upstream), settings_(settings), heap_(usage_, settings.large_segment_size) {
   if (upstream.total() >= kUnlimited) return;
   if (settings.memory_fraction < 1) {
     const double allowed = settings.memory_fraction * static_cast<double>(upstream.total());
-    limit_ = static_cast<Bytes>(settings.rounds_fraction ? std::round(allowed) : allowed);
-  } else if (settings.reject_early) {
+    allowed_memory_maximum_ =
+        static_cast<Bytes>(settings.rounds_fraction ? std::round(allowed) : allowed);
+  } else if (settings.throw_on_cudamalloc_oom) {
     // Whatever its docs say, a fraction's own check comes first, and that one leads to a retry.
     rejection_limit_ = upstream.total();
   }
@@ -20,43 +21,43 @@ CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
 
 [[gnu::flatten]] Address CachingAllocator::allocate(const Request& request) {
   if (request.size == 0) return 0;
-  const Bytes rounded = settings_.rounded(request.size);
+  const Bytes rounded = settings_.round_size(request.size);
   const std::uint64_t rejections = stats_.rejections;
   Block* block = choose(request, rounded);
   if (block == nullptr) {
     if (stats_.rejections == rejections) count_failure();
     return kOutOfMemory;
   }
-  take(block, request, rounded);
+  alloc_found_block(block, request, rounded);
   return block->address;
 }
 
 [[gnu::flatten]] bool CachingAllocator::allocate_if_cached_at(const Request& request,
                                                               Address address) {
-  const Bytes rounded = settings_.rounded(request.size);
-  Pool& pool = heap_.pool(request.pool, request.stream, rounded <= kSmallLimit);
-  Block* block = best_fit(pool, rounded, expands(pool));
+  const Bytes rounded = settings_.round_size(request.size);
+  BlockPool& pool = heap_.get_pool(request.pool, request.stream, rounded <= kSmallSize);
+  Block* block = get_free_block(pool, rounded, is_expandable(pool));
   if (block == nullptr || block->address != address) return false;
-  take(block, request, rounded);
+  alloc_found_block(block, request, rounded);
   return true;
 }
 
 Block* CachingAllocator::choose(const Request& request, Bytes rounded) {
-  Pool& pool = heap_.pool(request.pool, request.stream, rounded <= kSmallLimit);
-  if (settings_.collection_threshold > 0 && pool.is_collectable()) heap_.count_search();
-  Block* block = best_fit(pool, rounded, expands(pool));
-  return block != nullptr ? block : serve_miss(pool, rounded);
+  BlockPool& pool = heap_.get_pool(request.pool, request.stream, rounded <= kSmallSize);
+  if (settings_.garbage_collection_threshold > 0 && pool.is_collectable()) heap_.count_search();
+  Block* block = get_free_block(pool, rounded, is_expandable(pool));
+  return block != nullptr ? block : handle_cache_miss(pool, rounded);
 }
 
-bool CachingAllocator::expands(const Pool& pool) const {
-  return settings_.expandable && !pool.owner->traits.own_allocator;
+bool CachingAllocator::is_expandable(const BlockPool& pool) const {
+  return settings_.expandable_segments && !pool.mempool->traits.own_allocator;
 }
 
-Block* CachingAllocator::best_fit(Pool& pool, Bytes rounded, bool expanding) {
+Block* CachingAllocator::get_free_block(BlockPool& pool, Bytes rounded, bool expanding) {
   Block* block = pool.free.first_from(rounded);
   while (block != nullptr && block->expandable) {
     Block* next = pool.free.after(block);
-    if (expanding && (next == nullptr || reach(next) >= reach(block))) break;
+    if (expanding && (next == nullptr || expandable_size(next) >= expandable_size(block))) break;
     block = next;
   }
   if (block == nullptr || !settings_.may_serve(block->size, rounded)) return nullptr;
@@ -67,24 +68,22 @@ Block* CachingAllocator::best_fit(Pool& pool, Bytes rounded, bool expanding) {
   return block;
 }
 
-Bytes CachingAllocator::share_of(const Pool& pool, Bytes room, Bytes rounded) const {
-  if (room <= rounded || pool.owner->traits.no_split) return room;
-  const Bytes rest = room - rounded;
-  const bool splits = pool.small || expands(pool)
-                          ? rest >= kSmallestBlock
-                          : rest > kSmallLimit && rounded < settings_.max_split;
-  return splits ? rounded : room;
+bool CachingAllocator::should_split(const BlockPool& pool, Bytes available, Bytes rounded) const {
+  if (available <= rounded || pool.mempool->traits.no_split) return false;
+  const Bytes remaining = available - rounded;
+  if (pool.small || is_expandable(pool)) return remaining >= kMinBlockSize;
+  return remaining > kSmallSize && rounded < settings_.max_split_size;
 }
 
-void CachingAllocator::take(Block* block, const Request& request, Bytes rounded) {
-  occupy(block, request, share_of(*block->pool, block->size, rounded));
+void CachingAllocator::alloc_found_block(Block* block, const Request& request, Bytes rounded) {
+  occupy(block, request, size_after_split(*block->pool, block->size, rounded));
 }
 
 void CachingAllocator::occupy(Block* block, const Request& request, Bytes size) {
   heap_.uncache(block);
   if (size < block->size) {
     heap_.cache(heap_.split(block, size));
-    rank_as_new(block);
+    assign_new_serial(block);
   }
   block->state = State::Live;
   block->requested = request.size;
@@ -99,7 +98,7 @@ void CachingAllocator::occupy(Block* block, const Request& request, Bytes size) 
     stats_.active_bytes.add(small, size);
   }
   stats_.requested_bytes.add(small, request.size);
-  if (size >= settings_.max_split) stats_.oversize_allocations.add(false, 1);
+  if (size >= settings_.max_split_size) stats_.oversize_allocations.add(false, 1);
   settle_splits(*block->pool);
   usage_.requested += request.size;
   usage_.allocated += size;
@@ -110,7 +109,7 @@ void CachingAllocator::occupy(Block* block, const Request& request, Bytes size) 
   Block* block = blocks_.get(id);
   if (!is(block, State::Live)) return;
   end_allocation(*block);
-  recycle(block);
+  free_block(block);
 }
 
 void CachingAllocator::free_later(BlockId id) {
@@ -127,21 +126,21 @@ void CachingAllocator::free_later(BlockId id) {
 void CachingAllocator::complete(BlockId id) {
   Block* block = blocks_.get(id);
   if (!is(block, State::Awaiting)) return;
-  Roster::remove(block);
+  IntrusiveList::remove(block);
   usage_.awaiting_streams -= block->size;
-  recycle(block);
+  free_block(block);
 }
 
 void CachingAllocator::end_allocation(const Block& block) {
   stats_.allocation.subtract(block.pool->small, 1);
   stats_.allocated_bytes.subtract(block.pool->small, block.size);
-  if (block.size >= settings_.max_split) stats_.oversize_allocations.subtract(false, 1);
+  if (block.size >= settings_.max_split_size) stats_.oversize_allocations.subtract(false, 1);
   usage_.requested -= block.requested;
   usage_.allocated -= block.size;
 }
 
-void CachingAllocator::recycle(Block* block) {
-  const Pool& pool = *block->pool;
+void CachingAllocator::free_block(Block* block) {
+  const BlockPool& pool = *block->pool;
   if (stats_.active_differs) {
     stats_.active.subtract(pool.small, 1);
     stats_.active_bytes.subtract(pool.small, block->size);
@@ -153,38 +152,38 @@ void CachingAllocator::recycle(Block* block) {
 }
 
 // PyTorch counts the net change of a whole call, not each merge along the way.
-void CachingAllocator::settle_splits(const Pool& pool) {
+void CachingAllocator::settle_splits(const BlockPool& pool) {
   const SplitChange change = heap_.take_split_change();
   stats_.inactive_split.shift(pool.small, change.blocks);
   stats_.inactive_split_bytes.shift(pool.small, change.bytes);
 }
 
-std::uint64_t CachingAllocator::new_segment_rank() {
-  return settings_.tie_break == TieBreak::AddressOnly ? 0 : next_rank_++;
+std::uint64_t CachingAllocator::new_segment_serial() {
+  return settings_.tie_break == TieBreak::AddressOnly ? 0 : next_serial_++;
 }
 
-void CachingAllocator::rank_as_new(Block* block) {
-  if (settings_.tie_break == TieBreak::OldestBlock) block->rank = next_rank_++;
+void CachingAllocator::assign_new_serial(Block* block) {
+  if (settings_.tie_break == TieBreak::OldestBlock) block->serial = next_serial_++;
 }
 
 void CachingAllocator::describe_pool(PoolId pool, PoolTraits traits) {
-  heap_.owner(pool).traits = traits;
-  // PyTorch numbers MemPools apart from graphs, and keeps lenders in a table with Fibonacci
+  heap_.mempool(pool).traits = traits;
+  // PyTorch numbers MemPools apart from graphs, and keeps these pools in a table with Fibonacci
   // hashing.
   if (!capturing_) ++mem_pools_;
-  if (traits.use_on_oom) lenders_.emplace(mem_pools_ * 0x9E3779B97F4A7C15U, pool);
+  if (traits.use_on_oom) use_on_oom_pools_.emplace(mem_pools_ * 0x9E3779B97F4A7C15U, pool);
 }
 
 void CachingAllocator::release_pool(PoolId pool, bool empty_it) {
-  Owner& owner = heap_.owner(pool);
-  const auto lender = std::find_if(lenders_.begin(), lenders_.end(),
+  MemPool& mempool = heap_.mempool(pool);
+  const auto lender = std::find_if(use_on_oom_pools_.begin(), use_on_oom_pools_.end(),
                                    [&](const auto& each) { return each.second == pool; });
-  if (lender != lenders_.end()) lenders_.erase(lender);
+  if (lender != use_on_oom_pools_.end()) use_on_oom_pools_.erase(lender);
   if (empty_it) {
     ++stats_.syncs;
-    release_all(owner.held);
+    release_blocks(mempool.held);
   }
-  heap_.stop_holding(owner);
+  heap_.stop_holding(mempool);
 }
 
 }  // namespace allocsim::torch

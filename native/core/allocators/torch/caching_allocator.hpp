@@ -1,4 +1,8 @@
 // PyTorch's native caching allocator. docs/model.md states the rules.
+//
+// A function that does the work of one in PyTorch's c10/cuda/CUDACachingAllocator.cpp has its name.
+// The exceptions come from the common interface: allocate() is malloc(), free_later() is a free
+// that inserts events, and complete() is process_events() for one block.
 #pragma once
 
 #include <cstdint>
@@ -23,76 +27,81 @@ class CachingAllocator final : public Allocator {
   void free(BlockId id) override;
   void free_later(BlockId id) override;
   void complete(BlockId id) override;
-  void empty_cache() override;
+  void empty_cache() override { release_cached_blocks(); }
   void set_capturing(bool capturing) override { capturing_ = capturing; }
   void describe_pool(PoolId pool, PoolTraits traits) override;
   void release_pool(PoolId pool, bool empty_it) override;
   Counters counters() const override { return stats_.named(); }
-  std::vector<Piece> layout() const override { return heap_.layout(); }
+  std::vector<BlockInfo> layout() const override { return heap_.layout(); }
   std::uint64_t address_ties() const override { return address_ties_; }
 
   // An allocation in its two halves, for a caller that wants to see the choice before it is made.
   // `choose` may go to the driver, and returns a free block, or null when memory has run out.
   Block* choose(const Request& request, Bytes rounded);
-  void take(Block* block, const Request& request, Bytes rounded);
+  void alloc_found_block(Block* block, const Request& request, Bytes rounded);
   bool allocate_if_cached_at(const Request& request, Address address);
   void count_failure() { ++stats_.ooms; }
 
   const Settings& settings() const { return settings_; }
   Block* block(BlockId id) const { return blocks_.get(id); }
 
-  // How much of `room` free bytes a request is given.
-  Bytes share_of(const Pool& pool, Bytes room, Bytes rounded) const;
+  // How much of `available` free bytes a request is given.
+  Bytes size_after_split(const BlockPool& pool, Bytes available, Bytes rounded) const {
+    return should_split(pool, available, rounded) ? rounded : available;
+  }
 
   // How many addresses each expandable segment reserves.
-  Bytes reservation_size(const Pool& pool) const;
+  Bytes reservation_size(const BlockPool& pool) const;
 
  private:
   // Puts the allocator into states that it did not choose itself.
-  friend class Editor;
+  friend class StateEditor;
 
   // caching_allocator.cpp: the common path.
-  bool expands(const Pool& pool) const;
-  Block* best_fit(Pool& pool, Bytes rounded, bool expanding);
+  bool is_expandable(const BlockPool& pool) const;
+  bool should_split(const BlockPool& pool, Bytes available, Bytes rounded) const;
+  Block* get_free_block(BlockPool& pool, Bytes rounded, bool expanding);
   void occupy(Block* block, const Request& request, Bytes size);
   void end_allocation(const Block& block);
-  void recycle(Block* block);
-  void settle_splits(const Pool& pool);
-  std::uint64_t new_segment_rank();
-  void rank_as_new(Block* block);
+  void free_block(Block* block);
+  void settle_splits(const BlockPool& pool);
+  std::uint64_t new_segment_serial();
+  void assign_new_serial(Block* block);
 
   // segments.cpp: what happens after a miss.
-  Block* serve_miss(Pool& pool, Bytes rounded);
-  Block* grow(Pool& pool, Bytes rounded);
-  Block* borrow(const Pool& pool, Bytes rounded);
-  Block* add_segment(Pool& pool, Address address, Bytes size, std::uint64_t rank);
-  void release(Block* block);
+  Block* handle_cache_miss(BlockPool& pool, Bytes rounded);
+  Block* alloc_block(BlockPool& pool, Bytes rounded);
+  Block* try_mempool_fallback(const BlockPool& pool, Bytes rounded);
+  Block* add_segment(BlockPool& pool, Address address, Bytes size, std::uint64_t serial);
+  void release_cached_blocks();
+  void release_block(Block* block);
   void drop_segment(Block* block);
-  void release_all(const Roster& idle);
-  bool release_oversize(Pool& pool, Bytes rounded);
-  void collect_garbage();
-  void finish_delayed_frees();
-  void count_growth(const Pool& pool, Bytes size);
-  void count_release(const Pool& pool, Bytes size);
+  void release_blocks(const IntrusiveList& idle);
+  bool release_available_cached_blocks(BlockPool& pool, Bytes rounded);
+  void garbage_collect_cached_blocks();
+  void synchronize_and_free_events();
+  void count_growth(const BlockPool& pool, Bytes size);
+  void count_release(const BlockPool& pool, Bytes size);
 
   // expandable.cpp
-  Block* expand(Pool& pool, Bytes rounded);
-  Block* add_reservation(Pool& pool, Address address, std::uint64_t rank);
-  Block* map_pages(Block* hole, Bytes size);
+  Block* try_allocate_expandable_block(BlockPool& pool, Bytes rounded);
+  Block* add_reservation(BlockPool& pool, Address address, std::uint64_t serial);
+  Block* map_block(Block* hole, Bytes size);
+  void unmap_block(Block* block);
   Block* mark_mapped(Block* hole, Bytes size);
   void mark_unmapped(Block* block, Address address, Bytes size);
 
   Upstream& upstream_;
   Settings settings_;
-  Bytes limit_ = kUnlimited;            // What the memory fraction allows.
-  Bytes rejection_limit_ = kUnlimited;  // Past it a request fails at once, with no retry.
+  Bytes allowed_memory_maximum_ = kUnlimited;  // What the memory fraction allows.
+  Bytes rejection_limit_ = kUnlimited;         // Past it a request fails at once, with no retry.
   Heap heap_;
   BlockTable<Block*> blocks_;
-  Roster awaiting_;
+  IntrusiveList awaiting_;
   std::uint64_t mem_pools_ = 0;
-  std::multimap<std::uint64_t, PoolId> lenders_;  // The pools made with use_on_oom.
+  std::multimap<std::uint64_t, PoolId> use_on_oom_pools_;  // The pools made with use_on_oom.
   Stats stats_;
-  std::uint64_t next_rank_ = 1;
+  std::uint64_t next_serial_ = 1;
   std::uint64_t delayed_frees_ = 0;
   std::uint64_t address_ties_ = 0;
   bool capturing_ = false;

@@ -11,15 +11,15 @@ namespace {
 constexpr std::size_t kMostHoles = 10'000;
 
 // The lowest run of free and unmapped blocks that includes a hole and can hold `size`.
-Block* lowest_run(const Pool& pool, Bytes size) {
+Block* find_expandable_block(const BlockPool& pool, Bytes size) {
   std::size_t passed = 0;
   for (const auto& [address, hole] : pool.unmapped) {
     if (passed++ > kMostHoles) {
       reject("an expandable segment has more than ", kMostHoles, " holes, which is the limit");
     }
-    Block* first = is(hole->below, State::Free) ? hole->below : hole;
+    Block* first = is(hole->prev, State::Free) ? hole->prev : hole;
     for (const Block* last = first; is(last, State::Free) || is(last, State::Unmapped);
-         last = last->above) {
+         last = last->next) {
       if (last->end() - first->address >= size) return first;
     }
   }
@@ -28,44 +28,50 @@ Block* lowest_run(const Pool& pool, Bytes size) {
 
 }  // namespace
 
-Bytes CachingAllocator::reservation_size(const Pool& pool) const {
+Bytes CachingAllocator::reservation_size(const BlockPool& pool) const {
   const Bytes total = std::min(upstream_.total(), kLargestBlock);
   return round_up(total + (total / 8), pool.page);
 }
 
-Block* CachingAllocator::expand(Pool& pool, Bytes rounded) {
-  Block* block = lowest_run(pool, rounded);
+Block* CachingAllocator::try_allocate_expandable_block(BlockPool& pool, Bytes rounded) {
+  Block* block = find_expandable_block(pool, rounded);
   if (block == nullptr) {
     const auto address = upstream_.reserve(reservation_size(pool));
     if (!address) return nullptr;
-    block = add_reservation(pool, *address, new_segment_rank());
+    block = add_reservation(pool, *address, new_segment_serial());
     if (block->size < rounded) return nullptr;
   }
-  if (block->state == State::Unmapped) block = map_pages(block, rounded);
+  if (block->state == State::Unmapped) block = map_block(block, rounded);
   // Pages mapped here stay mapped if a later step fails.
   while (block != nullptr && block->size < rounded) {
-    block = map_pages(block->above, rounded - block->size);
+    block = map_block(block->next, rounded - block->size);
   }
   return block;
 }
 
-Block* CachingAllocator::add_reservation(Pool& pool, Address address, std::uint64_t rank) {
-  Block* hole = heap_.add_segment(pool, address, reservation_size(pool), rank, true);
+Block* CachingAllocator::add_reservation(BlockPool& pool, Address address, std::uint64_t serial) {
+  Block* hole = heap_.add_segment(pool, address, reservation_size(pool), serial, true);
   pool.unmapped[address] = hole;
   return hole;
 }
 
-Block* CachingAllocator::map_pages(Block* hole, Bytes size) {
+Block* CachingAllocator::map_block(Block* hole, Bytes size) {
   size = std::min(round_up(size, hole->pool->page), hole->size);
   return upstream_.map(hole->address, size) ? mark_mapped(hole, size) : nullptr;
 }
 
+void CachingAllocator::unmap_block(Block* block) {
+  const auto [address, size] = Heap::whole_pages(*block);
+  upstream_.unmap(address, size);
+  mark_unmapped(block, address, size);
+}
+
 Block* CachingAllocator::mark_mapped(Block* hole, Bytes size) {
-  Pool& pool = *hole->pool;
+  BlockPool& pool = *hole->pool;
   pool.unmapped.erase(hole->address);
   if (size < hole->size) {
     Block* rest = heap_.split(hole, size);
-    rank_as_new(rest);
+    assign_new_serial(rest);
     pool.unmapped[rest->address] = rest;
   }
   Block* block = heap_.merge_and_cache(hole);
@@ -74,30 +80,30 @@ Block* CachingAllocator::mark_mapped(Block* hole, Bytes size) {
 }
 
 void CachingAllocator::mark_unmapped(Block* block, Address address, Bytes size) {
-  Pool& pool = *block->pool;
+  BlockPool& pool = *block->pool;
   heap_.uncache(block);
   if (address > block->address) {
     Block* head = block;
     block = heap_.split(head, address - head->address);
-    rank_as_new(head);
+    assign_new_serial(head);
     heap_.cache(head);
   }
   if (size < block->size) {
     Block* tail = heap_.split(block, size);
-    rank_as_new(tail);
+    assign_new_serial(tail);
     heap_.cache(tail);
   }
 
-  const std::uint64_t rank = block->rank;
-  if (is(block->above, State::Unmapped)) {
-    pool.unmapped.erase(block->above->address);
-    heap_.absorb_above(block);
+  const std::uint64_t serial = block->serial;
+  if (is(block->next, State::Unmapped)) {
+    pool.unmapped.erase(block->next->address);
+    heap_.merge_with_next(block);
   }
-  if (is(block->below, State::Unmapped)) {
-    block = block->below;
-    heap_.absorb_above(block);
+  if (is(block->prev, State::Unmapped)) {
+    block = block->prev;
+    heap_.merge_with_next(block);
   }
-  block->rank = rank;
+  block->serial = serial;
   block->state = State::Unmapped;
   pool.unmapped[block->address] = block;
   if (block->is_whole_segment()) {

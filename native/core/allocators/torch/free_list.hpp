@@ -61,7 +61,7 @@ class FreeList {
 
   // The next block in order, or null.
   Block* after(const Block* block) const {
-    return block->later != nullptr ? block->later : first_in_bins_from(block->bin + 1U);
+    return block->next_in_bin != nullptr ? block->next_in_bin : first_in_bins_from(block->bin + 1U);
   }
 
  private:

@@ -7,20 +7,20 @@
 
 namespace allocsim::torch {
 
-Owner& Heap::owner(PoolId id) {
-  const auto [entry, is_new] = owners_.try_emplace(id);
-  Owner& found = entry->second;
+MemPool& Heap::mempool(PoolId id) {
+  const auto [entry, is_new] = mempools_.try_emplace(id);
+  MemPool& found = entry->second;
   if (is_new) {
     found.id = id;
-    found.shelf = &found.held;
-    found.shelf_bytes = &usage_.held_by_pools;
+    found.idle_list = &found.held;
+    found.idle_bytes = &usage_.held_by_pools;
     if (id == kDefaultPool) stop_holding(found);
   }
   return found;
 }
 
-void Heap::select_pools(PoolId owner_id, StreamId stream) {
-  recent_key_ = pair_key(owner_id, stream);
+void Heap::select_pools(PoolId mempool_id, StreamId stream) {
+  recent_key_ = pair_key(mempool_id, stream);
   const auto [entry, is_new] = pools_.try_emplace(recent_key_);
   recent_ = &entry->second;
   if (!is_new) return;
@@ -33,42 +33,42 @@ void Heap::select_pools(PoolId owner_id, StreamId stream) {
            " streams, or pairs of a stream and a pool, is past the limit");
   }
   auto& [large, small] = entry->second;
-  large.owner = small.owner = &owner(owner_id);
+  large.mempool = small.mempool = &mempool(mempool_id);
   large.stream = small.stream = stream;
   large.page = large_page_;
-  small.page = kSmallSegment;
+  small.page = kSmallBuffer;
   small.small = true;
 }
 
 void Heap::add_spares() {
   constexpr std::size_t kSlab = 256;
-  for (Block& block : slabs_.emplace_back(kSlab)) block.above = std::exchange(spare_, &block);
+  for (Block& block : slabs_.emplace_back(kSlab)) block.next = std::exchange(spare_, &block);
 }
 
 void Heap::add_to_index(Block* block) { by_address_->emplace(block->address, block); }
 
 void Heap::remove_from_index(Block* block) { by_address_->erase({block->address, block}); }
 
-Block* Heap::add_segment(Pool& pool, Address address, Bytes size, std::uint64_t rank,
+Block* Heap::add_segment(BlockPool& pool, Address address, Bytes size, std::uint64_t serial,
                          bool expandable) {
   Block* block = create(pool, address, size);
-  block->rank = rank;
+  block->serial = serial;
   block->origin = address;
-  block->below = block->above = nullptr;
+  block->prev = block->next = nullptr;
   block->expandable = expandable;
   block->state = expandable ? State::Unmapped : State::Free;
   return block;
 }
 
-void Heap::stop_holding(Owner& owner) {
-  const std::vector<Block*> idle = owner.held.sorted(precedes);
+void Heap::stop_holding(MemPool& mempool) {
+  const std::vector<Block*> idle = mempool.held.sorted(precedes);
   for (const Block* block : idle) forget_idle(block);
-  owner.shelf = &releasable_;
-  owner.shelf_bytes = &usage_.releasable;
+  mempool.idle_list = &releasable_;
+  mempool.idle_bytes = &usage_.releasable;
   for (Block* block : idle) note_idle(block);
 }
 
-std::vector<Piece> Heap::layout() const {
+std::vector<BlockInfo> Heap::layout() const {
   std::vector<const Block*> blocks;
   for (const auto& slab : slabs_) {
     for (const Block& block : slab) {
@@ -78,12 +78,12 @@ std::vector<Piece> Heap::layout() const {
   std::sort(blocks.begin(), blocks.end(),
             [](const Block* a, const Block* b) { return a->address < b->address; });
 
-  std::vector<Piece> pieces;
+  std::vector<BlockInfo> pieces;
   for (const Block* block : blocks) {
-    const Pool& pool = *block->pool;
+    const BlockPool& pool = *block->pool;
     const bool goes_on =
-        !pieces.empty() && block->below != nullptr && !is(block->below, State::Unmapped);
-    Piece piece;
+        !pieces.empty() && block->prev != nullptr && !is(block->prev, State::Unmapped);
+    BlockInfo piece;
     piece.address = block->address;
     piece.segment = goes_on ? pieces.back().segment : block->address;
     piece.size = block->size;
@@ -94,8 +94,8 @@ std::vector<Piece> Heap::layout() const {
       piece.use = block->state == State::Live ? Use::Live : Use::Awaiting;
     }
     piece.stream = pool.stream;
-    piece.pool = pool.owner->id;
-    piece.is_held = pool.owner->shelf == &pool.owner->held;
+    piece.pool = pool.mempool->id;
+    piece.is_held = pool.mempool->idle_list == &pool.mempool->held;
     piece.small = pool.small;
     piece.expandable = block->expandable;
     pieces.push_back(piece);

@@ -12,34 +12,34 @@
 
 #include "core/allocators/allocator.hpp"
 #include "core/allocators/torch/free_list.hpp"
-#include "core/allocators/torch/roster.hpp"
+#include "core/allocators/torch/intrusive_list.hpp"
 #include "core/allocators/usage.hpp"
 #include "core/hashing.hpp"
 
 namespace allocsim::torch {
 
 // The default pool, or a private one: all that goes under one PoolId.
-struct Owner {
+struct MemPool {
   PoolId id = kDefaultPool;
   PoolTraits traits;
-  Roster held;  // A private pool keeps its idle blocks to itself while it lives.
+  IntrusiveList held;  // A private pool keeps its idle blocks to itself while it lives.
 
   // Where its idle blocks are listed and counted: as held, or as releasable.
-  Roster* shelf = nullptr;
-  Bytes* shelf_bytes = nullptr;
+  IntrusiveList* idle_list = nullptr;
+  Bytes* idle_bytes = nullptr;
 };
 
 // The blocks that can serve one another's requests: one owner's, on one stream, small or large.
-struct Pool {
+struct BlockPool {
   FreeList free;
   std::map<Address, Block*> unmapped;
-  Owner* owner = nullptr;
+  MemPool* mempool = nullptr;
   StreamId stream = 0;
   Bytes page = 0;  // Of its expandable segments.
   bool small = false;
 
   // Whether garbage collection looks here.
-  bool is_collectable() const { return !small && owner->id == kDefaultPool; }
+  bool is_collectable() const { return !small && mempool->id == kDefaultPool; }
 };
 
 // A change in the free blocks that share an ordinary segment with others.
@@ -52,45 +52,46 @@ class Heap {
  public:
   Heap(Usage& usage, Bytes large_page) : usage_(usage), large_page_(large_page) {}
 
-  Owner& owner(PoolId id);
+  MemPool& mempool(PoolId id);
 
-  Pool& pool(PoolId owner_id, StreamId stream, bool small) {
-    const std::uint64_t key = pair_key(owner_id, stream);
-    if (recent_ == nullptr || key != recent_key_) select_pools(owner_id, stream);
+  BlockPool& get_pool(PoolId mempool_id, StreamId stream, bool small) {
+    const std::uint64_t key = pair_key(mempool_id, stream);
+    if (recent_ == nullptr || key != recent_key_) select_pools(mempool_id, stream);
     return (*recent_)[small ? 1 : 0];
   }
 
   // A new segment, as one block that is in no list yet.
-  Block* add_segment(Pool& pool, Address address, Bytes size, std::uint64_t rank, bool expandable);
+  Block* add_segment(BlockPool& pool, Address address, Bytes size, std::uint64_t serial,
+                     bool expandable);
 
   // Leaves `size` to `block`, and returns the rest as a block above it. Neither is in a list.
   Block* split(Block* block, Bytes size) {
     Block* rest = create(*block->pool, block->address + size, block->size - size);
-    rest->rank = block->rank;
+    rest->serial = block->serial;
     rest->origin = block->origin;
     rest->state = block->state;
     rest->expandable = block->expandable;
-    rest->below = block;
-    rest->above = block->above;
-    if (rest->above != nullptr) rest->above->below = rest;
-    block->above = rest;
+    rest->prev = block;
+    rest->next = block->next;
+    if (rest->next != nullptr) rest->next->prev = rest;
+    block->next = rest;
     block->size = size;
     return rest;
   }
 
   // Grows a block over the one above it. Neither may be in a list.
-  void absorb_above(Block* block) {
-    Block* above = block->above;
-    block->size += above->size;
-    block->above = above->above;
-    if (block->above != nullptr) block->above->below = block;
-    destroy(above);
+  void merge_with_next(Block* block) {
+    Block* next = block->next;
+    block->size += next->size;
+    block->next = next->next;
+    if (block->next != nullptr) block->next->prev = block;
+    destroy(next);
   }
 
   void destroy(Block* block) {
     if (by_address_) remove_from_index(block);
     block->pool = nullptr;
-    block->above = std::exchange(spare_, block);
+    block->next = std::exchange(spare_, block);
   }
 
   // Puts a block into its pool's free list.
@@ -120,18 +121,18 @@ class Heap {
     }
   }
 
-  // Caches a block together with its free neighbours. The whole keeps the block's rank.
+  // Caches a block together with its free neighbours. The whole keeps the block's serial.
   Block* merge_and_cache(Block* block) {
-    if (is(block->above, State::Free)) {
-      uncache(block->above);
-      absorb_above(block);
+    if (is(block->next, State::Free)) {
+      uncache(block->next);
+      merge_with_next(block);
     }
-    if (is(block->below, State::Free)) {
-      const std::uint64_t rank = block->rank;
-      block = block->below;
+    if (is(block->prev, State::Free)) {
+      const std::uint64_t serial = block->serial;
+      block = block->prev;
       uncache(block);
-      absorb_above(block);
-      block->rank = rank;
+      merge_with_next(block);
+      block->serial = serial;
     }
     cache(block);
     return block;
@@ -146,11 +147,11 @@ class Heap {
   }
 
   // Free blocks that empty_cache would hand back, wholly or in part.
-  const Roster& collectable() const { return collectable_; }
-  const Roster& other_releasable() const { return releasable_; }
+  const IntrusiveList& collectable() const { return collectable_; }
+  const IntrusiveList& other_releasable() const { return releasable_; }
 
   // From now on, a private pool's idle blocks are releasable.
-  void stop_holding(Owner& owner);
+  void stop_holding(MemPool& mempool);
 
   // Since it was last taken.
   SplitChange take_split_change() { return std::exchange(split_change_, {}); }
@@ -164,14 +165,14 @@ class Heap {
   Block* block_at(Address address);
   void drop_index() { by_address_.reset(); }
 
-  std::vector<Piece> layout() const;
+  std::vector<BlockInfo> layout() const;
 
  private:
   using Index = std::set<std::pair<Address, Block*>>;
 
-  Block* create(Pool& pool, Address address, Bytes size) {
+  Block* create(BlockPool& pool, Address address, Bytes size) {
     if (spare_ == nullptr) add_spares();
-    Block* block = std::exchange(spare_, spare_->above);
+    Block* block = std::exchange(spare_, spare_->next);
     block->pool = &pool;
     block->address = address;
     block->size = size;
@@ -180,32 +181,32 @@ class Heap {
   }
 
   void note_idle(Block* block) {
-    const Owner& owner = *block->pool->owner;
-    (block->pool->is_collectable() ? collectable_ : *owner.shelf).add(block);
-    *owner.shelf_bytes += block->idle;
+    const MemPool& mempool = *block->pool->mempool;
+    (block->pool->is_collectable() ? collectable_ : *mempool.idle_list).add(block);
+    *mempool.idle_bytes += block->idle;
   }
 
   static void forget_idle(const Block* block) {
-    Roster::remove(block);
-    *block->pool->owner->shelf_bytes -= block->idle;
+    IntrusiveList::remove(block);
+    *block->pool->mempool->idle_bytes -= block->idle;
   }
 
   void add_spares();
   void add_to_index(Block* block);
   void remove_from_index(Block* block);
-  void select_pools(PoolId owner_id, StreamId stream);
+  void select_pools(PoolId mempool_id, StreamId stream);
 
   Usage& usage_;
   Bytes large_page_;
-  IntegerMap<Owner> owners_;
-  IntegerMap<std::array<Pool, 2>> pools_;
-  std::array<Pool, 2>* recent_ = nullptr;
+  IntegerMap<MemPool> mempools_;
+  IntegerMap<std::array<BlockPool, 2>> pools_;
+  std::array<BlockPool, 2>* recent_ = nullptr;
   std::uint64_t recent_key_ = 0;
 
   std::vector<std::vector<Block>> slabs_;
-  Block* spare_ = nullptr;  // Unused blocks, linked through `above`.
-  Roster collectable_;
-  Roster releasable_;
+  Block* spare_ = nullptr;  // Unused blocks, linked through `next`.
+  IntrusiveList collectable_;
+  IntrusiveList releasable_;
   SplitChange split_change_;
   std::uint64_t searches_ = 0;
   std::unique_ptr<Index> by_address_;

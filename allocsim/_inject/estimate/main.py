@@ -1,0 +1,51 @@
+"""Runs one job. It reads that from a file, and writes there what it found."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ...errors import InputError
+from .job import Job
+
+
+def main() -> None:
+    path = sys.argv[1]
+    found: dict[str, Any] = {"marks": [["build", 0]]}
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # It fetches code from the hub.
+    try:
+        _run(Job(**json.loads(Path(path).read_text("utf-8"))), found)
+    except InputError as error:
+        found["error"] = str(error)
+    except ModuleNotFoundError as error:
+        found["error"] = (
+            f"this takes {error.name}, which {sys.executable} lacks. In allocsim's folder, run: "
+            "pip install '.[estimate]'"
+        )
+    except Exception as error:
+        found["failure"] = f"{type(error).__name__}: {str(error).strip()[:400]}"
+    Path(path).write_text(json.dumps(found), "utf-8")
+    sys.exit("error" in found or "failure" in found)
+
+
+def _run(job: Job, found: dict[str, Any]) -> None:
+    import torch
+
+    from . import loops, model_builder
+
+    def mark(phase: str) -> None:
+        blocks = torch._C._cuda_memoryStats(0)["allocation"]["all"]
+        found["marks"].append([phase, blocks["allocated"] + blocks["freed"]])
+
+    plain, job = model_builder.on_the_host(job)
+    found["job"] = asdict(job)
+    found["architecture"] = type(plain).__name__
+    found["parameters"] = sum(parameter.numel() for parameter in plain.parameters())
+    found["longest_input"] = model_builder.longest_input(plain)
+    if job.shard:
+        torch.distributed.init_process_group("nccl")
+    model = model_builder.prepared(plain, job)
+    (loops.generate if job.generate else loops.train)(model, plain, job, mark)

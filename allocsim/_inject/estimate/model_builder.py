@@ -1,0 +1,161 @@
+"""Making a job's model and optimizer, as loading and preparing a real one would."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...errors import InputError
+from . import model_lookup
+from .job import PRECISIONS, Job
+
+_USUAL_LENGTH, _USUAL_IMAGE_SIZE = 1024, 224
+_IMAGE_SIZES = {"inception_v3": 299}  # Of torchvision's models, it alone can't train on 224.
+
+
+def dtype_of(precision: str | None) -> Any:
+    return precision and getattr(torch, PRECISIONS[precision])
+
+
+def on_the_host(job: Job) -> tuple[Any, Job]:
+    """The model, and the job with what that settles. The weights are never written or read."""
+    if model_lookup.is_torchvisions(job.model):
+        return _from_torchvision(job)
+    from transformers.initialization import no_init_weights
+
+    config = model_lookup.configuration(job.model)
+    kind = model_lookup.model_class(config)
+    saved = (name for name in PRECISIONS if dtype_of(name) == config.dtype)
+    job = replace(job, precision=job.precision or next(saved, "fp32"))
+    if job.attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
+        raise InputError("flash_attention_2 takes the flash-attn package; sdpa needs about as much")
+    with no_init_weights():
+        model = kind._from_config(
+            config, dtype=dtype_of(job.precision), attn_implementation=job.attention
+        )
+    model.tie_weights()
+    job = replace(job, attention=model.config._attn_implementation)
+    if kind.main_input_name == "pixel_values":
+        return model, _for_images(job, getattr(config, "image_size", _USUAL_IMAGE_SIZE))
+    return model, _for_text(job, model)
+
+
+def _from_torchvision(job: Job) -> tuple[Any, Job]:
+    import torchvision
+
+    if job.lora or job.checkpointing or job.attention or job.quantize:
+        raise InputError(
+            "--lora, --checkpointing, --attention and --quantize are for transformers' models"
+        )
+    size = _IMAGE_SIZES.get(job.model.lower(), _USUAL_IMAGE_SIZE)
+    job = _for_images(replace(job, precision=job.precision or "fp32"), size)
+    return torchvision.models.get_model(job.model.lower()).to(dtype_of(job.precision)), job
+
+
+def _for_images(job: Job, usual_size: int) -> Job:
+    if job.seq or job.generate:
+        raise InputError(f"{job.model} takes images, so it has --image-size and no length")
+    return replace(job, image_size=job.image_size or usual_size)
+
+
+def _for_text(job: Job, model: Any) -> Job:
+    if job.image_size:
+        raise InputError(f"{job.model} is given text, so it has --seq and no --image-size")
+    if job.generate and not model.can_generate():
+        raise InputError(f"{type(model).__name__} can't generate text")
+    most = longest_input(model)
+    job = replace(
+        job,
+        seq=job.seq or min(_USUAL_LENGTH, max((most or _USUAL_LENGTH) - (job.generate or 0), 1)),
+    )
+    # No kernel runs, so none would find that a position is missing from a learnt table.
+    has_table = not getattr(model.config.get_text_config(), "rope_parameters", None)
+    added = 0 if model.config.is_encoder_decoder else job.generate or 0
+    if most and has_table and (job.seq or 0) + added > most:
+        raise InputError(f"{job.model} takes at most {most:,} tokens")
+    return job
+
+
+def longest_input(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    most = config and getattr(config.get_text_config(), "max_position_embeddings", None)
+    return most if most and most > 0 else None
+
+
+def prepared(model: Any, job: Job) -> Any:
+    """With its adapters, on the GPU or sharded across them."""
+    if job.checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"{type(model).__name__} has no gradient checkpointing")
+        model.gradient_checkpointing_enable()
+    if job.quantize:
+        _quantize(model, job)
+    if job.lora:
+        import peft
+
+        targets = job.lora_targets.replace(",", " ").split() if job.lora_targets else "all-linear"
+        model = peft.get_peft_model(model, peft.LoraConfig(r=job.lora, target_modules=targets))
+    model.train(not job.generate)
+    return _sharded(model, job) if job.shard in ("zero2", "zero3") else model.cuda()
+
+
+def _quantize(model: Any, job: Job) -> None:
+    """Each weight is packed as it reaches the GPU."""
+    import bitsandbytes
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    for name, layer in list(model.named_modules()):
+        if type(layer) not in (torch.nn.Linear, Conv1D) or layer is head:
+            continue
+        weight = layer.weight.data.T if type(layer) is Conv1D else layer.weight.data
+        shape = weight.shape[1], weight.shape[0], layer.bias is not None
+        if job.quantize == "4bit":
+            packed = bitsandbytes.nn.Linear4bit(
+                *shape, weight.dtype, quant_type="nf4", device="meta"
+            )
+            packed.weight = bitsandbytes.nn.Params4bit(weight, quant_type="nf4", module=packed)
+        else:
+            packed = bitsandbytes.nn.Linear8bitLt(*shape, has_fp16_weights=False, device="meta")
+            packed.weight = bitsandbytes.nn.Int8Params(
+                weight.contiguous().cuda(), requires_grad=False
+            )
+        packed.bias = layer.bias
+        model.set_submodule(name, packed.cuda())
+    setattr(model, f"is_loaded_in_{job.quantize}", True)
+
+
+def _sharded(model: Any, job: Job) -> Any:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    names = getattr(model, "_no_split_modules", None) or ()
+    layers = [each for each in model.modules() if type(each).__name__ in names]
+    if not names:
+        layers = [each for each in model.children() if isinstance(each, torch.nn.Sequential)]
+    policy = MixedPrecisionPolicy(param_dtype=dtype_of(job.mixed))
+    for part in (*reversed(layers), model):
+        fully_shard(
+            part, reshard_after_forward=job.shard == "zero3" and part is not model, mp_policy=policy
+        )
+    return model
+
+
+def optimizer_for(model: Any, job: Job) -> Any:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if job.optimizer == "adafactor":
+        from transformers.optimization import Adafactor
+
+        return Adafactor(trained, lr=1e-3, relative_step=False, scale_parameter=False)
+    if job.optimizer == "adamw8bit":
+        import bitsandbytes
+
+        return bitsandbytes.optim.AdamW8bit(trained)
+    fused = job.fused or None  # False would also switch the default, foreach, off.
+    if job.optimizer in ("sgd", "momentum"):
+        return torch.optim.SGD(trained, momentum=0.9 * (job.optimizer == "momentum"), fused=fused)
+    return (torch.optim.Adam if job.optimizer == "adam" else torch.optim.AdamW)(
+        trained, fused=fused
+    )

@@ -1,0 +1,54 @@
+"""Acting as soon as a framework has been imported.
+
+This loads while Python starts, when an import would hide any file of the program's own that has
+the same name. So it imports nothing that Python hasn't already.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+FRAMEWORKS = ("torch", "cupy")
+
+
+class ImportHook:
+    def __init__(
+        self, on_import: Callable[[ModuleType], None], names: Collection[str] = FRAMEWORKS
+    ) -> None:
+        self._on_import, self._awaited = on_import, set(names)
+        sys.meta_path.insert(0, self)
+        for name in names:
+            if sys.modules.get(name):
+                self._arrived(sys.modules[name])
+
+    def close(self) -> None:
+        sys.meta_path.remove(self)
+
+    def _arrived(self, module: ModuleType) -> None:
+        if module.__name__ in self._awaited:
+            self._awaited.remove(module.__name__)
+            self._on_import(module)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._awaited:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            execute: Any = spec.loader.exec_module
+
+            def execute_and_tell(module: ModuleType) -> None:
+                execute(module)
+                self._arrived(module)
+
+            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,102 @@
+"""The recording of one process: a capture for each framework, each saved to its own file."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..._util.files import TRACE, write_atomically
+from ..nvml import Nvml
+from .capture import Capture, CaptureOptions, SnapshotHook, warn
+from .cupy_capture import CupyCapture
+from .exit_handlers import ExitHandlers
+from .torch_capture import TorchCapture
+
+_CAPTURES: dict[str, Callable[[Any, CaptureOptions], Capture]] = {
+    "torch": TorchCapture,
+    "cupy": CupyCapture,
+}
+
+
+class Session:
+    def __init__(
+        self,
+        max_events: int,
+        choose_path: Callable[[str], Path],
+        on_saved: Callable[[Path], None],
+        make_nvml: Callable[[], Nvml] = Nvml,
+        amend: SnapshotHook | None = None,
+    ) -> None:
+        """``choose_path`` is called with a framework's name when that first uses a GPU."""
+        self._max_events, self._make_nvml, self._amend = max_events, make_nvml, amend
+        self._choose_path, self._on_saved = choose_path, on_saved
+        self._captures: dict[str, Capture] = {}
+        self._paths: dict[str, Path] = {}
+        self._pid: int | None = None
+        self._saving = threading.RLock()
+        self._is_dying = False
+        self.on_failure: Callable[[str], None] = warn
+        self._exit_handlers = ExitHandlers(self.save_at_exit)
+
+    def attach(self, module: ModuleType) -> None:
+        name = module.__name__
+        try:
+            self._exit_handlers.catch_signals()
+            on_start = partial(self._on_start, name)
+            options = CaptureOptions(
+                self._make_nvml(), self._max_events, on_start, self._save_if_possible, self._amend
+            )
+            self._captures[name] = _CAPTURES[name](module, options)
+        except Exception as error:  # The program matters more than its recording.
+            warn(f"{name} can't be recorded: {error!r}")
+
+    def _on_start(self, name: str) -> None:
+        self._pid = os.getpid()
+        self._exit_handlers.catch_signals()  # Again, as this may be a forked child.
+        self._paths[name] = self._choose_path(name)
+
+    def note_step(self) -> None:
+        if isinstance(capture := self._captures.get("torch"), TorchCapture):
+            capture.note_step()
+
+    def save(self, is_complete: bool = False) -> None:
+        # A forked child can't use its parent's CUDA, so it has nothing to save.
+        if self._pid != os.getpid():
+            return
+        with self._saving:
+            for name, path in list(self._paths.items()):
+                if content := self._captures[name].content(is_complete):
+                    write_atomically(path, content, TRACE)
+                    self._on_saved(path)
+
+    def _save_if_possible(self, is_complete: bool = False) -> None:
+        try:
+            self.save(is_complete)
+        except Exception as error:  # As above.
+            self.on_failure(f"the trace can't be saved: {error}")
+
+    def save_at_exit(self, is_complete: bool = False) -> None:
+        if self._pid != os.getpid():
+            return
+        with self._saving:
+            if self._is_dying:
+                return
+            try:
+                self._save_if_possible(is_complete)
+            except KeyboardInterrupt:
+                # A launcher often repeats the terminal's interrupt. One more gives up.
+                warn("still saving the trace")
+                with suppress(KeyboardInterrupt):
+                    self._save_if_possible(is_complete)
+            self._is_dying = True
+
+    def close(self) -> None:
+        self._exit_handlers.close()
+        for capture in self._captures.values():
+            capture.detach()

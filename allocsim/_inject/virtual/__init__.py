@@ -1,0 +1,16 @@
+"""The part of ``run`` that works inside the user's program.
+
+Like ``capture``, it runs in any Python from 3.9 on. It uses the standard library and the program's
+own torch, and imports the rest of allocsim relatively.
+"""
+
+VARIABLE = "ALLOCSIM_RUN_CONFIG"
+"""Holds the fields of ``journal.RunConfig``, as JSON."""
+
+DEFAULT_STEPS = 3
+"""The first step makes the optimizer's state, and the next two show how the cache settles."""
+
+USUAL_LENGTH = 10_000
+"""The steps that a job is taken to have, where its length is unknown."""
+
+DEFAULT_LAG = 100

@@ -1,0 +1,42 @@
+"""What happens as each Python process starts. See capture/hooks.py on imports."""
+
+import importlib
+import os
+
+from ..import_hooks import ImportHook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+# What to do once a module is imported: a module of this package, and its function.
+_ON_IMPORT = {
+    "torch": "torch_setup.attach",
+    "torch._dynamo": "values.dispatch.hide_from_dynamo",
+    "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
+    "torchvision": "values.dispatch.watch_torchvision",
+    "multiprocessing.process": "stopping.note_failures",
+    "http.client": "http_guard.guard_http_client",
+    "urllib3.connection": "http_guard.note_bodies",
+    "logging.handlers": "trackers.guard_logging",
+    "hf_xet": "trackers.guard_xet",
+    "httpx": "http_guard.guard_httpx",
+    "httpx2": "http_guard.guard_httpx",
+    "aiohttp": "http_guard.guard_aiohttp",
+    "huggingface_hub.hf_api": "trackers.silence_hub",
+    "mlflow.tracking._tracking_service.utils": "trackers.silence_mlflow",
+    "wandb.apis.public.service_api": "trackers.guard_wandb_service",
+    "wandb": "trackers.silence_wandb",
+}
+
+
+def begin() -> None:
+    # A launcher starts every rank, and only the first is played.
+    if any(os.environ.get(name, "0") not in ("0", "-1", "") for name in ("RANK", "LOCAL_RANK")):
+        os._exit(0)
+    ImportHook(_act_on, _ON_IMPORT)
+
+
+def _act_on(module: "ModuleType") -> None:
+    home, _, function = _ON_IMPORT[module.__name__].rpartition(".")
+    getattr(importlib.import_module(f".{home}", __package__), function)(module)

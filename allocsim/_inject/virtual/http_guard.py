@@ -1,0 +1,204 @@
+"""Reading each HTTP request before it is sent, and refusing those that could store something.
+
+The guard refuses every connection to a server that isn't the job's own. The clients here have it
+exempt their sockets, as nothing goes over those unread.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
+
+from .journal import run_config, write_journal
+
+_SANDBOX = "/proc/allocsim/"  # It answers access() of a path under this.
+_READING = ("GET", "HEAD", "OPTIONS")
+# Chat bots and push services take their messages by GET, as in Telegram's /sendMessage.
+_SENDING = re.compile(r"/send(Message|Photo|Document)?$|/[^/.]{20,}\.send$|/trigger/.*/with/key/")
+_HUB_QUERY = re.compile(r"/api/(models|datasets|spaces)/.+/paths-info/")
+_STS_HOST = re.compile(r"sts(-fips)?\.([a-z0-9-]+\.)?amazonaws\.com(\.cn)?$")
+_STS_ACTION = re.compile(r"AssumeRole\w*|GetCallerIdentity|GetSessionToken")
+# These leave the stored credentials valid. A refresh can replace them, except at Google.
+_OAUTH_GRANT = re.compile(r"client_credentials|urn:.*:(jwt-bearer|token-exchange)")
+_GOOGLE = "oauth2.googleapis.com"
+_LONGEST_LOGIN = 1 << 16
+
+_is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
+_body: ContextVar[object] = ContextVar("body", default=None)
+
+
+class UploadRefusedError(RuntimeError):
+    """Not a connection's error, which a client would retry for minutes."""
+
+
+class _Request(NamedTuple):
+    method: str
+    host: str
+    port: int | None
+    path: str
+    body: object
+
+
+def refuse_unless_online(what: str) -> None:
+    if not run_config().online:
+        write_journal("blocked", what)
+        raise UploadRefusedError(
+            f"allocsim run refused {what}, as it could store made-up results there. --online "
+            "allows such requests."
+        )
+
+
+def _check(request: _Request) -> None:
+    only_reads = request.method in _READING and not (request.body or _SENDING.search(request.path))
+    if not (only_reads or _is_query_or_login(request) or _is_own(request)):
+        refuse_unless_online(f"a {request.method} request to {request.host}")
+
+
+def _check_upgrade(request: _Request, headers: Any) -> None:
+    if "upgrade" in headers and not _is_own(request):
+        refuse_unless_online(f"a WebSocket to {request.host}")
+
+
+def _is_query_or_login(request: _Request) -> bool:
+    if request.method != "POST":
+        return (request.method, request.path) == ("PUT", "/latest/api/token")  # EC2's IMDSv2.
+    body = request.body.decode("latin-1") if isinstance(request.body, bytes) else request.body
+    form = parse_qs(body) if isinstance(body, str) and len(body) < _LONGEST_LOGIN else {}
+    action, grant = (form.get(key, [""])[0] for key in ("Action", "grant_type"))
+    if grant == "refresh_token":
+        return request.host == _GOOGLE or _note_hubs_refresh(request)
+    return bool(
+        _HUB_QUERY.search(request.path)
+        or _STS_HOST.match(request.host)
+        or _STS_ACTION.fullmatch(action)
+        or _OAUTH_GRANT.fullmatch(grant)
+    )
+
+
+def _note_hubs_refresh(request: _Request) -> bool:
+    """The old token may stop working, so the launcher must keep the files with the new one."""
+    hub = sys.modules.get("huggingface_hub.constants")
+    url = urlsplit(f"{hub.ENDPOINT}/oauth/token") if hub else None
+    if not (hub and url and (url.hostname, url.path) == (request.host, request.path)):
+        return False
+    for path in (hub.HF_TOKEN_PATH, hub.HF_STORED_TOKENS_PATH):
+        write_journal("kept", os.path.realpath(path))
+    return True
+
+
+def _is_own(request: _Request) -> bool:
+    """Whether a process of the job itself is the server."""
+    with suppress(OSError, UnicodeError):
+        peers = socket.getaddrinfo(request.host, request.port, type=socket.SOCK_STREAM)
+        return any(os.access(f"{_SANDBOX}own {p[4][0]!s} {p[4][1]!s}", os.F_OK) for p in peers)
+    return False
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@cache
+def _exempt_checked_sockets() -> None:
+    connect = socket.socket.connect
+
+    def connect_if_checked(self: socket.socket, address: Any) -> None:
+        if _is_checked.get() or _is_in_http_client():
+            os.access(f"{_SANDBOX}vet {self.fileno()}", os.F_OK)
+        connect(self, address)
+
+    socket.socket.connect = connect_if_checked  # type: ignore[assignment, method-assign]
+
+
+def _is_in_http_client() -> bool:
+    """Its subclasses, such as urllib3's, connect in methods of their own."""
+    kind = getattr(sys.modules.get("http.client"), "HTTPConnection", ())
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
+    return any(issubclass(type(frame.f_locals.get("self")), kind) for frame in methods)
+
+
+def guard_http_client(client: Any) -> None:
+    """requests, urllib and boto all come through here."""
+    begin = client.HTTPConnection.putrequest
+
+    @wraps(begin)
+    def checked(self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+        # Through a proxy, the URL or the tunnel names the server.
+        parts = urlsplit(url)
+        host, port = self._tunnel_host or self.host, self._tunnel_port or self.port
+        if parts.scheme:
+            host, port = parts.hostname, parts.port or 80
+        _check(_Request(method.upper(), host, port, parts.path, _body.get()))
+        return begin(self, method, url, *args, **kwargs)
+
+    client.HTTPConnection.putrequest = checked
+    note_bodies(client)
+    _exempt_checked_sockets()
+
+
+def note_bodies(client: Any) -> None:
+    """A login is known by its body, which putrequest() isn't given."""
+    send = client.HTTPConnection.request
+
+    @wraps(send)
+    def noted(self: Any, method: str, url: str, body: Any = None, *args: Any, **more: Any) -> Any:
+        with _setting(_body, body):
+            return send(self, method, url, body, *args, **more)
+
+    client.HTTPConnection.request = noted
+
+
+def guard_httpx(httpx: Any) -> None:
+    handle = httpx.HTTPTransport.handle_request
+    handle_async = httpx.AsyncHTTPTransport.handle_async_request
+
+    def checked(self: Any, request: Any) -> Any:
+        with _sending(request, getattr(request, "_content", None)):
+            return handle(self, request)
+
+    async def checked_async(self: Any, request: Any) -> Any:
+        with _sending(request, getattr(request, "_content", None)):
+            return await handle_async(self, request)
+
+    httpx.HTTPTransport.handle_request = checked
+    httpx.AsyncHTTPTransport.handle_async_request = checked_async
+    _exempt_checked_sockets()
+
+
+def guard_aiohttp(aiohttp: Any) -> None:
+    connect = aiohttp.BaseConnector.connect
+
+    # It is called for each request, also where a connection is used again.
+    async def checked(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+        with _sending(req, getattr(req.body, "_value", req.body)):
+            return await connect(self, req, *args, **kwargs)
+
+    aiohttp.BaseConnector.connect = checked
+    _exempt_checked_sockets()
+
+
+@contextmanager
+def _sending(sent: Any, body: object) -> Iterator[None]:
+    """For httpx's and aiohttp's requests, which are alike."""
+    url = sent.url
+    port = url.port or (443 if url.scheme == "https" else 80)
+    request = _Request(sent.method.upper(), url.host, port, url.path, body)
+    _check(request)
+    _check_upgrade(request, sent.headers)
+    with _setting(_is_checked, True):
+        yield

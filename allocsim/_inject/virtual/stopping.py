@@ -1,0 +1,45 @@
+"""Ending the run from inside it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from .journal import write_journal
+
+on_exit: list[Callable[[], None]] = []
+
+
+def note_failures(processes: Any) -> None:
+    """A parent may not look at how its workers ended, and go on to succeed."""
+    bootstrap = processes.BaseProcess._bootstrap
+
+    def bootstrap_and_tell(*args: Any, **kwargs: Any) -> Any:
+        status = bootstrap(*args, **kwargs)
+        if status and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            write_journal("failed", True)
+        return status
+
+    processes.BaseProcess._bootstrap = bootstrap_and_tell
+
+
+def abort_run(reason: str) -> NoReturn:
+    write_journal("problem", f"the run was stopped, as {reason}")
+    end(2)
+
+
+def end(status: int) -> NoReturn:
+    """At once, as the program's own handlers could go on to save or evaluate its model."""
+    for act in on_exit:
+        act()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    if sandbox := os.environ.get("ALLOCSIM_SANDBOX"):
+        os.kill(int(sandbox), signal.SIGALRM)
+        signal.pause()  # A launcher that saw this process end would act on that.
+    os._exit(status)

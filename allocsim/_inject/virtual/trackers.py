@@ -1,0 +1,89 @@
+"""Keeping made-up results from experiment trackers and from the hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from .http_guard import refuse_unless_online
+from .journal import run_config, write_journal
+
+_HUB_WRITERS = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash_")
+_WANDB_READERS = ("api_id", "auth_", "download_", "features_", "graphql_", "read_")
+
+
+def guard_xet(xet: Any) -> None:
+    """The guard lets its connections through for downloads, so its uploads are stopped here."""
+
+    def refused(*_: Any, **__: Any) -> None:
+        refuse_unless_online("an upload to the Hugging Face hub")
+
+    if not run_config().online:
+        xet.upload_files = xet.upload_bytes = refused
+        with suppress(AttributeError):  # Older releases have no sessions.
+            xet.XetSession.new_upload_commit = refused
+
+
+def guard_logging(handlers: Any) -> None:
+    """Its HTTP handler sends each record in a GET request."""
+    if not run_config().online:
+        handlers.HTTPHandler.emit = lambda self, _: write_journal(
+            "blocked", f"log records for {self.host}"
+        )
+
+
+def silence_hub(api: Any) -> None:
+    def skipped(*args: Any, repo_id: str = "", **_: Any) -> Any:
+        from unittest.mock import MagicMock
+
+        write_journal("blocked", "changes on the Hugging Face hub")
+        return MagicMock(repo_id=repo_id or next((a for a in args if isinstance(a, str)), ""))
+
+    for name in dir(api.HfApi):
+        if name.startswith(_HUB_WRITERS):
+            setattr(api.HfApi, name, skipped)
+            setattr(api, name, skipped)
+
+
+def silence_mlflow(tracking: Any) -> None:
+    """It then writes to the run's own folder."""
+    local = Path(run_config().journal).with_name("mlruns").as_uri()
+
+    def resolve(tracking_uri: object = None) -> Any:
+        if tracking_uri not in (None, local) or "MLFLOW_TRACKING_URI" in os.environ:
+            write_journal("blocked", "MLflow's tracking server")
+        return local
+
+    tracking.get_tracking_uri = tracking._resolve_tracking_uri = resolve
+    tracking.set_tracking_uri = lambda uri: resolve(uri)
+
+
+def guard_wandb_service(module: Any) -> None:
+    """Its API talks to the server through a program of its own, which no other guard sees."""
+    send = module.ServiceApi.send_api_request
+
+    def checked(api: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        parts = (field.name for field, _ in request.ListFields())
+        writes = not all(part.startswith(_WANDB_READERS) for part in parts)
+        if writes or re.search(r"\bmutation\b", request.graphql_request.query):
+            refuse_unless_online("a POST request to Weights & Biases")
+        return send(api, request, *args, **kwargs)
+
+    module.ServiceApi.send_api_request = checked
+
+
+def silence_wandb(wandb: Any) -> None:
+    if not hasattr(wandb, "init"):  # A folder of its logs imports under the same name.
+        return
+    begin = wandb.init
+
+    @wraps(begin)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        write_journal("blocked", "logging to Weights & Biases")
+        return begin(*args, **{**kwargs, "mode": "disabled"})
+
+    wandb.init = disabled

@@ -1,0 +1,75 @@
+"""What collectives leave in their tensors, if every rank holds what this one does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .host_copies import Provenance, Tensor, Value, assign, is_small, value_of
+
+_SUM = 0
+Transform = Callable[[Tensor, Tensor, int], Tensor]
+
+
+def _repeated(host: Tensor, output: Tensor, _: int) -> Tensor:
+    copies = -(-output.numel() // max(host.numel(), 1))
+    return host.flatten().repeat(copies)[: output.numel()].view(output.shape)
+
+
+def _summed(host: Tensor, output: Tensor, terms: int) -> Tensor:
+    return _repeated(host * terms, output, terms)
+
+
+def _flat(tensors: Any) -> list[Tensor]:
+    return [t for each in tensors for t in _flat(each)] if isinstance(tensors, list) else [tensors]
+
+
+# By name: which arguments are written and read, and what becomes of the values.
+COLLECTIVES: dict[str, tuple[int, int, Transform]] = {
+    **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "reduce_"), (0, 0, _summed)),
+    **dict.fromkeys(
+        ("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+        (0, 1, _summed),
+    ),
+    **dict.fromkeys(
+        (
+            *("allgather_", "_allgather_base_", "allgather_into_tensor_coalesced_"),
+            *("gather_", "scatter_", "alltoall_", "alltoall_base_"),
+        ),
+        (0, 1, _repeated),
+    ),
+}
+
+
+def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+    written, read, change = COLLECTIVES[name]
+    listed = list(arguments.values())
+    outputs, inputs = _flat(listed[written]), _flat(listed[read])
+    terms, provenance = _terms(arguments)
+    values = list(_changed(outputs, inputs, change, terms))
+    result = run()
+    for output, value in zip(outputs, values):
+        assign(output, value and value._replace(provenance=max(value.provenance, provenance)))
+    return result
+
+
+def _changed(
+    outputs: list[Tensor], inputs: list[Tensor], change: Transform, terms: int
+) -> Iterator[Value | None]:
+    for index, output in enumerate(outputs):
+        source = inputs[index % len(inputs)]
+        is_tracked = output.is_cpu or (is_small(source) and is_small(output))
+        value = value_of(source) if is_tracked and source.numel() else None
+        yield value and Value(change(value.host, output, terms), value.provenance)
+
+
+def _terms(arguments: dict[str, Any]) -> tuple[int, Provenance]:
+    """How many ranks' values are added up. Older releases don't say which reduction it is."""
+    reduction = arguments.get("reduce_op")
+    is_known = reduction is None or hasattr(reduction, "op")
+    if reduction is None or (is_known and reduction.op() != _SUM):
+        return 1, Provenance.TRUE
+    ranks = torch.distributed.ProcessGroup.unbox(arguments["process_group"]).size()
+    return ranks, Provenance.TRUE if is_known else Provenance.GUESSED

@@ -1,0 +1,119 @@
+"""Getting between PyTorch's operators and their CUDA kernels.
+
+A dispatch mode would change which paths PyTorch takes, and so what it allocates. A kernel under the
+key BackendSelect doesn't. Every call passes that key last, also one from C++ or a backward pass.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from .. import cuda_stubs
+from ..journal import run_config
+from .collectives import COLLECTIVES, mirror
+from .operator_call import Operator
+from .reads import note_unanswered_read
+from .tracking import coalesce, track
+
+_CUDA = torch._C.DispatchKey.CUDA
+_LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_WIDEST = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+_set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
+
+# What only moves data about needs no watching, as a view shares its storage's values.
+_UNWATCHED = re.compile(
+    r"aten::(set_|resize_|is_set_to|record_stream|_assert|_?(sparse|nested|fused_sdp))"
+)
+# Nor do a network's layers, which are most of the calls: their outputs are simply unknown.
+_LAYERS = re.compile(
+    r"mm\b|conv|norm|attention|softmax|_backward|pool|dropout|loss|elu\b|silu|embedding|upsample"
+    r"|cudnn|miopen|fft|linalg|rnn|_cell|_foreach|quant"
+)
+
+# PyTorch calls these itself with numbers on the device, which it can't pass to Python.
+_UNREACHABLE = {"aten::pow.Tensor_Tensor_out", "aten::isin.Tensor_Tensor_out"}
+
+_libraries: list[Any] = []  # A kernel lasts as long as its library.
+
+
+def track_values() -> None:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = {*registered("CUDA"), "aten::copy_"} - {*registered("BackendSelect")} - _UNREACHABLE
+    _watch("aten", [*sorted(filter(_is_watched, names)), "aten::_softmax", "aten::_coalesce"])
+    cuda_stubs.on_unanswered_read(note_unanswered_read)
+    if torch.distributed.is_available():
+        _watch("c10d", [f"c10d::{name}" for name in COLLECTIVES])
+
+
+def watch_torchvision(_: Any) -> None:
+    if run_config().tracks_values and hasattr(torch.ops.torchvision, "nms"):
+        _watch("torchvision", ["torchvision::nms"])
+
+
+def _is_watched(name: str) -> bool:
+    if not name.startswith("aten::") or _UNWATCHED.match(name):
+        return False
+    schema = torch._C._get_schema(*name.partition(".")[::2])
+    is_view = any(result.alias_info for result in schema.returns)
+    return bool(schema.is_mutable or not (is_view or _LAYERS.search(name)))
+
+
+def _watch(space: str, names: list[str]) -> None:
+    library = torch._C._dispatch_library("IMPL", space, "")
+    _libraries.append(library)
+    for name in names:
+        library.impl(name, "BackendSelect", partial(_kernel, name), with_keyset=True)
+
+
+_operator = cache(Operator)
+
+
+def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    frame_hook = _set_frame_hook(None)
+    try:
+        with torch._C.DisableTorchFunction():
+            return _dispatch(_operator(name), keys, args, kwargs)
+    finally:
+        _set_frame_hook(frame_hook)
+
+
+def _dispatch(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    op, later_keys = operator.op, keys & _LATER_KEYS
+    backend = later_keys.highestPriorityTypeId()
+    if backend in op.py_kernels and keys.has(torch._C.DispatchKey.PythonDispatcher):
+        return op.py_kernels[backend](*args, **kwargs)  # As torch.compile's tracing expects.
+    # A number that stood for a tensor arrives as a number, and few operators take it back.
+    numbers = [i for i in operator.tensor_places if isinstance(args[i], _NUMBERS)]
+    if numbers and operator.takes_numbers and _has_kernel(op.name(), backend):
+        run = partial(op._op_dk, backend, *args, **kwargs)
+    else:
+        args = _with_tensors(args, numbers) if numbers else args
+        run = partial(op._handle.redispatch_boxed, later_keys, *args, **kwargs)
+    if operator.is_collective:
+        return mirror(operator.name, dict(zip(operator.names, args), **kwargs), run)
+    if operator.name == "_coalesce" and args[0].is_cuda:
+        return coalesce(args[0], run)
+    if backend != _CUDA:
+        return run()
+    return track(operator, dict(zip(operator.names, args), **kwargs), run)
+
+
+def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
+    other = next((each for each in args if isinstance(each, torch.Tensor)), 0)
+
+    def as_tensor(number: Any) -> Any:
+        exact = torch.scalar_tensor(number, dtype=_WIDEST.get(type(number), torch.float64))
+        return exact.to(torch.result_type(other, number))
+
+    return tuple(as_tensor(each) if i in numbers else each for i, each in enumerate(args))
+
+
+def hide_from_dynamo(dynamo: Any) -> None:
+    """Or torch.compile would try to compile this, too."""
+    dynamo.eval_frame.skip_code(_kernel.__code__)

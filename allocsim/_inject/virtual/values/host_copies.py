@@ -1,0 +1,133 @@
+"""What each storage on the device is taken to hold."""
+
+from __future__ import annotations
+
+import weakref
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+Tensor = Any
+
+DISCRETE = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
+_MOST_DISCRETE_BYTES, _MOST_OTHERS = 32 << 20, 1 << 16
+
+# Unlike untyped_storage(), this adds no reference, by whose number autograd reuses a buffer.
+_address = torch._C._storage_address
+
+
+class Provenance(IntEnum):
+    TRUE = 0
+    CHOSEN = 1
+    """Spread evenly, as the experts or tokens that unknown scores would have picked."""
+    GUESSED = 2
+    """Computed as if every unknown number were 1."""
+    ZERO = 3
+    """Read by C++ code from memory that no tensor stands for."""
+
+
+class Value(NamedTuple):
+    host: Tensor
+    provenance: Provenance
+
+
+class _Content(NamedTuple):
+    bytes: Any
+    """A storage on the host, or None if every element is ``constant``."""
+    constant: Tensor
+    provenance: Provenance
+    finalizer: Any
+
+
+_contents: dict[int, _Content] = {}
+
+
+def is_small(tensor: Tensor) -> bool:
+    return bool(tensor.numel() <= _most(tensor))
+
+
+def _most(tensor: Tensor) -> int:
+    return (
+        _MOST_DISCRETE_BYTES // int(tensor.element_size())
+        if tensor.dtype in DISCRETE
+        else _MOST_OTHERS
+    )
+
+
+def is_constant(host: Tensor) -> bool:
+    return host.numel() == 1 or not any(host.stride())
+
+
+def guess(tensor: Tensor) -> Value:
+    return Value(torch.ones((), dtype=tensor.dtype).expand(tensor.shape), Provenance.GUESSED)
+
+
+def value_of(tensor: Tensor) -> Value | None:
+    if not tensor.is_cuda:
+        return Value(tensor.detach(), Provenance.TRUE)
+    content = _contents.get(_address(tensor))
+    if content is None:
+        return None if tensor.numel() else Value(_blank(tensor), Provenance.TRUE)
+    if content.bytes is None:
+        fits = content.constant.dtype == tensor.dtype
+        return Value(content.constant.expand(tensor.shape), content.provenance) if fits else None
+    if content.bytes.nbytes() != (size := tensor.untyped_storage().nbytes()):
+        if not 0 < size <= _most(tensor) * tensor.element_size():
+            return None
+        content.bytes.resize_(size)  # As resize_() did on the device, keeping what was there.
+    return Value(_view(content.bytes, tensor), content.provenance)
+
+
+def assign(tensor: Tensor, value: Value | None) -> None:
+    """None means that it is now unknown. ``value.host`` need only broadcast to the tensor."""
+    if not tensor.is_cuda:
+        if value is not None:
+            tensor.detach().copy_(value.host)
+    elif tensor.dtype in DISCRETE:
+        _keep(tensor, value or guess(tensor))
+    elif value is None or _is_making_gradients():
+        _contents.pop(_address(tensor), None)
+    else:
+        _keep(tensor, value)
+
+
+def _is_making_gradients() -> bool:
+    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+
+
+def _keep(tensor: Tensor, value: Value) -> None:
+    if tensor.numel() == 0:
+        return
+    storage, address = tensor.untyped_storage(), _address(tensor)
+    size, old = storage.nbytes(), _contents.pop(address, None)
+    is_whole = tensor.numel() * tensor.element_size() == size
+    provenance = (
+        value.provenance if is_whole or old is None else max(value.provenance, old.provenance)
+    )
+    finalizer = weakref.ref(storage, lambda _, forget=_contents.pop: forget(address, None))  # type: ignore[misc]
+    if size > _most(tensor) * tensor.element_size():
+        if is_whole and is_constant(value.host):
+            constant = value.host[(0,) * value.host.dim()].to(tensor.dtype, copy=True)
+            _contents[address] = _Content(None, constant, provenance, finalizer)
+        return
+    if old is not None and old.bytes is not None and old.bytes.nbytes() == size:
+        host = old.bytes
+    elif is_whole or tensor.dtype in DISCRETE:  # The rest of it has yet to be written.
+        host = torch.UntypedStorage(size).fill_(0)
+    else:
+        return
+    try:
+        _view(host, tensor).copy_(value.host)
+    except RuntimeError:  # Its elements overlap, or the host lacks its type.
+        return
+    _contents[address] = _Content(host, None, provenance, finalizer)
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+
+def _view(host: Any, tensor: Tensor) -> Tensor:
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype).set_(host, *layout)

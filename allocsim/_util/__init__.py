@@ -1,0 +1,1 @@
+"""Plumbing that is not particular to GPUs: files, sizes, text and child processes."""

@@ -1,0 +1,100 @@
+"""Running a user's command, so that it gets each signal as if allocsim weren't in between."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from allocsim._util.text import quote
+from allocsim.errors import InputError
+
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_SECONDS_FOR_A_SIGNAL_TO_SPREAD = 0.2
+
+
+class Ended(NamedTuple):
+    status: int
+    """As a shell gives it."""
+    was_signalled: bool
+
+
+def first_in(variable: str, entry: str) -> dict[str, str]:
+    """For a command's environment: that search path, with the entry put first."""
+    return {variable: os.pathsep.join(filter(None, (entry, os.environ.get(variable))))}
+
+
+def start(
+    command: Sequence[str],
+    environment: Mapping[str, str] | None,
+    stdout: int | None,
+    stderr: int | None = None,
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command, env=environment, stdout=stdout, stderr=stderr, close_fds=False
+        )
+    except OSError as error:
+        raise InputError(f"{quote(command[0])} can't be run: {error.strerror}") from None
+
+
+def run_in_foreground(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    stdout: int | None,
+    stderr: int | None = None,
+) -> Ended:
+    with _SignalObserver() as observer:
+        child = start(command, environment, stdout, stderr)
+        signals = []
+
+        def pass_on(number: int, _: object) -> None:
+            signals.append(number)
+            if not observer.got_it_too():
+                child.send_signal(number)
+
+        with _handling_signals(pass_on):
+            status = child.wait()
+    return Ended(status if status >= 0 else 128 - status, bool(signals) or status < 0)
+
+
+@contextmanager
+def _handling_signals(handler: "signal._HANDLER") -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    before = {
+        n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+class _SignalObserver:
+    """An idle process. A signal that ends it went to the whole group, and so to the command too."""
+
+    def __enter__(self) -> "_SignalObserver":
+        self._process = None
+        if sys.platform != "win32":  # There a console's signals always reach every process.
+            self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process:
+            self._process.communicate()
+
+    def got_it_too(self) -> bool:
+        if self._process is not None:
+            try:
+                self._process.wait(_SECONDS_FOR_A_SIGNAL_TO_SPREAD)
+            except subprocess.TimeoutExpired:
+                return False
+            self.__exit__()
+            self.__enter__()
+        return True

@@ -1,0 +1,1 @@
+"""The questions that allocsim answers from a trace or a message."""

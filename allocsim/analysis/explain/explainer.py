@@ -1,0 +1,250 @@
+"""Putting the findings together."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
+
+from allocsim._util.sizes import GiB, Size, format_size, parse_memory
+from allocsim.analysis.explain.card_finding import of_card, own_process, with_processes
+from allocsim.analysis.explain.explanation import Explanation, Finding
+from allocsim.analysis.explain.inputs import UNDERSTOOD, Inputs
+from allocsim.analysis.explain.message_finding import diagnose
+from allocsim.analysis.explain.parsers.card_state import CardState
+from allocsim.analysis.explain.parsers.nvidia_smi import cards_now
+from allocsim.analysis.explain.process_finding import AllocatorTotals, of_process, of_row_alone
+from allocsim.analysis.explain.trace_finding import of_device, totals_of
+from allocsim.analysis.replay import Result, replay
+from allocsim.errors import InputError
+from allocsim.models.gpus import Gpu, GpuOrName, find_gpu
+from allocsim.models.gpus.catalog import shipped_profile
+from allocsim.trace import Trace
+from allocsim.trace.readers.fields import within
+from allocsim.trace.readers.source import Progress
+
+Input = str | bytes | Trace | os.PathLike[str]
+
+_RANKS_DIFFER_BY = 2 * GiB
+
+
+def explain(
+    *inputs: Input,
+    allocated: Size | None = None,
+    reserved: Size | None = None,
+    nvidia_smi: Size | None = None,
+    gpu: GpuOrName | None = None,
+    pid: int | None = None,
+    device: int | None = None,
+    progress: Progress | None = None,
+) -> Explanation:
+    """Work out what was given, and explain it. With nothing, explain this machine's cards.
+
+    Args:
+        inputs: Text, files and at most one trace, which are reconciled with each other. A string
+            is text, unless it holds nothing recognisable and names a file.
+        allocated: ``torch.cuda.memory_allocated()``.
+        reserved: ``torch.cuda.memory_reserved()``.
+        nvidia_smi: The process's figure in nvidia-smi.
+        gpu: The card, where the input doesn't name it.
+        pid: Which of nvidia-smi's processes the allocator's figures belong to.
+        device: Only this GPU: of a trace, or else of nvidia-smi, or else of the messages.
+    """
+    profile = None if gpu is None else find_gpu(gpu)
+    given = _given(allocated, reserved, nvidia_smi)
+    parsed = Inputs()
+    for each in inputs:
+        _add(parsed, each, progress)
+    if not inputs and given == (None, None):
+        parsed.readings = cards_now()
+        if not parsed.cards:
+            raise InputError(f"there is no input, and NVML finds no GPU here; {UNDERSTOOD}")
+    return _Explainer(parsed, profile, pid, device).run(*given)
+
+
+def _add(parsed: Inputs, given: Input, progress: Progress | None) -> None:
+    if isinstance(given, Trace):
+        parsed.add_trace(given)
+    elif isinstance(given, os.PathLike | bytes):
+        parsed.add_file(given, progress)
+    elif not parsed.add_text(given):
+        if not os.path.isfile(given):  # noqa: PTH113 (Path raises on odd names)
+            raise InputError(f"nothing in the text is recognised; {UNDERSTOOD}")
+        parsed.add_file(Path(given), progress)
+
+
+def _given(
+    allocated: Size | None, reserved: Size | None, smi: Size | None
+) -> tuple[AllocatorTotals | None, int | None]:
+    sizes = {}
+    for name, size in (("allocated", allocated), ("reserved", reserved), ("nvidia-smi", smi)):
+        with within(name):
+            sizes[name] = None if size is None else parse_memory(size)
+    live, held = sizes["allocated"], sizes["reserved"]
+    if live is not None and held is not None and live > held:
+        raise InputError("allocated can't be more than reserved, which includes it")
+    if held is not None:
+        return AllocatorTotals.of(None, live, held), sizes["nvidia-smi"]
+    return (None if live is None else AllocatorTotals.of_tensors(live)), sizes["nvidia-smi"]
+
+
+class _Explainer:
+    def __init__(
+        self, parsed: Inputs, gpu: Gpu | None, pid: int | None, device: int | None
+    ) -> None:
+        self._parsed, self._gpu, self._pid, self._device = parsed, gpu, pid, device
+        self._cards = self._chosen(parsed.cards)
+        self._unclaimed = {card.index: card for card in self._cards}
+        if pid is not None and not any(p.pid == pid for c in parsed.cards for p in c.processes):
+            raise InputError(f"nvidia-smi's output lists no process {pid}")
+
+    def _chosen(self, cards: list[CardState]) -> list[CardState]:
+        if self._device is None or self._parsed.trace is not None:
+            return cards
+        chosen = [card for card in cards if card.index == self._device]
+        if cards and not chosen:
+            raise InputError(f"nvidia-smi's output has no GPU {self._device}")
+        return chosen
+
+    def _is_chosen(self, device: int | None) -> bool:
+        """Beside nvidia-smi's output the option means that one's number, and not the program's."""
+        return bool(self._cards) or None in (device, self._device) or device == self._device
+
+    def run(self, totals: AllocatorTotals | None, smi: int | None) -> Explanation:
+        parsed = self._parsed
+        findings = list(self._of_failures())
+        result = None
+        if parsed.trace is not None:
+            result = replay(parsed.trace, gpu=self._gpu, device=self._device)
+            findings += self._of_trace(result, smi)
+        for summary in (each for each in parsed.summaries if self._is_chosen(each.device)):
+            held = AllocatorTotals(
+                summary.device, summary.allocated, summary.reserved, tuple(summary.lines())
+            )
+            peak = format_size(summary.peak["GPU reserved"])
+            found = self._reconciled(held, smi)
+            findings.append(
+                replace(
+                    found,
+                    arithmetic=(
+                        f"Reserved memory had peaked at {peak}, with {summary.retries:,} retries.",
+                    ),
+                )
+            )
+        if totals is not None:
+            findings.append(self._reconciled(totals, smi))
+        elif smi is not None and not (result or parsed.summaries):
+            findings.append(of_row_alone(smi, self._gpu))
+        findings += self._of_other_cards()
+        if not findings:
+            raise InputError(f"the input has nothing on GPU {self._device}")
+        return Explanation(findings, parsed.cards, result)
+
+    def _profile(self, card: CardState | None) -> Gpu | None:
+        return self._gpu or (shipped_profile(card.name, card.total or 0) if card else None)
+
+    def _card_for(self, device: int | None, held: int) -> CardState | None:
+        """A program numbers only the GPUs that it can see, so its number is only a first guess."""
+        owners = [(own_process(card, held, self._pid), card) for card in self._cards]
+        sizes = [(own.used or 0, card) for own, card in owners if own]
+        if sizes and self._pid is not None:
+            return max(sizes, key=itemgetter(0))[1]
+        sizes.sort(key=itemgetter(0))
+        alike = [card for size, card in sizes if size <= sizes[0][0] + _RANKS_DIFFER_BY]
+        choices = alike or [c for c in self._cards if (c.used or 0) >= held] or self._cards
+        return next((card for card in choices if card.index == device), next(iter(choices), None))
+
+    def _of_other_cards(self) -> list[Finding]:
+        owners = [
+            (own_process(card, 0, self._pid) if self._pid else None, card)
+            for card in self._unclaimed.values()
+        ]
+        owners.sort(
+            key=lambda o: (-(o[0].used or 0) if o[0] else 1, -(o[1].used or 0) / (o[1].total or 1))
+        )
+        return [of_card(card, self._parsed.cards, own, self._profile(card)) for own, card in owners]
+
+    def _of_failures(self) -> Iterator[Finding]:
+        for message, count in self._parsed.failures.items():
+            if not self._is_chosen(message.device):
+                continue
+            card = next((c for c in self._cards if c.index == message.device), None)
+            card = card or self._card_for(None, message.reserved or 0)
+            filled = with_processes(message, card, self._pid) if card else message
+            finding = diagnose(filled, self._profile(card))
+            moment = ("nvidia-smi's processes are taken to be those at the failure.",)
+            assumptions = finding.assumptions + moment * (filled != message)
+            yield replace(finding, times_seen=count, assumptions=assumptions)
+
+    def _of_trace(self, result: Result, smi: int | None) -> Iterator[Finding]:
+        devices = [result.worst, *(each for each in result.devices if each is not result.worst)]
+        for device in devices:
+            finding = of_device(result, device, self._gpu, may_tune=device is result.worst)
+            measured = None if device.what_if or device.oom else device.measured_nvidia_smi
+            row = smi if device is result.worst and smi is not None else measured
+            if row is None and not self._parsed.cards:
+                yield finding
+                continue
+            beside = self._reconciled(totals_of(device), row, device.machine.gpu)
+            moment = (
+                []
+                if row == measured and row
+                else ["nvidia-smi is taken to have been read at that moment."]
+            )
+            yield replace(
+                finding,
+                figures=replace(finding.figures, process=beside.figures.process),
+                verdict=f"{finding.verdict} {beside.verdict}",
+                next_steps=finding.next_steps + beside.next_steps,
+                accounts=(
+                    replace(beside.accounts[0], title=finding.accounts[0].title),
+                    *beside.accounts[1:],
+                ),
+                assumptions=(*finding.assumptions, *beside.assumptions, *moment),
+            )
+
+    def _reconciled(
+        self, totals: AllocatorTotals, smi: int | None, gpu: Gpu | None = None
+    ) -> Finding:
+        held = totals.lines[-1].size
+        card = self._card_for(totals.device, held)
+        gpu = self._profile(card) or gpu
+        if card is None:
+            return of_process(totals, smi, gpu)
+        own = own_process(card, held if smi is None else smi, self._pid)
+        assumptions: Sequence[str] = ()
+        row = smi if smi is not None else own.used if own else None
+        if row is None and card.used is not None:
+            row = card.used - sum(process.used or 0 for process in card.processes)
+            if row < held:
+                row = (
+                    max(process.used or 0 for process in card.processes)
+                    if card.processes
+                    else card.used
+                )
+            assumptions = (
+                "No listed process matches, so the figure for this one is a guess, and "
+                "may include others.",
+            )
+        elif (
+            own
+            and self._pid is None
+            and sum(not p.is_graphics for c in self._cards for p in c.processes) > 1
+        ):
+            assumptions = (
+                f"Process {own.pid} is taken to be this one, by its size; --pid names another.",
+            )
+        self._unclaimed.pop(card.index, None)
+        process = of_process(totals, row, gpu, is_own_row=True)
+        whole = of_card(card, self._parsed.cards, own, gpu)
+        card_figures = {
+            name: getattr(whole.figures, name)
+            for name in ("device", "total", "free", "other_process")
+        }
+        return replace(
+            process,
+            figures=replace(process.figures, **card_figures),
+            next_steps=process.next_steps + whole.next_steps,
+            accounts=process.accounts + whole.accounts,
+            assumptions=tuple(assumptions),
+        )

@@ -1,0 +1,1 @@
+"""From pasted text to figures. Nothing here judges what the figures mean."""

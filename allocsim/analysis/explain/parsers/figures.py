@@ -1,0 +1,28 @@
+"""The figures that one error message, or any other input, gives."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class MemoryFigures:
+    framework: str | None
+    wording: str = ""
+    """Which of a framework's messages it is, where that changes what its figures mean."""
+    device: int | None = None
+    rank: int | None = None
+    requested: int | None = None
+    total: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    """It includes ``allocated``."""
+    process: int | None = None
+    other_process: int | None = None
+    limit: int | None = None
+    """Set by a memory fraction, or on a pool."""
+    in_private_pools: int | None = None
+    planned: int | None = None
+    """What a compiled program would hold in all."""
+    is_warning: bool = False
+    """The program may have gone on after it."""
+    process_is_guess: bool = field(default=False, compare=False)

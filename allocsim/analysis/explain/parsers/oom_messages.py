@@ -1,0 +1,261 @@
+"""The out-of-memory messages of each framework, in the form that pasted.py gives them."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from decimal import Decimal
+from functools import cache, lru_cache
+from itertools import chain, pairwise
+from math import prod
+from typing import Any
+
+from allocsim.analysis.explain.parsers.figures import MemoryFigures
+from allocsim.analysis.explain.parsers.pasted_text import passages
+
+_NUMBER = r"[0-9]{1,3}(?:,[0-9]{3}){1,8}|[0-9]{1,25}(?:[.,][0-9]{1,9})?"
+_UNIT = r"bytes?|[kmgtpe]i?b|b"
+_CAPACITY = r"gpu[0-9]{1,3}hasatotalcapac"
+_LONGEST_MESSAGE = 3000
+_NOT_AVAILABLE = 2**63  # 2^64 bytes, or nearly, stands for no figure or for no limit.
+_ELEMENT_SIZES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("half", "bfloat16", "float16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "float", "int32", "uint32"), 4),
+    **dict.fromkeys(("double", "int64", "uint64", "complex64"), 8),
+    "complex128": 16,
+}
+
+
+@cache
+def _with_a_size(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern.replace("#", f"(?P<number>{_NUMBER})(?P<unit>{_UNIT})"))
+
+
+def _size(pattern: str, text: str) -> int | None:
+    """The size at the ``#`` of a pattern. Every unit is a power of 1024, whatever its spelling."""
+    found = _with_a_size(pattern).search(text)
+    return None if found is None else _bytes(found["number"], found["unit"])
+
+
+def _bytes(number: str, unit: str) -> int | None:
+    is_grouped = re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", number)
+    amount = Decimal(number.replace(",", "" if is_grouped else "."))
+    size = round(amount * 1024 ** "bkmgtpe".index(unit[0]))
+    return size if size < _NOT_AVAILABLE else None
+
+
+def _count(pattern: str, text: str) -> int | None:
+    found = re.search(pattern.replace("#", "([0-9]{1,19})"), text)
+    return int(found[1]) if found else None
+
+
+def _first(*sizes: int | None) -> int | None:
+    return next((size for size in sizes if size is not None), None)
+
+
+def _torch(text: str) -> MemoryFigures:
+    allocated = _first(_size("#alreadyallocated", text), _size("#isallocatedbypytorch", text))
+    # "cached" leaves out what is allocated, and "reserved in total" includes it.
+    idle = _first(_size(";#cached", text), _size("#isreservedbypytorch", text))
+    reserved = None if allocated is None or idle is None else allocated + idle
+    message = MemoryFigures(
+        "pytorch",
+        "over_1eb" if text.startswith("triedtoallocatemorethan1eb") else "",
+        device=_count(r"gpu#(?:has|;)", text),
+        requested=_size("^triedtoallocate#", text),
+        total=_first(_size("#totalcapacity", text), _size("totalcapaci?tyof#", text)),
+        free=_first(_size(";#free", text), _size("ofwhich#", text)),
+        allocated=allocated,
+        reserved=_first(_size("#reservedintotal", text), reserved),
+        limit=_size(r"[;.]#allowed", text),
+        in_private_pools=_size("#allocatedinprivatepools", text),
+    )
+    if message.total and (message.free or 0) > message.total:
+        return MemoryFigures("pytorch", "garbled", requested=message.requested)
+    return _with_processes(message, text)
+
+
+def _with_processes(message: MemoryFigures, text: str) -> MemoryFigures:
+    held = message.reserved or message.allocated or 0
+    clauses = re.findall(rf"process[0-9]{{1,10}}has({_NUMBER})({_UNIT})", text)
+    listed = sorted(filter(None, (_bytes(*clause) for clause in clauses)))
+    own = _size("thisprocesshas#", text)
+    is_guess = False
+    # From a container this process is listed under the host's id, as if it were another.
+    if "thisprocesshas" not in text and message.reserved is not None:
+        unlisted = (message.total or 0) - (message.free or 0) - sum(listed)
+        fitting = [size for size in listed if size >= 0.99 * held]
+        if is_guess := bool(fitting) and unlisted < max(0.9 * held, 64 << 20):
+            listed.remove(own := fitting[0])
+    return replace(
+        message,
+        process=own if own and own >= 0.9 * held else None,
+        other_process=sum(listed) or None,
+        process_is_guess=is_guess,
+    )
+
+
+def _torch_async(text: str) -> MemoryFigures:
+    return MemoryFigures(
+        "pytorch",
+        "async",
+        device=_count("^allocationondevice#would", text),
+        requested=_size("requested:#", text),
+        total=_size("devicelimit:#", text),
+        free=_size(r"accordingtocuda\):#", text),
+        allocated=_size("currentlyallocated:#", text),
+        limit=_size(r"memoryfraction\):#", text),
+    )
+
+
+def _torch_warning(text: str) -> MemoryFigures:
+    return MemoryFigures(
+        "pytorch",
+        "page" if "tryingtomap" in text[:80] else "retry",
+        device=_count("device#while", text),
+        requested=_size("tryingto(?:allocate|map)#", text),
+        free=_count(r"\(free:#,", text),
+        total=_count(r",total:#\)", text),
+        is_warning=True,
+    )
+
+
+def _cupy(text: str) -> MemoryFigures:
+    requested = _size("(?:allocating|toallocate)#", text)
+    # The old wording's "total" is the pool and this request together.
+    with_request = _size(r"\(total#", text)
+    pool = with_request - requested if with_request and requested else None
+    reserved = _first(_size("allocatedsofar:#", text), pool)
+    return MemoryFigures(
+        "cupy", requested=requested, reserved=reserved, limit=_size("limitsetto:#", text)
+    )
+
+
+def _tensor(text: str) -> MemoryFigures:
+    types = "|".join(sorted(_ELEMENT_SIZES, key=len, reverse=True))
+    found = re.search(rf"shape\[([0-9,]{{0,200}})\](?:andtype({types}))?", text)
+    requested = None
+    if found and found[2]:
+        requested = prod(map(int, filter(None, found[1].split(",")))) * _ELEMENT_SIZES[found[2]]
+    on_host = "byallocatorcpu" in text or "byallocatormklcpu" in text
+    return MemoryFigures(
+        "tensorflow", "host" * on_host, _count("device:gpu:#", text), requested=requested
+    )
+
+
+def _bfc(text: str) -> MemoryFigures:
+    return MemoryFigures(
+        "tensorflow",
+        "bfc",
+        requested=_first(
+            _count(r"^.{0,60}?\(roundedto#\)", text), _size("tryingtoallocate#", text)
+        ),
+        is_warning=True,
+    )
+
+
+def _bfc_stats(text: str) -> MemoryFigures:
+    limit, in_use = _count("^limit:#", text), _count("inuse:#", text)
+    return MemoryFigures("tensorflow", "stats", allocated=in_use, limit=limit)
+
+
+def _xla(text: str) -> MemoryFigures:
+    exact = _size(r"^.{0,60}?\(#\)", text)
+    return MemoryFigures(
+        "jax",
+        device=_count("deviceordinal#", text),
+        requested=_first(exact, _size("(?:toallocate|allocating|requestfor)#", text)),
+        planned=_size("totalallocation:#", text),
+    )
+
+
+def _rmm(text: str) -> MemoryFigures:
+    pool = re.search(rf"current/max/trysize=({_NUMBER})({_UNIT}),({_NUMBER})({_UNIT})", text)
+    is_capped = re.search("maximumpoolsizeexceeded|exceededmemorylimit", text[:400])
+    return MemoryFigures(
+        "rmm",
+        "capped" if is_capped and "cudaerror" not in text[:500] else "",
+        requested=_first(_size("failedtoallocate#", text), _size("trysize=.{0,60}b,#(?!,)", text)),
+        reserved=_bytes(pool[1], pool[2]) if pool else None,
+        limit=_bytes(pool[3], pool[4]) if pool else None,
+    )
+
+
+def _vllm(text: str) -> MemoryFigures:
+    card = re.search(rf"\(({_NUMBER})/({_NUMBER})({_UNIT})\)", text)
+    return MemoryFigures(
+        "vllm",
+        "startup",
+        device=_count("^freememoryondevicecuda:#", text),
+        requested=_size(r"utilization\([0-9.]+,#\)", text),
+        free=_bytes(card[1], card[3]) if card else None,
+        total=_bytes(card[2], card[3]) if card else None,
+    )
+
+
+def _only(
+    framework: str, wording: str, size: str = "^$#", **more: Any
+) -> Callable[[str], MemoryFigures]:
+    """A message that gives at most the size of its request."""
+    return lambda text: MemoryFigures(framework, wording, requested=_size(size, text), **more)
+
+
+# By their first words. A message runs from those to the next message's.
+_WORDINGS: dict[str, Callable[[str], MemoryFigures]] = {
+    r"defaultcpuallocator:(?:can'?tallocate|notenough)memory:youtriedtoallocate": _only(
+        "pytorch", "host", "toallocate#"
+    ),
+    rf"triedtoallocate(?=[0-9][0-9.,]*(?:{_UNIT})|morethan)(?:.{{0,30}}?{_CAPACITY})?": _torch,
+    _CAPACITY: _torch,
+    r"allocationwaspreemptivelyrejected": _only("pytorch", "rejected", "requestedsize:#"),
+    r"allocationondevice": _torch_async,
+    r"failedwithoomondevice": _torch_warning,
+    r"resource_exhausted:outofmemoryallocating": _xla,
+    r"outofmemory(?:allocating|toallocate)(?=[0-9])": _cupy,
+    r"oomwhenallocatingtensor": _tensor,
+    r"allocator\((?:mkl)?cpu\)ranoutofmemory": _only("tensorflow", "host", "toallocate#"),
+    r"failedtoallocatememory\[op:": _only("tensorflow", "bare"),
+    r"ranoutofmemorytryingtoallocate": _bfc,
+    r"limit:[0-9]{1,19}inuse:": _bfc_stats,
+    r"failedtoallocate[0-9.]{1,12}[a-z]{1,3}\([0-9]{1,19}bytes\)fromdevice": _only(
+        "tensorflow", "region", r"\(#\)", is_warning=True
+    ),
+    r"outofmemorywhiletryingtoallocate|failedtoallocaterequestfor": _xla,
+    r"std::bad_alloc:out_of_memory:rmm.{0,400}?\):std::bad_alloc:out_of_memory:cudaerror": _rmm,
+    r"std::bad_alloc:(?:out_of_memory|rmm|cuda)|rmm::out_of_memory": _rmm,
+    r"failedtocudac?m?alloc(?:async)?(?=[0-9])": _only("nccl", "", "#"),
+    r"ncclwarncudafailure[0-9]{0,3}'?outofmemory|cudafailure[0-9]{0,3}'outofmemory": _only(
+        "nccl", "bare"
+    ),
+    r"freememoryondevice(?=(?:cuda:[0-9]{1,3})?\()": _vllm,
+    r"noavailablememoryforthecacheblocks|kvcacheisneeded|canbestoredinkvcache": _only(
+        "vllm", "cache"
+    ),
+    r"cu(?:blas|dnn|solver|sparse)_status_(?:internal_error_device_)?alloc(?:ation)?_failed": _only(
+        "pytorch", "library"
+    ),
+    r"error:(?:cuda|hip)(?:runtime)?error(?:\(2\))?:outofmemory": _only("pytorch", "bare"),
+    r"(?:cuda|hip|xpu)outofmemory|torch[a-z.]{1,6}outofmemoryerror": _only("pytorch", "bare"),
+    r"(?:cuda|hip)error:outofmemory|cudaerrormemoryallocation|cuda_error_out_of_memory": _only(
+        "cuda", "bare"
+    ),
+}
+_ANY = re.compile("|".join(f"({opening})" for opening in _WORDINGS))
+_READERS = tuple(_WORDINGS.values())
+
+
+@lru_cache(maxsize=1024)
+def _read(wording: int, body: str) -> MemoryFigures:
+    return _READERS[wording](body)
+
+
+def messages_in(text: str) -> Iterator[MemoryFigures]:
+    """In the order in which they were written, for each rank."""
+    for passage in passages(text):
+        openings = chain(_ANY.finditer(passage.text), [None])
+        for opening, following in pairwise(openings):
+            assert opening is not None
+            end = opening.start() + _LONGEST_MESSAGE
+            body = passage.text[opening.start() : min(following.start(), end) if following else end]
+            message = _read((opening.lastindex or 0) - 1, body)
+            yield message if passage.rank is None else replace(message, rank=passage.rank)

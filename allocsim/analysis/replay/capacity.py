@@ -1,0 +1,108 @@
+"""How much room a trace has on the card that was asked for, or on its own."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from allocsim._util.sizes import GiB, MiB
+from allocsim.analysis.replay.from_totals import ReplayFromTotals
+from allocsim.models.gpus import Machine
+from allocsim.models.gpus.catalog import shipped_profile
+from allocsim.trace import DeviceTrace, Trace
+
+USUAL_OUTSIDE = 3 * GiB // 2
+"""The most that a context and its libraries ordinarily take, with eager loading."""
+
+# A request may need a segment of 20 MiB, and the driver keeps a little of its free figure back.
+_MOST_SEGMENT_ROUNDING = 64 * MiB
+_KEYS_THAT_EXPLAIN_IT = ("per_process_memory_fraction", "large_segment_size_mb")
+_USUAL_SHARE_OUTSIDE = 0.05  # Larger cards tend to run with NCCL and CUDA graphs too.
+_SAME_TOTAL = 0.001
+
+
+class CapacityAtOom(NamedTuple):
+    size: int
+    """How much the allocator could have reserved."""
+    unused: int
+    """What the device had free, if that was enough and something else must have set the limit."""
+
+
+def find_capacity_at_oom(
+    trace: Trace, device_trace: DeviceTrace, machine: Machine
+) -> CapacityAtOom | None:
+    """What the recording's last OOM, if it has one, tells of the card."""
+    if device_trace.totals and device_trace.totals.free_at_failure is not None:
+        capacity = ReplayFromTotals.on(machine, device_trace, device_trace.totals).capacity
+        return None if capacity is None else CapacityAtOom(max(capacity, 1), 0)
+    if (failure := recorded_failure(device_trace)) is None or device_trace.recording is None:
+        return None
+    size, reserved, free = failure
+    was_enough = free >= size + _MOST_SEGMENT_ROUNDING
+    is_explained = any(key in trace.conf for key in _KEYS_THAT_EXPLAIN_IT)
+    if (
+        was_enough
+        and not is_explained
+        and not (device_trace.card and device_trace.card.memory_fraction < 1)
+    ):
+        return CapacityAtOom(device_trace.recording.highest_reserved or max(size - 1, 1), free)
+    return CapacityAtOom(max(reserved + free, 1), 0)
+
+
+def recorded_failure(device_trace: DeviceTrace) -> tuple[int, int, int] | None:
+    """Requested, reserved and free, at the last OOM or else at the last refused workspace."""
+    if device_trace.recording is None or len(failures := device_trace.recording.failures) == 0:
+        return None
+    if len(device_trace.ooms):
+        failures = failures[failures["request"] == device_trace.ooms[-1]]
+    request, reserved, free = failures[-1].tolist()
+    return int(device_trace.requests["size"][request]), reserved, free
+
+
+def machine_for(device_trace: DeviceTrace, asked: Machine) -> Machine:
+    """The card that was asked for, or else the trace's own, with the job's NCCL groups on it."""
+    if (card := device_trace.card) and asked == Machine():
+        # It had room for all that it reserved. Under WSL2 that can be more than the card has.
+        capacity = card.capacity and max(
+            card.capacity, device_trace.recording.highest_reserved if device_trace.recording else 0
+        )
+        capacity = capacity if capacity and capacity <= card.total else None
+        asked = Machine.as_recorded(card.name, card.total, card.context, capacity)
+    return (
+        asked.with_communicators(device_trace.virtual_run.communicators)
+        if device_trace.virtual_run
+        else asked
+    )
+
+
+def is_larger_card(device_trace: DeviceTrace, machine: Machine, had: int) -> bool:
+    """Whether the card that was asked for is another, with more room than the recording had."""
+    gpu, card = machine.gpu, device_trace.card
+    if machine.is_recorded or gpu is None or gpu.total is None:
+        return False
+    if card is None:
+        return gpu.total - had > max(USUAL_OUTSIDE, _USUAL_SHARE_OUTSIDE * gpu.total)
+    own = shipped_profile(card.name, card.total)
+    is_same = (
+        gpu.name == (own or card).name or abs(gpu.total - card.total) < _SAME_TOTAL * gpu.total
+    )
+    return not is_same and (machine.capacity or 0) > had
+
+
+def with_capacity_at_oom(
+    device_trace: DeviceTrace, machine: Machine, capacity: CapacityAtOom | None
+) -> Machine:
+    """For a what-if. An OOM measures the room on its own card better than a profile can."""
+    if capacity is None:
+        return machine
+    if machine.capacity is None or machine.is_recorded:
+        return _measured(
+            machine,
+            min(capacity.size, device_trace.card.total if device_trace.card else capacity.size),
+        )
+    was_given = machine.capacity_range is None
+    if was_given or is_larger_card(device_trace, machine, capacity.size + capacity.unused):
+        return machine
+    return _measured(machine, capacity.size) if capacity.size < machine.capacity else machine
+
+
+def _measured(machine: Machine, capacity: int) -> Machine:
+    return replace(machine, capacity=capacity, is_measured=True)

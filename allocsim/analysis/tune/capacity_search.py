@@ -1,0 +1,141 @@
+"""Replaying one candidate again and again, to find the capacities at which it passes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from allocsim._util.sizes import MiB, round_up
+from allocsim.analysis.replay.what_if import WhatIf
+from allocsim.analysis.tune.tuning import Candidate, FailedRequest, Trial
+from allocsim.models.gpus import Machine
+from allocsim.models.ledger import Peak
+from allocsim.trace import OnFailure
+
+# Segments are multiples of this, so nothing changes between two such capacities.
+_GRAIN = 2 * MiB
+_COARSE, _FINE = 0.01, 0.001
+_PROBES_BELOW = 6
+_NUDGES_UP = (1.005, 1.01, 1.02, 1.04)
+_NUDGES_ROUND = (0.98, 0.99, 0.995, 1.01)
+_MOST_DOUBLINGS = 12
+
+Condition = Callable[[Trial], bool]
+
+
+def _passes(trial: Trial) -> bool:
+    return trial.passed
+
+
+def _passes_at_ease(trial: Trial) -> bool:
+    return trial.passed and trial.retries == 0
+
+
+class CapacitySearch:
+    """Passing is not monotonic in capacity, so only a capacity that was replayed is ever given."""
+
+    def __init__(self, what_if: WhatIf, fraction: float, tick: Callable[[], None]) -> None:
+        """``fraction`` is the model's memory fraction. ``tick`` is called before each replay."""
+        self._what_if, self.fraction, self._tick = what_if, fraction, tick
+        self.floor, self.model = what_if.device_trace.peak_requested, what_if.model
+        self._trials: dict[int | None, Trial] = {}
+
+    def on(self, machine: Machine) -> Trial:
+        self._tick()
+        run = replace(self._what_if, machine=machine).run()
+        outcome, counters = run.outcome, run.outcome.counters
+        stops = run.failures(OnFailure.STOP)
+        return Trial(
+            capacity=machine.capacity,
+            peak=Peak.from_peaks(outcome.peaks),
+            retries=counters["num_alloc_retries"],
+            driver_calls=counters["num_device_alloc"] + counters["num_device_free"],
+            oom=FailedRequest(*run.request_at(stops[0].request)) if stops else None,
+            caught=len(run.failures(OnFailure.CATCH)),
+        )
+
+    def at(self, capacity: int | None) -> Trial:
+        """On a card of just that size, as with ``replay --capacity``."""
+        if capacity not in self._trials:
+            self._trials[capacity] = self.on(self._what_if.machine.of_size(capacity))
+        return self._trials[capacity]
+
+    def measure(self, conf: str, change: str | None, target: Machine | None) -> Candidate | None:
+        """To within a hundredth. Gives None if no capacity lets it pass."""
+        unlimited = self.at(None)
+        ample = self._ample_capacity(unlimited.peak.committed) if unlimited.passed else None
+        if ample is None:
+            return None
+        at_target = None if target is None else self.on(target)
+        if at_target and at_target.passed and (at_target.capacity or 0) < ample:
+            self.at(at_target.capacity)
+        # Most needs lie just above the allocated peak, and a replay that fails ends early.
+        low, step = int(self.floor / self.fraction), 2 * _COARSE
+        probe = round_up(int(unlimited.peak.allocated * (1 + _COARSE) / self.fraction), _GRAIN)
+        while probe < self._least(_passes) and not self.at(probe).passed:
+            low, probe, step = probe, round_up(int(probe * (1 + step)), _GRAIN), 2 * step
+        self._bisect(_passes, low, _COARSE)
+        return self._candidate(conf, change, at_target)
+
+    def refine(self, rough: Candidate, target: Machine | None) -> Candidate:
+        """Look for capacities below the rough one that pass too, and try moving it a little."""
+        self._trials |= {rough.needs: rough.at_needs}
+        self.at(rough.needs_without_retries)
+        low = int(self.floor / self.fraction)
+        stride = max((rough.needs - low) // (_PROBES_BELOW + 1), _GRAIN)
+        for probe in range(low + stride, rough.needs - stride // 2, stride):
+            if self.at(round_up(probe, _GRAIN)).passed:
+                break
+            low = probe
+        self._bisect(_passes, low, _FINE)
+        needs = self._least(_passes)
+        # Only releases that don't count as retries can keep it below its unlimited peak.
+        if _passes_at_ease(self.at(max(rough.with_no_limit - _GRAIN, needs))):
+            self._bisect(_passes_at_ease, needs - _GRAIN, _COARSE)
+
+        if target and target.capacity and rough.trial.passed:
+            nudged = (replace(target, capacity=int(target.capacity * f)) for f in _NUDGES_ROUND)
+            is_steady = all(self.on(machine).passed for machine in nudged)
+        else:
+            is_steady = all(self.at(round_up(int(needs * f), _GRAIN)).passed for f in _NUDGES_UP)
+        found = self._candidate(rough.conf, rough.change, rough.at_target, rough.with_no_limit)
+        return replace(found, is_steady=is_steady)
+
+    def _candidate(
+        self, conf: str, change: str | None, at_target: Trial | None, unlimited: int | None = None
+    ) -> Candidate:
+        return Candidate(
+            conf=conf,
+            change=change,
+            at_needs=self.at(self._least(_passes)),
+            needs_without_retries=self._least(_passes_at_ease),
+            at_target=at_target,
+            with_no_limit=self.at(None).peak.committed if unlimited is None else unlimited,
+        )
+
+    def _ample_capacity(self, unlimited_peak: int) -> int | None:
+        if self.fraction == 0:
+            return None
+        capacity, margin = max(round_up(int(unlimited_peak / self.fraction), _GRAIN), _GRAIN), 0.005
+        for _ in range(_MOST_DOUBLINGS):
+            if _passes_at_ease(self.at(capacity)):
+                return capacity
+            capacity, margin = round_up(int(capacity * (1 + margin)) + 1, _GRAIN), 2 * margin
+        return None
+
+    def _least(self, test: Condition) -> int:
+        return min(size for size, trial in self._trials.items() if size and test(trial))
+
+    def _bisect(self, test: Condition, low: int, tolerance: float) -> None:
+        def trimmed() -> int:
+            least = self._least(test)
+            return least if self.fraction < 1 else max(self.at(least).peak.committed, _GRAIN)
+
+        high = trimmed()
+        while high - low > max(tolerance * high, _GRAIN):
+            middle = round_up((low + high) // 2, _GRAIN)
+            if middle >= high:
+                break
+            if test(self.at(middle)):
+                high = min(middle, trimmed())
+            else:
+                low = middle
+        self.at(high)

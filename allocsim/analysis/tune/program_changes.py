@@ -1,0 +1,106 @@
+"""Changes to a program, as changes to its requests."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim._util.sizes import format_size
+from allocsim.trace import DeviceTrace, Op, Rows, Stacks, new_rows
+from allocsim.trace.steps import Positions, find_steps, step_peaks
+
+# Warming up is worth a try only if the largest step tops the first ones by this much.
+_NOTABLY_LARGER = 1.02
+
+
+class ProgramChange(NamedTuple):
+    words: str
+    apply: Callable[[], DeviceTrace]
+    """Called when its turn comes, so that only one changed trace is in memory for each thread."""
+
+
+def changes_for(device_trace: DeviceTrace, stacks: Stacks) -> Iterator[ProgramChange]:
+    requests = device_trace.requests
+    is_alloc = requests["op"] == Op.ALLOC
+    if _programs_empty_cache(requests).any():
+        yield ProgramChange("remove empty_cache()", partial(_without_empty_cache, device_trace))
+    if device_trace.count(Op.FREE_LATER):
+        yield ProgramChange(
+            "free at once, with no record_stream()", partial(_immediate, device_trace)
+        )
+    if len(np.unique(requests["stream"][is_alloc & (requests["pool"] == 0)])) > 1:
+        yield ProgramChange("use one stream", partial(_one_stream, device_trace))
+
+    def emptying(words: str, places: Positions) -> ProgramChange:
+        return ProgramChange(
+            f"empty_cache() {words}", partial(_with_empty_cache, device_trace, places)
+        )
+
+    starts = find_steps(device_trace, stacks)
+    if len(starts):
+        yield emptying("before each step", starts[1:])
+        yield emptying("once, after the first step", starts[1:2])
+        # The second step is the first that has the optimizer's state all through.
+        peaks = step_peaks(device_trace, starts)
+        largest = 1 + int(peaks[1:].argmax())
+        if peaks[largest] > _NOTABLY_LARGER * peaks[1] and len(device_trace.pools) == 1:
+            words = f"warm up on the largest step (no. {largest + 1} of {len(starts)})"
+            yield ProgramChange(words, partial(_warmed_up, device_trace, starts, largest))
+    if is_alloc.any():
+        sizes = requests["size"] * is_alloc
+        biggest = requests[sizes.argmax()]
+        frame = stacks.users_frame(int(biggest["stack"]))
+        is_alike = requests["stack"] == biggest["stack"] if frame else sizes > 0
+        places = np.flatnonzero(is_alike & (sizes > biggest["size"] // 2))
+        where = frame.place if frame else f"blocks over {format_size(int(biggest['size']) // 2)}"
+        yield emptying(f"before {where}", places)
+
+
+def _programs_empty_cache(requests: Rows) -> NDArray[np.bool_]:
+    """``torch.cuda.graph`` makes the others, before each capture."""
+    precedes_capture = np.append(requests["op"][1:] == Op.BEGIN_CAPTURE, False)
+    chosen: NDArray[np.bool_] = (requests["op"] == Op.EMPTY_CACHE) & ~precedes_capture
+    return chosen
+
+
+def _without_empty_cache(device_trace: DeviceTrace) -> DeviceTrace:
+    return replace(
+        device_trace, requests=device_trace.requests[~_programs_empty_cache(device_trace.requests)]
+    )
+
+
+def _with_empty_cache(device_trace: DeviceTrace, places: Positions) -> DeviceTrace:
+    calls = new_rows("request", len(places))
+    calls["op"], calls["event"] = Op.EMPTY_CACHE, device_trace.requests["event"][places]
+    return replace(device_trace, requests=np.insert(device_trace.requests, places, calls))
+
+
+def _immediate(device_trace: DeviceTrace) -> DeviceTrace:
+    requests = device_trace.requests.copy()
+    requests["op"][requests["op"] == Op.FREE_LATER] = Op.FREE
+    return replace(device_trace, requests=requests)
+
+
+def _one_stream(device_trace: DeviceTrace) -> DeviceTrace:
+    """With one stream, no free has another to wait for."""
+    changed, segments = _immediate(device_trace), device_trace.start.segments.copy()
+    for rows in (changed.requests, segments):
+        rows["stream"][rows["pool"] == 0] = 0
+    return replace(changed, start=replace(device_trace.start, segments=segments))
+
+
+def _warmed_up(device_trace: DeviceTrace, starts: Positions, largest: int) -> DeviceTrace:
+    """Run a copy of that step before the first, and free whatever the copy leaves."""
+    requests = device_trace.requests
+    step = requests[starts[largest] : np.append(starts, len(requests))[largest + 1]]
+    made = step[np.isin(step["op"], (Op.ALLOC, Op.ATTEMPT))]
+    copy = step[(step["op"] <= Op.COMPLETE) & np.isin(step["block"], made["block"])]
+    # Freeing or completing a block a second time does nothing.
+    leftovers = np.concatenate([made, made])
+    leftovers["op"] = np.repeat([Op.FREE, Op.COMPLETE], len(made))
+    warm_up = np.concatenate([copy, leftovers], dtype=requests.dtype)
+    pieces = [requests[: starts[0]], warm_up, requests[starts[0] :]]
+    return replace(device_trace, requests=np.concatenate(pieces, dtype=requests.dtype))

@@ -1,0 +1,212 @@
+"""Whether a job fits, why not, and how much of the job that covers. It is decided here alone."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from allocsim._inject.virtual import USUAL_LENGTH
+from allocsim._util.sizes import GiB
+from allocsim.analysis.oom import Oom
+from allocsim.analysis.replay.capacity import CapacityAtOom
+from allocsim.models.gpus import Machine
+from allocsim.trace import DeviceTrace, Stacks
+from allocsim.trace.growth import NOTABLE_GROWTH, Growth
+
+MATERIAL_SHARE = 0.02
+"""Every full card has a little idle memory. Under this share of it, that is not the cause."""
+_SHARE_OF_A_FATAL_LEAK = 0.1
+
+Failure = Literal["oom", "rejected", "nccl", "spilled", "leak"]
+Coverage = Literal["whole", "no_training", "first_steps", "to_oom", "recorded", "late", "moment"]
+Cause = Literal[
+    "too_big",
+    "fragmentation",
+    "other_process",
+    "non_torch_memory",
+    "memory_fraction",
+    "absurd_request",
+    "leak",
+    "unknown",
+]
+_CAUSES: dict[Failure | None, Cause] = {
+    "rejected": "memory_fraction",
+    "nccl": "non_torch_memory",
+    "leak": "leak",
+}
+
+
+@dataclass(frozen=True)
+class Leak:
+    per_step: int
+    site: str | None
+    """The line that adds most."""
+    steps: int
+    """How many the trace has."""
+    steps_left: int
+    """At most so many more, before the room is full."""
+    planned_steps: int | None
+    """The job's length, where it is known."""
+
+    @classmethod
+    def of(
+        cls, growth: Growth, cost: int, device_trace: DeviceTrace, stacks: Stacks, limit: int
+    ) -> "Leak | None":
+        """``cost`` is the room that each step takes."""
+        if not growth.per_step:
+            return None
+        frame = stacks.users_frame(next(iter(growth.by_stack)))
+        planned = device_trace.virtual_run.planned_steps if device_trace.virtual_run else None
+        planned = growth.steps if device_trace.is_complete else planned
+        left = growth.steps_left(device_trace, limit, cost)
+        leak = cls(growth.per_step, frame and frame.place, growth.steps, left, planned)
+        return leak if leak.fills_card or leak.per_step >= NOTABLE_GROWTH else None
+
+    @property
+    def fills_card(self) -> bool:
+        return self.steps + self.steps_left < (self.planned_steps or USUAL_LENGTH)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failure: Failure | None
+    cause: Cause | None
+    coverage: Coverage
+    card: str | None
+    """Its name, where the room is a card's and not a capacity that was given."""
+    limit: int | None
+    """The most that the allocator may reserve."""
+    oom: Oom | None
+    """The last one, which is the one that ended the program if any did."""
+    caught: tuple[Oom, ...]
+    """Those that the program caught and went on from. They still count as not fitting."""
+    leak: Leak | None
+    fallbacks: int
+    """Workspaces that didn't fit, so that PyTorch picked another plan."""
+
+    @property
+    def fits(self) -> bool:
+        return self.failure is None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "failure": self.failure,
+            "cause": self.cause,
+            "coverage": self.coverage,
+            "caught": [{"event": oom.event, "requested": oom.requested} for oom in self.caught],
+            "leak": self.leak and asdict(self.leak),
+            "fallbacks": self.fallbacks,
+        }
+
+
+def failure_of(
+    device_trace: DeviceTrace, has_oom: bool, leak: Leak | None, has_spilled: bool = False
+) -> Failure | None:
+    """The rule itself. None means that the job fits."""
+    if has_oom:
+        return "oom"
+    # No event gives the size that was refused, so no replay can show that it would fit.
+    if device_trace.rejections:
+        return "rejected"
+    if device_trace.virtual_run and device_trace.virtual_run.nccl_ran_out:
+        return "nccl"
+    if has_spilled:
+        return "spilled"
+    return "leak" if leak and leak.fills_card else None
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a replay of one GPU found."""
+
+    device_trace: DeviceTrace
+    machine: Machine
+    what_if: bool
+    committed: int
+    """At the peak."""
+    limit: int | None
+    """The capacity, or what a memory fraction leaves of it."""
+    has_memory_fraction: bool
+    capacity_at_oom: CapacityAtOom | None
+    ooms: Sequence[Oom]
+    is_last_caught: bool
+    fallbacks: int
+    leak: Leak | None
+
+
+def judge(facts: Facts) -> Verdict:
+    device_trace, machine, ooms = facts.device_trace, facts.machine, facts.ooms
+    # Under WSL2 the driver goes on into the host's memory, where Linux gives an OOM.
+    total = device_trace.card.total if device_trace.card and machine.is_recorded else None
+    has_spilled = total is not None and facts.committed > total and not facts.what_if
+    failure = failure_of(device_trace, bool(ooms), facts.leak, has_spilled)
+
+    cause = _CAUSES.get(failure)
+    if failure == "oom":
+        cause = _cause_of(ooms[-1], facts)
+    elif failure == "spilled":
+        cause = "too_big" if device_trace.peak_requested > (facts.limit or 0) else "fragmentation"
+    is_card = machine.is_recorded or machine.capacity_range is not None or machine.is_measured
+    return Verdict(
+        failure=failure,
+        cause=cause,
+        coverage=_coverage(device_trace),
+        card=machine.gpu.name if machine.gpu and is_card else None,
+        limit=facts.limit,
+        oom=ooms[-1] if ooms else None,
+        caught=tuple(ooms if facts.is_last_caught else ooms[:-1]),
+        leak=facts.leak,
+        fallbacks=facts.fallbacks,
+    )
+
+
+def _coverage(device_trace: DeviceTrace) -> Coverage:
+    if len(device_trace.ooms):
+        return "to_oom"
+    if len(device_trace.requests) == 0:
+        return "moment"
+    if device_trace.virtual_run and device_trace.virtual_run.was_stopped:
+        return "first_steps"
+    if device_trace.start.reserved:
+        return "late"
+    if not device_trace.is_complete:
+        return "recorded"
+    return (
+        "no_training"
+        if device_trace.virtual_run and device_trace.virtual_run.steps == 0
+        else "whole"
+    )
+
+
+def _cause_of(oom: Oom, facts: Facts) -> Cause:
+    machine, card = facts.machine, facts.device_trace.card
+    recorded = None if facts.what_if else facts.capacity_at_oom
+    capacity_range = machine.gpu.capacity_range if machine.gpu else None
+    limit, needed = oom.limit or facts.limit, oom.ledger.requested + oom.requested
+    if recorded and recorded.unused:
+        return "memory_fraction"
+    if limit is None:
+        return "unknown"
+    if oom.requested > max(capacity_range.high if capacity_range else 0, 2 * limit):
+        return "absurd_request"
+    if facts.leak and facts.leak.per_step * facts.leak.steps > _SHARE_OF_A_FATAL_LEAK * limit:
+        return "leak"
+    if needed > limit:
+        if facts.has_memory_fraction and needed <= (
+            recorded.size if recorded else machine.capacity or 0
+        ):
+            return "memory_fraction"
+        if (
+            capacity_range
+            and recorded
+            and needed <= capacity_range.low
+            and capacity_range.low - limit > GiB
+        ):
+            is_own = card and card.context and card.context > (capacity_range.expected - limit) / 2
+            return "non_torch_memory" if is_own else "other_process"
+    if needed > limit or oom.is_too_big:
+        return "too_big"
+    if oom.limit is None:
+        return "unknown"
+    is_material = oom.ledger.committed - oom.ledger.requested >= MATERIAL_SHARE * limit
+    return "fragmentation" if is_material else "too_big"

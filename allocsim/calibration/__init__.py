@@ -1,0 +1,1 @@
+"""Measuring a real GPU, and fitting the driver model to the readings."""

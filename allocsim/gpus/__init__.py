@@ -1,7 +1,0 @@
-"""Gpu profiles: what is known of each card, and how well."""
-
-from allocsim.gpus.catalog import GpuOrName, find_gpu, known_gpus
-from allocsim.gpus.machine import Machine
-from allocsim.gpus.profile import Figure, Gpu
-
-__all__ = ["Figure", "Gpu", "GpuOrName", "Machine", "find_gpu", "known_gpus"]

@@ -1,0 +1,1 @@
+"""The commands that start the user's program: record, run and estimate."""

@@ -1,0 +1,86 @@
+"""What an estimate finds."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from allocsim._inject.estimate.job import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
+from allocsim._util.display import Displayed
+from allocsim.analysis.replay import DeviceResult, Result
+from allocsim.launch.estimate.job_run import JobRun
+
+
+class Alternative(NamedTuple):
+    options: str
+    """What to add to the command."""
+    fits: bool
+    reserved: int | None
+    """At the peak, if it fits."""
+    is_tight: bool
+
+
+class Largest(NamedTuple):
+    name: str
+    """``batch`` or ``seq``."""
+    value: int
+    is_models_limit: bool
+    """The next was not tried, as the model takes no more."""
+
+
+@dataclass(frozen=True)
+class Estimate(Displayed):
+    on_card: JobRun
+    whole: JobRun
+    """The same, or if that ran out of memory, a run without a limit."""
+    parts: dict[str, int]
+    """They add up to the peak of reserved memory."""
+    alternatives: tuple[Alternative, ...] = ()
+    largest: Largest | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.whole.job
+
+    @property
+    def fits(self) -> bool:
+        return self.on_card.fits
+
+    @property
+    def result(self) -> Result:
+        """Of the run on the card."""
+        return self.on_card.result
+
+    @cached_property
+    def device(self) -> DeviceResult:
+        """The whole job's peaks and ledger, with the card's OOM if it had one."""
+        whole, on_card = self.whole.result.worst, self.result.worst
+        assumptions = (*self._doubts(), *whole.assumptions)
+        return replace(
+            whole, verdict=on_card.verdict, machine=on_card.machine, assumptions=assumptions
+        )
+
+    def _doubts(self) -> Iterator[str]:
+        job = self.job
+        if job.shortest and not job.generate:
+            yield (
+                f"{STEPS_FOR_A_RANGE} batches of random lengths were run, the longest last. Over "
+                "thousands, reserved memory can creep higher."
+            )
+        if (job.generate or 0) > MOST_TOKENS_ONE_BY_ONE:
+            yield (
+                f"Only the last {MOST_TOKENS_ONE_BY_ONE} tokens were made one at a time, so the "
+                "cache's size is exact and its fragmentation is not."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.result.to_dict(),
+            "devices": [self.device.to_dict() | {"parts": self.parts}],
+            "fits": self.fits,
+            "job": asdict(self.job),
+            "architecture": self.whole.architecture,
+            "parameters": self.whole.parameters,
+            "max": self.largest._asdict() if self.largest else None,
+            "alternatives": [each._asdict() for each in self.alternatives],
+        }

@@ -1,0 +1,133 @@
+"""Keeping what a run makes up from the user's files and services."""
+
+import glob
+import os
+import subprocess
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from allocsim.errors import InputError
+from allocsim.launch.virtual.downloads import keep_bytecode, keep_downloads, keep_files
+from allocsim.launch.virtual.virtual_gpu import LIBRARY
+
+BINARY = LIBRARY.with_name("allocsim-sandbox")
+
+_CACHES = {".cache", ".locks", ".no_exist", "xet", "CACHEDIR.TAG"}
+_KINDS = {"A": "created", "M": "changed", "D": "removed"}
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# The guard would refuse these native clients, and their libraries can download without them.
+_PYTHON_CLIENTS = {"BOTO_DISABLE_CRT": "true", "HF_HUB_ENABLE_HF_TRANSFER": "0"}
+_SHARED_COMPILE_CACHES = ("FX_GRAPH", "AUTOTUNE", "AUTOGRAD", "BUNDLED_AUTOTUNE")
+
+
+class FileChange(NamedTuple):
+    """What the command believes that it did to a file or folder."""
+
+    kind: str
+    """``created``, ``changed`` or ``removed``."""
+    path: str
+
+
+class SandboxReport(NamedTuple):
+    changes: tuple[FileChange, ...] = ()
+    refusals: tuple[str, ...] = ()
+    ran_out_of_space: bool = False
+
+
+def sandboxed_environment(
+    environment: Mapping[str, str], folder: Path, online: bool
+) -> dict[str, str]:
+    """With trackers off, and with compile caches of its own, as they hold made-up timings."""
+    return {
+        **environment,
+        **_TRACKERS_OFF,
+        **({} if online else _PYTHON_CLIENTS),
+        **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _SHARED_COMPILE_CACHES},
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+class Sandbox:
+    def __init__(self, folder: Path, own_folders: Sequence[Path], online: bool) -> None:
+        """Raises InputError where files can't be protected."""
+        self._shadow, self._report = folder / "f", folder / "report"
+        self._network = "online" if online else "offline"
+        self._passing = ["/proc", "/proc/*", "/sys/*"]
+        self._passing += [glob.escape(f"{each}/") + "*" for each in own_folders]
+        if reason := self._fault(folder / "trial"):
+            raise InputError(
+                f"your files can't be protected from the command here ({reason}). It would "
+                "overwrite checkpoints and logs with made-up ones. Run it on a copy, with "
+                "--unprotected"
+            )
+        self._shadow.mkdir()
+
+    def _fault(self, trial: Path) -> str | None:
+        if not BINARY.exists():
+            return "that takes an x86-64 processor"
+        trial.mkdir()
+        canary = trial.with_name("canary")
+        command = [
+            str(BINARY),
+            str(trial),
+            os.devnull,
+            self._network,
+            "--",
+            "/bin/sh",
+            "-c",
+            ': >"$0"',
+            str(canary),
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode or canary.exists():
+            return done.stderr.strip() or "a trial write got through"
+        return None
+
+    def around(self, command: Sequence[str]) -> list[str]:
+        return [
+            str(BINARY),
+            str(self._shadow),
+            str(self._report),
+            self._network,
+            *self._passing,
+            "--",
+            *command,
+        ]
+
+    def finish(self, kept: Collection[str]) -> SandboxReport:
+        """Keeps the downloads, new bytecode and the files in ``kept``."""
+        keep_files(self._shadow, kept)
+        keep_downloads(self._shadow)
+        records = self._report.read_bytes().split(b"\0")[:-1] if self._report.exists() else ()
+        entries = [(chr(record[0]), os.fsdecode(record[1:])) for record in records]
+        keep_bytecode(self._shadow, [path for kind, path in entries if kind == "A"])
+        changes = (FileChange(_KINDS[kind], path) for kind, path in entries if kind in _KINDS)
+        return SandboxReport(
+            tuple(each for each in changes if each.path not in kept and _is_notable(each)),
+            tuple(f"a connection to {peer}" for kind, peer in entries if kind == "N"),
+            ("F", "") in entries,
+        )
+
+
+def _is_notable(change: FileChange) -> bool:
+    """New caches and temporary files are not, nor is what has been kept."""
+    if "__pycache__" in change.path or "/.locks/" in change.path:
+        return False
+    path = Path(change.path)
+    scratch = {Path(tempfile.gettempdir()).resolve(), Path("/dev/shm")} - {Path.cwd()}
+    is_cache = not _CACHES.isdisjoint(path.parts)
+    return change.kind != "created" or not (
+        is_cache or path.parent in scratch or os.path.lexists(path)
+    )

@@ -1,0 +1,1 @@
+"""Plain cudaMalloc calls, with no cache."""

@@ -1,0 +1,252 @@
+"""A Gpu profile, and its TOML file. docs/gpus.md describes the format."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from allocsim._core import UNLIMITED
+from allocsim._util.sizes import GiB, parse_size
+from allocsim._util.text import printable, quote
+from allocsim.errors import InputError
+from allocsim.models.ledger import Range
+
+FORMAT = 1
+PROVENANCES = ("measured", "public", "inferred")
+_DRIVERS = Path(__file__).with_name("drivers")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One fact about a card, and how it is known."""
+
+    value: Any
+    provenance: str
+    """``measured`` on the card by allocsim, from a ``public`` source, or ``inferred``."""
+    source: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "standing": self.provenance, "source": self.source}
+
+
+Figures = Mapping[str, Figure]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card's size, its context and its driver's rules."""
+
+    name: str
+    aliases: tuple[str, ...]
+    figures: Mapping[str, Figures]
+    """By section (``card``, ``context``, ``driver``) and by name."""
+
+    @property
+    def compute_capability(self) -> float | None:
+        """The compute capability."""
+        figure = self.figures["card"].get("compute_capability")
+        return (
+            float(figure.value) if figure and re.fullmatch(r"[0-9]+\.[0-9]", figure.value) else None
+        )
+
+    @property
+    def total(self) -> int | None:
+        """The card's size as CUDA reports it. A profile may hold the driver's rules alone."""
+        figure = self.figures["card"].get("cuda_total")
+        return int(figure.value) if figure else None
+
+    @property
+    def context(self) -> Range | None:
+        """What the CUDA context and the libraries take."""
+        figures = self.figures["context"]
+        return Range(**{name: f.value for name, f in figures.items()}) if figures else None
+
+    @property
+    def capacity_range(self) -> Range | None:
+        """What is left for allocations, across the context's range."""
+        total, context = self.total, self.context or Range(0, 0, 0)
+        if total is None:
+            return None
+        # NCCL's groups can take all of a small card. A room of 0 would mean no limit.
+        return Range(*(max(total - size, 1) for size in reversed(astuple(context))))
+
+    @property
+    def capacity(self) -> int | None:
+        """What is left with the expected context."""
+        return self.capacity_range.expected if self.capacity_range else None
+
+    def to_dict(self) -> dict[str, Any]:
+        sections = {
+            section: {name: figure.to_dict() for name, figure in figures.items()}
+            for section, figures in self.figures.items()
+        }
+        return {"name": self.name, "aliases": list(self.aliases), "room": self.capacity, **sections}
+
+
+def _of_type(kind: type, words: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if type(value) is not kind:
+            raise InputError(f"must be {words}")
+        return value
+
+    return check
+
+
+_text = _of_type(str, "text")
+_count = _of_type(int, "a whole number")
+_flag = _of_type(bool, "true or false")
+_list = _of_type(list, "a list")
+_table = _of_type(dict, "a table")
+
+
+def _size(value: Any) -> int:
+    return parse_size(value if type(value) is int else _of_type(str, "a size")(value))
+
+
+def _step(value: Any) -> int:
+    if not 0 < (size := _size(value)) <= GiB:
+        raise InputError("must lie between 1 B and 1 GiB")
+    return size
+
+
+def _one_of(*choices: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if value not in choices:
+            raise InputError(f"must be one of {', '.join(choices)}")
+        return value
+
+    return check
+
+
+_SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "card": {
+        "cuda_total": _size,
+        "smi_total": _size,
+        "driver_reserve": _size,
+        "compute_capability": _text,
+        "multiprocessors": _count,
+        "threads_per_multiprocessor": _count,
+        "l2_cache": _size,
+        "memory_bus_bits": _count,
+        "clock_mhz": _count,
+        "memory_clock_mhz": _count,
+    },
+    "context": {"low": _size, "expected": _size, "high": _size},
+    "driver": {
+        "alignment": _step,
+        "small_limit": _size,
+        "chunk": _step,
+        "page": _step,
+        "class_limits": lambda value: tuple(sorted(map(_size, _list(value)))),
+        "placement": _one_of("first_fit", "best_fit"),
+        "release_empty_chunks": _flag,
+        "reuse_tails": _flag,
+        "addresses": _one_of("falling", "rising"),
+        "pool_step": _step,
+    },
+}
+_REQUIRED = {"card": ("cuda_total",), "context": ("low", "expected", "high")}
+
+
+def parse_profile(text: str) -> Gpu:
+    try:
+        content = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"this is not a Gpu profile: bad TOML ({error})") from None
+    if "format" not in content:
+        raise InputError(f"this is not a Gpu profile: it lacks the line 'format = {FORMAT}'")
+    if content["format"] != FORMAT:
+        raise InputError(f"this profile's format is not {FORMAT}; a newer allocsim may read it")
+    _refuse_unknown(content, {"format", "name", "aliases", "driver_family", *_SECTIONS}, "")
+
+    family = _checked(
+        "driver_family",
+        _one_of(*sorted(path.stem for path in _DRIVERS.glob("*.toml"))),
+        content.get("driver_family", "modern"),
+    )
+    figures = {section: _figures(section, content.get(section, {})) for section in _SECTIONS}
+    figures["driver"] = {**driver_family(family), **figures["driver"]}
+    aliases = _checked("aliases", lambda v: tuple(map(_text, _list(v))), content.get("aliases", []))
+    gpu = Gpu(_checked("name", _text, content.get("name")), aliases, figures)
+    _check_consistency(gpu)
+    return gpu
+
+
+def format_profile(gpu: Gpu) -> str:
+    """The text that ``parse_profile`` reads."""
+    lines = [f"format = {FORMAT}", f"name = {_toml(gpu.name)}"]
+    if gpu.aliases:
+        lines.append(f"aliases = {_toml(gpu.aliases)}")
+    for section, figures in gpu.figures.items():
+        lines += ("", f"[{section}]") if figures else ()
+        for name, figure in figures.items():
+            cells = (f"{key} = {_toml(value)}" for key, value in figure.to_dict().items())
+            lines.append(f"{name} = {{ {', '.join(cells)} }}")
+    return "\n".join(lines) + "\n"
+
+
+def _toml(value: object) -> str:
+    # JSON writes numbers, lists and printable text as TOML does.
+    return json.dumps(printable(value) if isinstance(value, str) else value, ensure_ascii=False)
+
+
+@cache
+def driver_family(name: str) -> Figures:
+    """The rules that a generation of cards shares."""
+    return _figures("driver", tomllib.loads((_DRIVERS / f"{name}.toml").read_text("utf-8")))
+
+
+def _checked(place: str, check: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return check(value)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _refuse_unknown(table: Mapping[str, Any], known: Any, place: str) -> None:
+    for key in table:
+        if key not in known:
+            choices = ", ".join(sorted(known))
+            raise InputError(f"{place}unknown key {quote(key)}; the keys here are {choices}")
+
+
+def _figures(section: str, table: Any) -> Figures:
+    checks = _SECTIONS[section]
+    _refuse_unknown(_checked(section, _table, table), checks, f"[{section}]: ")
+    for name in _REQUIRED.get(section, ()) if table else ():
+        if name not in table:
+            raise InputError(f"{section}.{name} is missing")
+    figures = {}
+    for name, entry in table.items():
+        place = f"{section}.{name}"
+        fields = entry if isinstance(entry, dict) else {"value": entry}
+        _refuse_unknown(fields, ("value", "standing", "source"), f"{place}: ")
+        figures[name] = Figure(
+            _checked(place, checks[name], fields.get("value")),
+            _checked(
+                f"{place}.standing", _one_of(*PROVENANCES), fields.get("standing", "inferred")
+            ),
+            _checked(f"{place}.source", _text, fields.get("source", "")),
+        )
+    return figures
+
+
+def _check_consistency(gpu: Gpu) -> None:
+    context, total = gpu.context, gpu.total
+    if total == 0:
+        raise InputError("card.cuda_total: it must be above 0")
+    if context and not context.low <= context.expected <= context.high < (total or UNLIMITED):
+        raise InputError(
+            "context: low, expected, high and the card's total must rise in that order"
+        )
+    driver = {name: figure.value for name, figure in gpu.figures["driver"].items()}
+    if driver["small_limit"] > driver["chunk"]:
+        raise InputError("driver.small_limit: a small allocation must fit in one chunk")
+    if driver["chunk"] % driver["alignment"] or driver["page"] % driver["alignment"]:
+        raise InputError("driver.alignment: it must divide both the chunk and the page")
+    if driver["pool_step"] % driver["alignment"]:
+        raise InputError("driver.alignment: it must divide the pool's step")

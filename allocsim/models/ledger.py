@@ -1,0 +1,136 @@
+"""The ledger: a name for every byte between the live tensors and what the driver committed."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Amount = TypeVar("Amount", int, NDArray[np.int64])
+
+MEANINGS = (
+    ("+", "requested", "live tensors, as asked for"),
+    ("+", "rounding", "rounding and unsplit remainders"),
+    ("=", "allocated", "torch.cuda.memory_allocated()"),
+    ("+", "awaiting_streams", "freed, but a stream may still use it"),
+    ("+", "stranded", "free space that live blocks pin"),
+    ("+", "held_by_pools", "unused segments of private pools"),
+    ("+", "releasable", "what empty_cache() would hand back"),
+    ("+", "unclassified", "idle in segments older than the trace"),
+    ("=", "reserved", "torch.cuda.memory_reserved()"),
+    ("+", "driver_granularity", "the driver's chunks and pages"),
+    ("=", "committed", "what cudaMemGetInfo loses"),
+)
+"""Each part and each sum, in order, with a few words for a report."""
+
+
+@dataclass(frozen=True)
+class LedgerLines(Generic[Amount]):
+    """The lines that add up to ``committed``, in bytes."""
+
+    requested: Amount
+    """Live tensors, as asked for."""
+    rounding: Amount
+    """Rounding, and remainders too small to split off."""
+    awaiting_streams: Amount
+    """Freed, but another stream may still be using it."""
+    stranded: Amount
+    """Free space in segments that a block in use pins: fragmentation proper."""
+    held_by_pools: Amount
+    """Unused segments of private pools, kept while their CUDA graphs live."""
+    releasable: Amount
+    """Cache that ``empty_cache()`` would hand back."""
+    unclassified: Amount
+    """Idle in segments that a log never saw made. It may be stranded or releasable."""
+    driver_granularity: Amount
+    """The driver's chunks and pages."""
+
+    @classmethod
+    def from_usage(cls, usage: Any, unclassified: Any = 0, **extra: Any) -> Self:
+        """Draw the lines from the core's running totals, or from arrays of them."""
+        named = usage.allocated + usage.awaiting_streams + usage.held_by_pools + usage.releasable
+        return cls(
+            requested=usage.requested,
+            rounding=usage.allocated - usage.requested,
+            awaiting_streams=usage.awaiting_streams,
+            stranded=usage.reserved - named - unclassified,
+            held_by_pools=usage.held_by_pools,
+            releasable=usage.releasable,
+            unclassified=usage.reserved * 0 + unclassified,
+            driver_granularity=usage.committed - usage.reserved,
+            **extra,
+        )
+
+    @property
+    def allocated(self) -> Amount:
+        """``torch.cuda.memory_allocated()``."""
+        return self.requested + self.rounding
+
+    @property
+    def reserved(self) -> Amount:
+        """``torch.cuda.memory_reserved()``."""
+        in_use: Amount = self.allocated + self.awaiting_streams
+        idle: Amount = self.stranded + self.held_by_pools + self.releasable + self.unclassified
+        return in_use + idle
+
+    @property
+    def committed(self) -> Amount:
+        """What ``cudaMemGetInfo`` loses."""
+        return self.reserved + self.driver_granularity
+
+
+class Ledger(LedgerLines[int]):
+    """The ledger at one moment."""
+
+    def to_dict(self) -> dict[str, int]:
+        return {name: getattr(self, name) for sign, name, _ in meanings(self) if sign == "+"}
+
+
+def meanings(*ledgers: Ledger) -> list[tuple[str, str, str]]:
+    """The rows of ``MEANINGS`` to show. Few traces have anything unclassified."""
+    is_needed = any(ledger.unclassified for ledger in ledgers)
+    return [row for row in MEANINGS if is_needed or row[1] != "unclassified"]
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline(LedgerLines[NDArray[np.int64]]):
+    """The ledger after each request, as arrays.
+
+    Where the trace began with memory in use, a first entry holds that state, with ``event`` -1.
+    """
+
+    event: NDArray[np.int64]
+    """Each entry's position among the file's events."""
+    address: NDArray[np.int64]
+    """Where an allocation landed; 0 for other requests."""
+    requests: NDArray[np.void]
+    """The request behind each entry, with the columns of ``DeviceTrace.requests``."""
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Each figure's own maximum, in bytes."""
+
+    allocated: int
+    reserved: int
+    committed: int
+
+    @classmethod
+    def from_peaks(cls, peaks: Any) -> Self:
+        """Take the figures from the core's record of them."""
+        return cls(peaks.allocated, peaks.usage.reserved, peaks.committed)
+
+
+@dataclass(frozen=True)
+class Range:
+    """An estimate in bytes, with its bounds."""
+
+    low: int
+    expected: int
+    high: int
+
+    def plus(self, exact: int) -> "Range":
+        return Range(self.low + exact, self.expected + exact, self.high + exact)

@@ -1,0 +1,60 @@
+"""From a file to a Trace. Formats are told apart by content, never by name."""
+
+import os
+import re
+
+from allocsim.errors import InputError
+from allocsim.trace import Trace
+from allocsim.trace.readers import json_file, snapshot, wrong_files
+from allocsim.trace.readers.csv_table import has_header, read_table
+from allocsim.trace.readers.lifetimes import Lifetimes
+from allocsim.trace.readers.plain_csv import PlainTrace
+from allocsim.trace.readers.rmm_log import RmmLog
+from allocsim.trace.readers.source import Progress, Source, open_source
+
+__all__ = ["Progress", "TraceOrPath", "as_trace", "is_trace_text", "load", "read_trace"]
+
+TraceOrPath = Trace | str | os.PathLike[str]
+
+# Each reader beside its test of a file's first bytes. The first that recognises a file gets it.
+_READERS = (
+    (wrong_files.recognises, wrong_files.refuse),
+    (snapshot.is_pickle, snapshot.read_pickle),
+    (json_file.recognises, json_file.read),
+)
+# Text has no signature, so what is left is told apart by its header.
+_TABLES = (PlainTrace, Lifetimes, RmmLog)
+_TRACE_KEY = re.compile(r'"(segments|device_traces|total_size|traceEvents|cupy_events)" ?:')
+_LONGEST_PREAMBLE = 100_000
+
+
+def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
+    """Read a trace in any of the formats of docs/formats.md, gzipped or not.
+
+    ``progress`` is called now and then with the bytes read so far and the file's size.
+    Raises InputError, naming the cause and the place, for a file that can't be used.
+    """
+    try:
+        with open_source(path, progress) as source:
+            return read_trace(source)
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from None
+
+
+def read_trace(source: Source) -> Trace:
+    for recognises, read in _READERS:
+        if recognises(source.head):
+            return read(source)
+    return read_table(source, _TABLES)
+
+
+def is_trace_text(text: str) -> bool:
+    """Whether text is a trace in JSON or CSV, and not a log that mentions the same words."""
+    start = text[:_LONGEST_PREAMBLE]
+    if json_file.recognises(start[:100].encode(errors="replace")):
+        return _TRACE_KEY.search(text) is not None
+    return has_header(start, _TABLES)
+
+
+def as_trace(trace: TraceOrPath) -> Trace:
+    return trace if isinstance(trace, Trace) else load(trace)

@@ -1,0 +1,95 @@
+"""The CSV that RMM's logging adaptor writes: ``Thread,Time,Action,Pointer,Size,Stream``."""
+
+import re
+from dataclasses import replace
+
+from allocsim._util.text import quote
+from allocsim.errors import InputError
+from allocsim.trace import Op, Trace
+from allocsim.trace.readers.csv_table import CsvTable
+from allocsim.trace.readers.event_log import LogEntry, device_from_log
+from allocsim.trace.readers.log_totals import totals_without_cache
+
+_ACTIONS = {"allocate": Op.ALLOC, "free": Op.FREE, "allocate failure": Op.ATTEMPT}
+_POINTER = re.compile(r"(0x)?0*[0-9a-f]{1,15}")
+_RESOURCE_IS_UNKNOWN = (
+    "RMM's log doesn't name the resource that served it. Its default is plain cudaMalloc, "
+    "--allocator async stands for its async resource, and its pool and arena have no model."
+)
+
+
+class RmmLog(CsvTable):
+    required = ("action", "pointer", "size")
+    optional = ("stream",)
+
+    def __init__(self, header: list[str], delimiter: str) -> None:
+        super().__init__(header, delimiter)
+        self._entries: list[LogEntry] = []
+        self._streams = {"0": 0}
+        self._allocated_on: dict[int, int] = {}
+        self._freed_on: dict[int, int] = {}
+        self._cut_line: int | None = None
+
+    def is_data(self, cells: list[str]) -> bool:
+        return False
+
+    def add(self, cells: list[str], line: int) -> None:
+        action, pointer, size_text, stream = map(str.lower, cells)
+        if self._cut_line:
+            raise InputError(f"the row before, on line {self._cut_line}, is cut short")
+        if not size_text or (not stream and "stream" in self.header):
+            self._cut_line = line  # A log that was never flushed stops in mid-row.
+            return
+        op = _ACTIONS.get(" ".join(action.split()))
+        if op is None:
+            raise InputError(f"the action {quote(cells[0])} is none of {', '.join(_ACTIONS)}")
+        address, size = self._address(pointer), self.size(size_text)
+        if op is Op.ALLOC and size:
+            self._allocate(address, line)
+        elif op is Op.FREE and size:
+            self._free(address, line)
+        elif not size:
+            op = None
+        number = self._streams.setdefault(self._stream_name(stream), len(self._streams))
+        self._entries.append(LogEntry(op, address, size, number))
+
+    def _allocate(self, address: int, line: int) -> None:
+        if address in self._allocated_on:
+            since = self._allocated_on[address]
+            raise InputError(f"{address:#x} is allocated again, but is in use since line {since}")
+        self._allocated_on[address] = line
+
+    def _free(self, address: int, line: int) -> None:
+        if address in self._allocated_on:
+            del self._allocated_on[address]
+        elif address in self._freed_on:
+            raise InputError(
+                f"double free: {address:#x} was freed on line {self._freed_on[address]}"
+            )
+        self._freed_on[address] = line
+
+    @staticmethod
+    def _address(text: str) -> int:
+        if text == "(nil)":
+            return 0
+        if not _POINTER.fullmatch(text):
+            raise InputError(f"the pointer {quote(text)} is not hexadecimal")
+        return int(text, 16)
+
+    @staticmethod
+    def _stream_name(text: str) -> str:
+        # 0x1 is cudaStreamLegacy, another name of the default stream.
+        return "0" if text in ("", "(nil)", "0x0", "0x1") else text
+
+    def trace(self) -> Trace:
+        if not self._entries:
+            raise InputError(f"line {self._cut_line}: the only row is cut short")
+        device_trace = device_from_log(0, self._entries)
+        device_trace = replace(
+            device_trace, totals=totals_without_cache(device_trace, self._entries, "RMM's log")
+        )
+        assumptions = [_RESOURCE_IS_UNKNOWN]
+        if self._cut_line:
+            assumptions.append(f"The log is cut off in line {self._cut_line:,}, which is left out.")
+        device_trace = replace(device_trace, assumptions=(*device_trace.assumptions, *assumptions))
+        return Trace(devices=(device_trace,), streams=tuple(self._streams), allocator="none")

@@ -1,0 +1,155 @@
+"""PyTorch's memory snapshots. The core does the reading; this dates the file and wraps its rows."""
+
+import io
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from allocsim import _core
+from allocsim.errors import InputError, PickleNeedsCodeError
+from allocsim.trace import DeviceTrace, InitialState, Recording, Stacks, Trace, row_dtype
+from allocsim.trace.readers import wrong_files
+from allocsim.trace.readers.metadata import Notes, read_notes, with_notes
+from allocsim.trace.readers.source import Source
+from allocsim.trace.readers.workspaces import with_workspaces
+
+# Newest first: a key, and the last release before the next key in this table appeared.
+_RELEASE_BY_KEY = (
+    (b"host_segments", "2.14"),
+    (b"max_round_threshold", "2.13"),
+    (b"pool_id", "2.12"),
+    (b"user_metadata", "2.11"),
+    (b"graph_capture_record_stream_reuse", "2.9"),
+    (b"compile_context", "2.8"),
+    (b"external_annotations", "2.7"),
+    (b"allocator_settings", "2.4"),
+    (b"time_us", "2.2"),
+    (b"is_expandable", "2.1"),
+    (b"device_traces", "2.0"),
+)
+_SAME_KEYS_SINCE = {"2.11": "2.10", "2.7": "2.5", "2.4": "2.3"}
+# Without events, some releases look like an older one.
+_RELEASE_WITHOUT_EVENTS = {"2.9": "2.11", "2.7": "2.8", "2.1": "2.2"}
+_NEWEST = _RELEASE_BY_KEY[0][1]
+_NEWEST_KNOWN = tuple(map(int, _NEWEST.split(".")))
+
+
+def is_pickle(head: bytes) -> bool:
+    return head.startswith(b"\x80")
+
+
+def read_pickle(source: Source) -> Trace:
+    return _read(source.read, source)
+
+
+def read_data(content: Any, source: Source) -> Trace:
+    """Hand parsed JSON to the core as a pickle, so that one reader knows the schema."""
+    try:
+        data = pickle.dumps(content)
+    except RecursionError:
+        raise InputError("its JSON is nested far deeper than a snapshot's") from None
+    return _read(io.BytesIO(data).read, source)
+
+
+def _read(read: Callable[[int], bytes], source: Source) -> Trace:
+    try:
+        content = _core.read_snapshot(read, source.memory_limit, source.size)
+    except PickleNeedsCodeError as error:
+        wrong_files.refuse_code(str(error))
+    if "foreign" in content:
+        wrong_files.refuse_data(content["foreign"], content["entries"])
+
+    devices = tuple(_device(number, rows) for number, rows in content["devices"].items())
+    stacks, settings = content["stacks"], content["settings"]
+    trace = Trace(
+        devices=devices,
+        stacks=Stacks(
+            strings=stacks["strings"],
+            frames=stacks["frames"].view(row_dtype("frame")),
+            members=stacks["members"].view(np.uint32),
+            bounds=stacks["bounds"].view(np.int64),
+        ),
+        streams=tuple(map(str, content["streams"])),
+        torch=(release := _release(set(content["keys"]))),
+        oldest_torch=_SAME_KEYS_SINCE.get(release),
+        conf=_conf(settings or {"expandable_segments": any(map(_expands, devices))}),
+        conf_is_guess=not settings,
+        events_name_pools=b"pool_id" in content["keys"],
+    )
+    if "notes" in content:
+        trace = _with_notes(trace, read_notes(content["notes"]))
+    return replace(trace, devices=tuple(with_workspaces(d, trace.stacks) for d in trace.devices))
+
+
+def _with_notes(trace: Trace, notes: Notes) -> Trace:
+    release = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", notes.version)
+    is_known = release is not None and (2, 0) <= (int(release[1]), int(release[2])) <= _NEWEST_KNOWN
+    return replace(
+        trace,
+        devices=tuple(with_notes(device_trace, notes) for device_trace in trace.devices),
+        torch=release[0] if release and is_known else trace.torch,
+        oldest_torch=None,
+        conf=notes.conf if trace.conf_is_guess else trace.conf,
+        conf_is_guess=False,
+    )
+
+
+def _device(number: int, rows: Mapping[str, Any]) -> DeviceTrace:
+    return DeviceTrace(
+        device=number,
+        requests=rows["requests"].view(row_dtype("request")),
+        is_complete=False,
+        pools=rows["pools"].view(row_dtype("pool")),
+        start=InitialState(
+            segments=rows["start_segments"].view(row_dtype("segment")),
+            blocks=rows["start_blocks"].view(row_dtype("start_block")),
+        ),
+        recording=Recording(
+            addresses=rows["addresses"].view(np.int64),
+            calls=rows["calls"].view(row_dtype("call")),
+            failures=rows["failures"].view(row_dtype("failure")),
+            final_blocks=rows["final_blocks"].view(row_dtype("final_block")),
+            highest_reserved=rows["highest_reserved"],
+            forced_completions=rows["forced_completions"],
+        ),
+    )
+
+
+def _expands(device_trace: DeviceTrace) -> bool:
+    maps = (
+        device_trace.recording is not None
+        and _core.AllocatorAction.MAP in device_trace.recording.calls["action"]
+    )
+    return maps or bool(device_trace.start.segments["expandable"].any())
+
+
+def _release(keys: set[bytes]) -> str:
+    """No snapshot names its release, but most releases added a key."""
+    if b"segments" not in keys and b"device_traces" not in keys:
+        return _NEWEST if b"is_expandable" in keys else "2.0"  # A bare list of segments.
+    release = next((release for key, release in _RELEASE_BY_KEY if key in keys), "1.13")
+    return release if b"action" in keys else _RELEASE_WITHOUT_EVENTS.get(release, release)
+
+
+def _conf(settings: Mapping[str, object]) -> str:
+    """The text of the recorded settings, corrected by the values that were in force.
+
+    The text is only the last that PyTorch parsed: expandable segments may have been switched on by
+    an earlier one, and on Windows they are off whatever it says.
+    """
+    text = settings.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if not isinstance(text, str):
+        raise InputError("allocator_settings: 'PYTORCH_CUDA_ALLOC_CONF' is not text")
+    parts = [text.strip().removesuffix(",")]
+    expandable = settings.get("expandable_segments")
+    stated = re.findall(r"expandable_segments:(\w*)", "".join(text.split()))
+    if isinstance(expandable, bool) and expandable != (stated[-1:] == ["True"]):
+        parts.append(f"expandable_segments:{expandable}")
+    limit = settings.get("max_split_size")
+    if isinstance(limit, int) and limit > 0 and "max_split_size_mb" not in text:
+        parts.append(f"max_split_size_mb:{limit >> 20}")
+    return ",".join(filter(None, parts))

@@ -1,0 +1,104 @@
+"""What a trace can hold besides the requests: the allocator's own choices, and the card."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim import _core
+from allocsim.trace.rows import Rows, new_rows
+
+
+@dataclass(frozen=True, eq=False)
+class InitialState:
+    """What was in place when the recording began. The blocks have the ids 0, 1, 2 and so on."""
+
+    segments: Rows = field(default_factory=lambda: new_rows("segment"))
+    blocks: Rows = field(default_factory=lambda: new_rows("start_block"))
+
+    @property
+    def reserved(self) -> int:
+        return int(self.segments["size"].sum())
+
+    @property
+    def requested(self) -> int:
+        return int(self.blocks["requested"][~self.blocks["awaiting"]].sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """What the allocator did on one GPU while the trace was recorded."""
+
+    addresses: NDArray[np.int64]
+    """For each request, where an allocation landed."""
+    calls: Rows
+    """Its calls to the driver, each with the request that it served."""
+    failures: Rows
+    """Its OOMs, with what it had reserved and what the device had free."""
+    final_blocks: Rows
+    highest_reserved: int
+    forced_completions: int
+    """How many delayed frees a retry waited for."""
+
+    @property
+    def releases(self) -> Rows:
+        """The calls that gave memory back."""
+        giving_back = (_core.AllocatorAction.RELEASE, _core.AllocatorAction.UNMAP)
+        return self.calls[np.isin(self.calls["action"], giving_back)]
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """What the allocator held, from a log that gives totals and no segments."""
+
+    source: str
+    """A few words for a report."""
+    states: Rows
+    """At the start, and after each event."""
+    segment_calls: Rows
+    """The cudaMalloc and cudaFree calls that the totals imply, as requests."""
+    retries: int
+    free_at_failure: int | None
+    """What the device had free at the first OOM."""
+    unclassified: NDArray[np.int64] | None = None
+    """For each state, the idle memory in segments that are older than the log."""
+
+
+@dataclass(frozen=True)
+class RecordedGpu:
+    """What a trace says of the GPU that it was recorded on."""
+
+    name: str
+    total: int
+    nvidia_smi: int | None = None
+    """The most that NVML read for the process."""
+    is_whole_cards_change: bool = False
+    """NVML gave no figure for the process, so the readings include what others did meanwhile."""
+    context: int | None = None
+    """What the process held outside its allocator, at its peak."""
+    capacity: int | None = None
+    """What the allocator could have reserved then."""
+    memory_fraction: float = 1.0
+    """What the program passed to ``set_per_process_memory_fraction()``."""
+    is_virtual: bool = False
+
+
+@dataclass(frozen=True)
+class VirtualRunInfo:
+    """How a run on the virtual GPU went."""
+
+    steps: int
+    was_stopped: bool
+    planned_steps: int | None
+    """The job's length, where its trainer knew it."""
+    gpus: int
+    lag: int
+    communicators: int
+    nccl_ran_out: bool
+    workspaces: tuple[int, ...]
+    """The sizes that came from a model."""
+    optional_workspaces: tuple[int, ...]
+    """Those of them that PyTorch can do without."""
+    invented: Mapping[str, tuple[str, ...]]
+    """The source lines that read a ``chosen`` or a ``guessed`` value."""

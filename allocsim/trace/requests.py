@@ -1,0 +1,150 @@
+"""A program's memory requests: for one GPU, and for the whole file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim._core import OnFailure, Op
+from allocsim.errors import InputError
+from allocsim.trace.recorded import InitialState, RecordedGpu, Recording, Totals, VirtualRunInfo
+from allocsim.trace.rows import Rows, new_rows
+from allocsim.trace.stacks import Stacks
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceTrace:
+    """What the program did on one GPU."""
+
+    device: int
+    requests: Rows
+    """Columns ``op``, ``block``, ``size``, ``stream``, ``pool``, ``stack`` and ``event``."""
+    pools: Rows = field(default_factory=lambda: new_rows("pool", 1))
+    """By number. Pool 0 is the default one, and the rest are private."""
+    start: InitialState = field(default_factory=InitialState)
+    recording: Recording | None = None
+    totals: Totals | None = None
+    card: RecordedGpu | None = None
+    virtual_run: VirtualRunInfo | None = None
+    is_complete: bool = True
+    """It reaches the end of the program. A snapshot may have been taken at any point."""
+    step_ends: tuple[int, ...] = ()
+    """For each optimizer step that was noted, the program's next event."""
+    workspaces: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
+    """The blocks that PyTorch can do without, by choosing another plan for a convolution."""
+    rejections: int = 0
+    """Requests that ``throw_on_cudamalloc_oom`` refused. PyTorch records no event for them."""
+    has_every_empty_cache: bool = False
+    """Also those calls that released nothing."""
+    assumptions: tuple[str, ...] = ()
+    """What the reader had to assume."""
+    block_names: Sequence[str] = ()
+    """The ids that a plain trace gave its blocks."""
+    measured_deltas: Sequence[int | None] = ()
+    """For each request, by how much ``cudaMemGetInfo``'s free figure fell, where a trace says."""
+    op_counts: NDArray[np.int64] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        counts = np.bincount(self.requests["op"], minlength=len(Op))
+        object.__setattr__(self, "op_counts", counts)
+
+    def count(self, op: Op) -> int:
+        return int(self.op_counts[op])
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """As asked for, of every block."""
+        allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
+        return np.concatenate([self.start.blocks["requested"], allocated])
+
+    @cached_property
+    def alloc_events(self) -> Rows:
+        """By block, the request that made it. A starting block's has only its size and stack."""
+        made = self.requests[np.isin(self.requests["op"], (Op.ALLOC, Op.ATTEMPT))]
+        start = self.start.blocks
+        alloc_events = new_rows("request", max(len(start), int(made["block"].max(initial=0)) + 1))
+        alloc_events["size"][: len(start)], alloc_events["stack"][: len(start)] = (
+            start["requested"],
+            start["stack"],
+        )
+        alloc_events[made["block"]] = made
+        return alloc_events
+
+    @cached_property
+    def ooms(self) -> NDArray[np.intp]:
+        """The positions of the failed requests whose error reached the program."""
+        if not self.count(Op.ATTEMPT):
+            return np.zeros(0, np.intp)
+        failed = np.flatnonzero(self.requests["op"] == Op.ATTEMPT)
+        return failed[~np.isin(self.requests["block"][failed], self.workspaces)]
+
+    @property
+    def ends_at_oom(self) -> bool:
+        """Whether the program allocated nothing after its last OOM."""
+        return len(self.ooms) > 0 and Op.ALLOC not in self.requests["op"][self.ooms[-1] :]
+
+    @cached_property
+    def on_failure(self) -> NDArray[np.uint8]:
+        """By block, an ``OnFailure``. Blocks past its end stop the program.
+
+        The program must have caught every OOM but its last.
+        """
+        caught = self.requests["block"][self.ooms[:-1]]
+        length = max(int(blocks.max(initial=0)) for blocks in (caught, self.workspaces)) + 1
+        responses = np.full(length, OnFailure.STOP, np.uint8)
+        responses[caught], responses[self.workspaces] = OnFailure.CATCH, OnFailure.FALL_BACK
+        return responses
+
+    def response_to(self, block: int) -> OnFailure:
+        responses = self.on_failure
+        return OnFailure(int(responses[block])) if block < len(responses) else OnFailure.STOP
+
+    @property
+    def live_after_each_request(self) -> NDArray[np.int64]:
+        """What the live tensors come to. The last OOM's request counts for that moment."""
+        ops, sizes = self.requests["op"], self.requests["size"]
+        signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
+        live: NDArray[np.int64] = np.cumsum(signs * sizes) + self.start.requested
+        live[self.ooms[-1:]] += sizes[self.ooms[-1:]]
+        return live
+
+    @cached_property
+    def peak_requested(self) -> int:
+        """The most that the live tensors ever come to. No allocator can do with less."""
+        live = self.live_after_each_request
+        if len(self.workspaces):
+            is_workspace = np.isin(self.requests["block"], self.workspaces)
+            live = live[~(is_workspace & (self.requests["op"] == Op.ALLOC))]
+        return int(live.max(initial=self.start.requested))
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A program's memory requests, one GPU at a time."""
+
+    devices: tuple[DeviceTrace, ...]
+    stacks: Stacks = field(default_factory=Stacks)
+    streams: Sequence[str] = ("0",)
+    """Each stream's name in the file, by number."""
+    allocator: str = "torch"
+    """The model of the allocator that served it, or that it gets by default."""
+    torch: str | None = None
+    """The release of PyTorch, or else the newest that could have written the file."""
+    oldest_torch: str | None = None
+    """The oldest that could have, where that is another."""
+    conf: str = ""
+    """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
+    conf_is_guess: bool = False
+    events_name_pools: bool = True
+
+    def select(self, device: int | None) -> tuple[DeviceTrace, ...]:
+        """One GPU's part, or with ``None`` every GPU's."""
+        chosen = tuple(
+            device_trace for device_trace in self.devices if device in (None, device_trace.device)
+        )
+        if not chosen:
+            known = ", ".join(str(device_trace.device) for device_trace in self.devices)
+            raise InputError(f"the trace has nothing on GPU {device}; it covers GPU {known}")
+        return chosen

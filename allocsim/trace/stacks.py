@@ -1,0 +1,71 @@
+"""The call stacks of a trace."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allocsim.trace.rows import Rows, new_rows
+
+_SEPARATOR = r"[/\\]"
+_PYTHON_FILE = re.compile(r"\.py$|^<(stdin|string|ipython-|python-input)")
+_LIBRARY_FILE = re.compile(
+    rf"(site|dist)-packages|(^|{_SEPARATOR})(torch|allocsim|[Ll]ib{_SEPARATOR}python[0-9.]*){_SEPARATOR}"
+    r"|torchinductor_|^<string>$"
+)
+_FRAMEWORK_FILE = re.compile(rf"(^|{_SEPARATOR})torch{_SEPARATOR}")
+
+
+class Frame(NamedTuple):
+    filename: str
+    line: int
+    name: str
+
+    @property
+    def place(self) -> str:
+        """Such as ``train.py:12``."""
+        return f"{re.split(_SEPARATOR, self.filename)[-1][-60:]}:{self.line}"
+
+    @property
+    def is_python(self) -> bool:
+        return _PYTHON_FILE.search(self.filename) is not None
+
+    @property
+    def is_library(self) -> bool:
+        return _LIBRARY_FILE.search(self.filename) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Stacks:
+    """Call stacks by number, each stored once. Stack 0 is empty."""
+
+    strings: Sequence[bytes] = ()
+    frames: Rows = field(default_factory=lambda: new_rows("frame"))
+    members: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
+    bounds: NDArray[np.int64] = field(default_factory=lambda: np.zeros(2, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, stack: int) -> list[Frame]:
+        """The frames of a stack, innermost first."""
+        rows = self.frames[self.members[self.bounds[stack] : self.bounds[stack + 1]]]
+        return [
+            Frame(self._text(row["filename"]), int(row["line"]), self._text(row["name"]))
+            for row in rows
+        ]
+
+    def users_frame(self, stack: int) -> Frame | None:
+        """The innermost line of the user's own Python, or else outside torch, or else of any."""
+        frames = [frame for frame in self[stack] if frame.is_python]
+        return min(
+            frames,
+            key=lambda f: (f.is_library, bool(_FRAMEWORK_FILE.search(f.filename))),
+            default=None,
+        )
+
+    def _text(self, index: int) -> str:
+        return self.strings[index].decode(errors="replace")

@@ -1,0 +1,177 @@
+#include "cuda_stubs/context.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda_stubs/process_table.hpp"
+#include "cuda_stubs/settings.hpp"
+
+namespace allocsim::virtual_gpu {
+
+// Holds the lock. The call gets the room that other processes leave, and they see its result.
+class Context::Call {
+ public:
+  explicit Call(Context& context) : context_(context), lock_(context.mutex_) {
+    context.driver_.set_capacity(context.room());
+  }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { publish_usage(context_.overhead_ + context_.driver_.committed()); }
+
+ private:
+  Context& context_;
+  std::scoped_lock<std::mutex> lock_;
+};
+
+Context& Context::get() {
+  // Never destroyed: libraries still call CUDA while the process exits.
+  static auto* const the = new Context;
+  return *the;
+}
+
+Context::Context()
+    : driver_({settings().rules, settings().total, settings().total, kAddressesEnd}),
+      pool_(driver_, {settings().rules.alignment, settings().pool_step}),
+      overhead_(settings().bare_context) {
+  publish_usage(overhead_);
+}
+
+Bytes Context::room() const {
+  Bytes taken = overhead_;
+  for (const ProcessUsage& process : process_table())
+    taken += process.pid == getpid() ? 0 : process.held;
+  return std::max(settings().total - std::min(taken, settings().total), driver_.committed());
+}
+
+void Context::load_libraries() {
+  const Call call(*this);
+  if (!std::exchange(has_libraries_, true)) overhead_ += settings().libraries;
+}
+
+Status Context::add_communicator() {
+  const Call call(*this);
+  if (room() - driver_.committed() < settings().communicator) return kNoMemory;
+  overhead_ += settings().communicator;
+  ++communicators_;
+  return kSuccess;
+}
+
+int Context::communicators() {
+  const std::scoped_lock lock(mutex_);
+  return communicators_;
+}
+
+Bytes Context::free_memory() {
+  const std::scoped_lock lock(mutex_);
+  return room() - driver_.committed();
+}
+
+Handle Context::new_handle() {
+  const std::scoped_lock lock(mutex_);
+  return last_handle_ += 16;
+}
+
+Status Context::malloc(Address* address, Bytes size) {
+  if (size == 0) return kInvalidValue;
+  const Call call(*this);
+  const auto found = size <= kLargestBlock ? driver_.malloc(size) : std::nullopt;
+  if (!found) return kNoMemory;
+  allocations_.insert(*address = *found);
+  return kSuccess;
+}
+
+Status Context::free(Address address) {
+  const Call call(*this);
+  if (allocations_.erase(address) == 0) return kInvalidValue;
+  driver_.free(address);
+  return kSuccess;
+}
+
+Status Context::reserve(Address* address, Bytes size) {
+  if (size == 0 || size % settings().rules.page != 0) return kInvalidValue;
+  const Call call(*this);
+  const auto found = driver_.reserve(size);
+  if (!found) return kNoMemory;
+  reservations_[*address = *found] = size;
+  return kSuccess;
+}
+
+Status Context::unreserve(Address address, Bytes size) {
+  const Call call(*this);
+  const auto found = reservations_.find(address);
+  if (found == reservations_.end() || found->second != size) return kInvalidValue;
+  reservations_.erase(found);
+  driver_.unreserve(address, size);
+  return kSuccess;
+}
+
+Status Context::create_pages(Handle* handle, Bytes size) {
+  if (size == 0 || size % settings().rules.page != 0) return kInvalidValue;
+  const Call call(*this);
+  if (!driver_.map(0, size)) return kNoMemory;
+  pages_[*handle = last_handle_ += 16] = size;
+  return kSuccess;
+}
+
+Status Context::release_pages(Handle handle) {
+  const Call call(*this);
+  const auto found = pages_.extract(handle);
+  if (!found) return kInvalidValue;
+  driver_.unmap(0, found.mapped());
+  return kSuccess;
+}
+
+Status Context::malloc_async(Address* address, Bytes size, Handle stream) {
+  *address = 0;
+  if (size == 0) return kSuccess;
+  if (size > kLargestBlock) return kNoMemory;
+  const Call call(*this);
+  if (spare_ids_.empty()) spare_ids_.push_back(static_cast<BlockId>(pool_blocks_.size()));
+  const auto number = streams_.try_emplace(stream, static_cast<StreamId>(streams_.size())).first;
+  const Address found = pool_.allocate({size, spare_ids_.back(), number->second});
+  if (found == kOutOfMemory) return kNoMemory;
+  pool_blocks_[*address = found] = spare_ids_.back();
+  spare_ids_.pop_back();
+  pool_peak_.requested = std::max(pool_peak_.requested, pool_.usage().requested);
+  pool_peak_.reserved = std::max(pool_peak_.reserved, pool_.usage().reserved);
+  return kSuccess;
+}
+
+Status Context::free_async(Address address) {
+  const Call call(*this);
+  const auto found = pool_blocks_.extract(address);
+  if (!found) return kInvalidValue;
+  pool_.free(found.mapped());
+  spare_ids_.push_back(found.mapped());
+  return kSuccess;
+}
+
+void Context::synchronize() {
+  const Call call(*this);
+  pool_.synchronize();
+}
+
+void Context::trim_pool(Bytes kept) {
+  const Call call(*this);
+  pool_.trim_to(kept);
+}
+
+void Context::set_release_threshold(Bytes threshold) {
+  const Call call(*this);
+  pool_.set_release_threshold(threshold);
+}
+
+Usage Context::pool_peak(bool reset) {
+  const Call call(*this);
+  if (reset) pool_peak_ = pool_.usage();
+  return pool_peak_;
+}
+
+Usage Context::pool_usage() {
+  const Call call(*this);
+  return pool_.usage();
+}
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,97 @@
+// libnccl, for one rank of a job whose other ranks don't exist.
+#include <array>
+#include <atomic>
+
+#include "cuda_stubs/entry_points.hpp"
+
+namespace allocsim::virtual_gpu {
+
+struct Communicator {
+  int size = 0, rank = 0;
+};
+
+struct UniqueId {
+  std::array<char, 128> bytes;
+};
+
+namespace {
+
+constexpr int kUnhandledCudaError = 1;
+constexpr int kNoColour = -1;
+
+thread_local const char* last_error = "";
+std::atomic<bool> ran_out = false;
+
+// Communicators are few, and their memory stays charged, so none is ever deleted.
+int join(Communicator** out, Communicator communicator) {
+  if (communicator.size > 1 && Context::get().add_communicator() != kSuccess) {
+    last_error = "Cuda failure 2 'out of memory'";
+    ran_out = true;
+    return kUnhandledCudaError;
+  }
+  return create(out, communicator);
+}
+
+}  // namespace
+
+// For allocsim/_inject/virtual.
+ALLOCSIM_EXPORT int allocsim_communicators() { return Context::get().communicators(); }
+ALLOCSIM_EXPORT bool allocsim_nccl_ran_out() { return ran_out; }
+
+ALLOCSIM_EXPORT int ncclGetUniqueId(UniqueId* id) { return answer(id, UniqueId{}); }
+ALLOCSIM_EXPORT const char* ncclGetLastError() { return last_error; }
+
+ALLOCSIM_EXPORT int ncclCommInitRank(Communicator** out, int size, UniqueId /*id*/, int rank) {
+  return join(out, {size, rank});
+}
+
+ALLOCSIM_EXPORT int ncclCommInitRankConfig(Communicator** out, int size, UniqueId /*id*/,
+                                           int rank) {
+  return join(out, {size, rank});
+}
+
+ALLOCSIM_EXPORT int ncclCommInitRankScalable(Communicator** out, int size, int rank) {
+  return join(out, {size, rank});
+}
+
+ALLOCSIM_EXPORT int ncclCommSplit(const Communicator* whole, int colour, int key,
+                                  Communicator** out) {
+  return colour == kNoColour ? answer(out, nullptr) : join(out, {whole->size, key});
+}
+
+ALLOCSIM_EXPORT int ncclCommCount(const Communicator* group, int* size) {
+  return answer(size, group->size);
+}
+ALLOCSIM_EXPORT int ncclCommUserRank(const Communicator* group, int* rank) {
+  return answer(rank, group->rank);
+}
+ALLOCSIM_EXPORT int ncclCommGetAsyncError(Handle /*group*/, int* error) {
+  return answer(error, kSuccess);
+}
+ALLOCSIM_EXPORT int ncclRedOpCreatePreMulSum(int* operation) { return answer(operation, 0); }
+
+ALLOCSIM_EXPORT int ncclCommRegister(Handle /*group*/, Address /*buffer*/, Bytes /*size*/,
+                                     Handle* out) {
+  return answer_handle(out);
+}
+
+ALLOCSIM_ACCEPTS(ncclCommDeregister)
+ALLOCSIM_ACCEPTS(ncclCommAbort)
+ALLOCSIM_ACCEPTS(ncclCommDestroy)
+ALLOCSIM_ACCEPTS(ncclCommFinalize)
+ALLOCSIM_ACCEPTS(ncclRedOpDestroy)
+ALLOCSIM_ACCEPTS(ncclGroupStart)
+ALLOCSIM_ACCEPTS(ncclGroupEnd)
+ALLOCSIM_LAUNCHES(ncclAllGather)
+ALLOCSIM_LAUNCHES(ncclAllReduce)
+ALLOCSIM_LAUNCHES(ncclAlltoAll)
+ALLOCSIM_LAUNCHES(ncclBcast)
+ALLOCSIM_LAUNCHES(ncclBroadcast)
+ALLOCSIM_LAUNCHES(ncclGather)
+ALLOCSIM_LAUNCHES(ncclRecv)
+ALLOCSIM_LAUNCHES(ncclReduce)
+ALLOCSIM_LAUNCHES(ncclReduceScatter)
+ALLOCSIM_LAUNCHES(ncclScatter)
+ALLOCSIM_LAUNCHES(ncclSend)
+
+}  // namespace allocsim::virtual_gpu

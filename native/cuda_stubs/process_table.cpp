@@ -1,0 +1,71 @@
+#include "cuda_stubs/process_table.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+#include "cuda_stubs/settings.hpp"
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+struct Slot {
+  std::atomic<int> pid;
+  std::atomic<Bytes> held;
+};
+using Slots = std::array<Slot, 256>;
+
+Slots* map_board() {
+  const int file = open(settings().board.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  void* memory = file < 0 || ftruncate(file, sizeof(Slots)) != 0
+                     ? MAP_FAILED
+                     : mmap(nullptr, sizeof(Slots), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (memory == MAP_FAILED) {
+    std::perror("allocsim's virtual GPU can't share its card");
+    std::_Exit(2);
+  }
+  close(file);
+  return static_cast<Slots*>(memory);
+}
+
+Slots& slots() {
+  static Slots* const the = map_board();
+  return *the;
+}
+
+// Whoever finds that a slot's process has ended clears it.
+int owner_of(Slot& slot) {
+  int pid = slot.pid;
+  if (pid == 0 || kill(pid, 0) == 0) return pid;
+  slot.pid.compare_exchange_strong(pid, 0);
+  return 0;
+}
+
+}  // namespace
+
+void publish_usage(Bytes held_by_this_process) {
+  static Slot* own = nullptr;
+  const int pid = getpid();
+  for (Slot& slot : slots()) {
+    if (own != nullptr && own->pid == pid) break;
+    int vacant = 0;
+    if (owner_of(slot) == 0 && slot.pid.compare_exchange_strong(vacant, pid)) own = &slot;
+  }
+  if (own != nullptr && own->pid == pid) own->held = held_by_this_process;
+}
+
+std::vector<ProcessUsage> process_table() {
+  std::vector<ProcessUsage> found;
+  for (Slot& slot : slots()) {
+    if (const int pid = owner_of(slot); pid != 0) found.push_back({pid, slot.held});
+  }
+  return found;
+}
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,119 @@
+// libcudart: devices, and their memory.
+#include <utility>
+
+#include "cuda_stubs/device.hpp"
+#include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/settings.hpp"
+#include "cuda_stubs/unsupported_calls.hpp"
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+thread_local int current_device = 0;
+thread_local int last_error = kSuccess;
+
+int remembered(int status) { return status == kSuccess ? status : last_error = status; }
+
+Context& context_for_allocating() {
+  if (current_device != 0) {
+    stop_run("it allocated on GPU " + std::to_string(current_device) +
+             ", and the virtual GPU plays only GPU 0, as one rank of a job");
+  }
+  return Context::get();
+}
+
+}  // namespace
+
+ALLOCSIM_EXPORT int cudaGetLastError() { return std::exchange(last_error, kSuccess); }
+ALLOCSIM_EXPORT int cudaPeekAtLastError() { return last_error; }
+ALLOCSIM_EXPORT int cudaDriverGetVersion(int* version) { return answer(version, kCudaVersion); }
+ALLOCSIM_EXPORT int cudaGetDeviceCount(int* count) { return answer(count, settings().gpus); }
+ALLOCSIM_EXPORT int cudaGetDevice(int* device) { return answer(device, current_device); }
+
+ALLOCSIM_EXPORT int cudaSetDevice(int device) {
+  if (device < 0 || device >= settings().gpus) return remembered(kInvalidDevice);
+  current_device = device;
+  Context::get();
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaGetDriverEntryPoint(const char* name, void** function, std::uint64_t flags,
+                                            int* not_found) {
+  return cuGetProcAddress_v2(name, function, kCudaVersion, flags, not_found);
+}
+
+ALLOCSIM_EXPORT int cudaGetDriverEntryPointByVersion(const char* name, void** function, int version,
+                                                     std::uint64_t flags, int* not_found) {
+  return cuGetProcAddress_v2(name, function, version, flags, not_found);
+}
+
+ALLOCSIM_EXPORT int cudaGetDeviceProperties_v2(void* properties) {
+  describe_device(properties, Runtime::Cuda12);
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaGetDeviceProperties(void* properties) {
+  describe_device(properties, Runtime::Cuda13);
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaDeviceGetAttribute(int* value, int attribute) {
+  return cuDeviceGetAttribute(value, attribute);
+}
+
+ALLOCSIM_EXPORT int cudaDeviceGetPCIBusId(char* id, unsigned capacity) {
+  return answer_text(id, capacity, kPciBusId);
+}
+
+ALLOCSIM_EXPORT int cudaDeviceCanAccessPeer(int* can) { return answer(can, 0); }
+ALLOCSIM_EXPORT int cudaDeviceSynchronize() { return cuCtxSynchronize(); }
+ALLOCSIM_ACCEPTS(cudaProfilerStart)
+ALLOCSIM_ACCEPTS(cudaProfilerStop)
+
+ALLOCSIM_EXPORT int cudaMemGetInfo(Bytes* free, Bytes* total) {
+  return cuMemGetInfo_v2(free, total);
+}
+
+// Unlike the driver API, the runtime takes a size of 0 and a null pointer.
+ALLOCSIM_EXPORT int cudaMalloc(Address* address, Bytes size) {
+  return size == 0 ? answer(address, 0)
+                   : remembered(context_for_allocating().malloc(address, size));
+}
+
+ALLOCSIM_EXPORT int cudaFree(Address address) {
+  Context& context = Context::get();
+  return address == 0 ? kSuccess : remembered(context.free(address));
+}
+
+ALLOCSIM_EXPORT int cudaMallocAsync(Address* address, Bytes size, Handle stream) {
+  return remembered(context_for_allocating().malloc_async(address, size, stream));
+}
+
+ALLOCSIM_EXPORT int cudaFreeAsync(Address address) {
+  return address == 0 ? kSuccess : remembered(Context::get().free_async(address));
+}
+
+ALLOCSIM_EXPORT int cudaDeviceGetDefaultMemPool(Handle* pool, int device) {
+  return cuDeviceGetDefaultMemPool(pool, device);
+}
+
+ALLOCSIM_EXPORT int cudaMemPoolGetAttribute(Handle pool, int attribute, Bytes* value) {
+  return cuMemPoolGetAttribute(pool, attribute, value);
+}
+
+ALLOCSIM_EXPORT int cudaMemPoolSetAttribute(Handle pool, int attribute, const Bytes* value) {
+  return cuMemPoolSetAttribute(pool, attribute, value);
+}
+
+ALLOCSIM_EXPORT int cudaMemPoolTrimTo(Handle pool, Bytes kept) {
+  return cuMemPoolTrimTo(pool, kept);
+}
+
+// What a graph allocates is counted in the one pool.
+ALLOCSIM_EXPORT int cudaDeviceGetGraphMemAttribute(int /*device*/, int /*attribute*/,
+                                                   Bytes* value) {
+  return answer(value, 0);
+}
+ALLOCSIM_ACCEPTS(cudaDeviceSetGraphMemAttribute)
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,121 @@
+// libcudart: pinned memory and copies. The device's memory holds nothing, and reads as zeros.
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <mutex>
+
+#include "cuda_stubs/entry_points.hpp"
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+// A buffer this large is fresh from the kernel. Left untouched, it takes no memory of the host's.
+constexpr std::size_t kLargestWritten = std::size_t{32} << 20;
+constexpr std::size_t kHostAlignment = 4096;
+
+enum MemoryKind : std::uint8_t { kUnregistered, kPinned, kDevice };
+
+struct Pinned {
+  std::mutex mutex;
+  std::map<const char*, std::size_t> sizes;
+};
+
+Pinned& pinned() {
+  static auto* const the = new Pinned;
+  return *the;
+}
+
+bool is_pinned(const char* pointer) {
+  const std::scoped_lock lock(pinned().mutex);
+  const auto after = pinned().sizes.upper_bound(pointer);
+  if (after == pinned().sizes.begin()) return false;
+  const auto [start, size] = *std::prev(after);
+  return pointer < start + size;
+}
+
+constexpr std::int64_t kNoAnswer = -1;
+
+thread_local std::int64_t count_to_read = kNoAnswer;
+void (*on_unanswered_read)() = nullptr;
+
+}  // namespace
+
+struct PointerAttributes {
+  int kind, device;
+  const void *on_device, *on_host;
+};
+
+// For allocsim/_inject/virtual. An operator such as nonzero reads its output's length from the
+// device.
+ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_read = count; }
+ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) {
+  on_unanswered_read = handler;
+}
+
+ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size) {
+  if (is_on_device(to) || size == 0) return launch();
+  if (!is_on_device(from)) {
+    std::memmove(to, from, size);
+  } else if (size <= kLargestWritten) {
+    std::memset(to, 0, size);
+    if (count_to_read > 0 && size <= sizeof count_to_read) std::memcpy(to, &count_to_read, size);
+    if (count_to_read == kNoAnswer && on_unanswered_read != nullptr) on_unanswered_read();
+  }
+  return launch();
+}
+
+ALLOCSIM_EXPORT int cudaMemcpy(void* to, const void* from, std::size_t size) {
+  finish_stream(0);
+  return cudaMemcpyAsync(to, from, size);
+}
+
+ALLOCSIM_LAUNCHES(cudaMemcpy2DAsync)
+ALLOCSIM_LAUNCHES(cudaMemcpyToSymbol)
+ALLOCSIM_LAUNCHES(cudaMemcpyToSymbolAsync)
+ALLOCSIM_LAUNCHES(cudaMemset)
+ALLOCSIM_LAUNCHES(cudaMemsetAsync)
+
+ALLOCSIM_EXPORT int cudaGetSymbolAddress(Address* address) {
+  return answer(address, kFirstAddress);
+}
+
+ALLOCSIM_EXPORT int cudaHostRegister(void* pointer, std::size_t size) {
+  const std::scoped_lock lock(pinned().mutex);
+  pinned().sizes[static_cast<char*>(pointer)] = size;
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaHostUnregister(void* pointer) {
+  const std::scoped_lock lock(pinned().mutex);
+  pinned().sizes.erase(static_cast<char*>(pointer));
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaHostAlloc(void** pointer, std::size_t size) {
+  if (posix_memalign(pointer, kHostAlignment, size) != 0) return kNoMemory;
+  return cudaHostRegister(*pointer, size);
+}
+
+ALLOCSIM_EXPORT int cudaMallocHost(void** pointer, std::size_t size) {
+  return cudaHostAlloc(pointer, size);
+}
+
+ALLOCSIM_EXPORT int cudaFreeHost(void* pointer) {
+  cudaHostUnregister(pointer);
+  std::free(pointer);
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int cudaHostGetDevicePointer(void** on_device, void* on_host) {
+  return answer(on_device, on_host);
+}
+
+ALLOCSIM_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const char* pointer) {
+  if (is_on_device(pointer)) return answer(out, PointerAttributes{kDevice, 0, pointer, nullptr});
+  if (is_pinned(pointer)) return answer(out, PointerAttributes{kPinned, 0, pointer, pointer});
+  return answer(out, PointerAttributes{kUnregistered, -2, nullptr, pointer});
+}
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,34 @@
+// The card to imitate, which allocsim/launch/virtual/virtual_gpu.py passes in the environment.
+#pragma once
+
+#include <string>
+
+#include "core/driver/driver.hpp"
+
+namespace allocsim::virtual_gpu {
+
+struct Settings {
+  std::string name;
+  std::string board;  // The file through which processes share the card.
+  DriverRules rules;
+  Bytes pool_step = 0;
+  Bytes total = 0;
+  Bytes driver_reserve = 0;
+  Bytes bare_context = 0;
+  Bytes libraries = 0;     // What cuBLAS adds to the context.
+  Bytes communicator = 0;  // What NCCL adds for each group.
+  Bytes lag = 0;           // In kernel launches, before an event completes.
+  int gpus = 0;            // Only the first has memory.
+  int capability_major = 0;
+  int capability_minor = 0;
+  int multiprocessors = 0;
+  int threads_per_multiprocessor = 0;
+  int l2_cache = 0;
+  int memory_bus_bits = 0;
+  int clock_mhz = 0;
+  int memory_clock_mhz = 0;
+};
+
+const Settings& settings();
+
+}  // namespace allocsim::virtual_gpu

@@ -1,0 +1,103 @@
+// allocsim-sandbox FOLDER REPORT online|offline [PATTERN...] -- COMMAND...
+//
+// Runs the command with all its changes to files diverted into the folder and, if offline, with
+// its connections limited. It then lists the changes and the refusals in the file REPORT. It traces
+// system calls, so it holds for any language and needs no privilege.
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "sandbox/copy.hpp"
+#include "sandbox/syscall_table.hpp"
+#include "sandbox/tracer.hpp"
+
+namespace allocsim::sandbox {
+namespace {
+
+constexpr int kCannotSandbox = 125, kCannotRun = 127;
+
+pid_t command = 0;
+
+[[noreturn]] void give_up(const char* what, int status) {
+  std::perror(what);
+  std::_Exit(status);
+}
+
+// A signal from anywhere but allocsim went to the whole group, and the command has it already.
+void pass_on(int number, siginfo_t* about, void* /*context*/) {
+  if (number != SIGUSR1 && number != SIGUSR2) interruption = number;
+  if (about->si_pid == getppid()) kill(command, number);
+}
+
+// allocsim/_inject/virtual sends this when the run has gone far enough.
+void end_command(int /*number*/) { kill(command, SIGKILL); }
+
+void start(char** words) {
+  std::array<int, 2> ready{};
+  command = pipe(ready.data()) == 0 ? fork() : -1;
+  if (command < 0) give_up("fork", kCannotSandbox);
+  if (command == 0) {
+    close(ready[1]);
+    char go = 0;
+    if (read(ready[0], &go, 1) != 1) std::_Exit(kCannotSandbox);
+    close(ready[0]);
+    setenv("ALLOCSIM_SANDBOX", std::to_string(getppid()).c_str(), 1);
+    if (!watch_calls()) give_up("seccomp", kCannotSandbox);
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): it is the user's own command.
+    execvp(words[0], words);
+    give_up(words[0], kCannotRun);
+  }
+  const long options = PTRACE_O_TRACESECCOMP | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL |
+                       PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACECLONE |
+                       PTRACE_O_TRACEEXEC;
+  if (ptrace(PTRACE_SEIZE, command, nullptr, options) != 0) give_up("ptrace", kCannotSandbox);
+
+  struct sigaction passing{};
+  passing.sa_sigaction = pass_on;
+  passing.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
+    sigaction(number, &passing, nullptr);
+  std::signal(SIGALRM, end_command);
+  std::signal(SIGXFSZ, SIG_IGN);
+  if (write(ready[1], "", 1) != 1) give_up("write", kCannotSandbox);
+}
+
+int run(int count, char** words) {
+  const std::vector<std::string> arguments(words, words + count);
+  const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
+  if (dashes - arguments.begin() < 4 || arguments.end() - dashes < 2) {
+    std::fputs("This is a part of 'allocsim run'.\n", stderr);
+    return kCannotSandbox;
+  }
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  start(words + (dashes - arguments.begin()) + 1);
+  Shadow shadow(arguments[1], {arguments.begin() + 4, dashes});
+  OpenFiles files(shadow);
+  Network network(shadow, arguments[3] == "online");
+  const int status = Tracer(command, {shadow, files, network}).follow();
+  std::ofstream report(arguments[2]);
+  network.list_refusals(report);
+  shadow.list_changes(report);
+  return status;
+}
+
+}  // namespace
+}  // namespace allocsim::sandbox
+
+int main(int count, char** words) try {
+  return allocsim::sandbox::run(count, words);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "allocsim-sandbox: %s\n", error.what());
+  return allocsim::sandbox::kCannotSandbox;
+}

@@ -1,0 +1,249 @@
+#include "sandbox/shadow.hpp"
+
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "sandbox/copy.hpp"
+
+namespace allocsim::sandbox {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr unsigned kExchange = 2;
+constexpr std::uintmax_t kLeastFreeSpace = 1 << 20;
+
+void must(const std::error_code& error) {
+  if (error) throw Refusal{error.value()};
+}
+
+std::string joined(const std::string& folder, const std::string& rest) {
+  return folder == "/" && !rest.empty() ? rest : folder + rest;
+}
+
+mode_t mode_of(const std::string& place) {
+  struct stat status{};
+  return stat(place.c_str(), &status) == 0 ? status.st_mode & ALLPERMS : 0;
+}
+
+bool look_alike(const std::string& one, const std::string& other) {
+  std::error_code error;
+  return mode_of(one) == mode_of(other) &&
+         fs::file_size(one, error) == fs::file_size(other, error) &&
+         fs::last_write_time(one, error) == fs::last_write_time(other, error);
+}
+
+}  // namespace
+
+void must(long result) {
+  if (result < 0) throw Refusal{errno};
+}
+
+std::uint32_t type_of(const std::string& place) {
+  struct stat status{};
+  return lstat(place.c_str(), &status) == 0 ? status.st_mode & S_IFMT : 0;
+}
+
+std::string target_of(const std::string& place) {
+  std::error_code ignored;
+  return fs::read_symlink(place, ignored);
+}
+
+Shadow::Shadow(std::string folder, std::vector<std::string> passing)
+    : folder_(std::move(folder)), passing_(std::move(passing)) {}
+
+bool Shadow::passes(const Path& path) const {
+  return std::any_of(passing_.begin(), passing_.end(), [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), path.c_str(), 0) == 0;
+  });
+}
+
+Path Shadow::seen_as(const std::string& place) const {
+  if (place == folder_ || place == "/") return "";
+  return place.rfind(folder_ + "/", 0) == 0 ? place.substr(folder_.size()) : place;
+}
+
+Path Shadow::name_of(const std::string& place) const {
+  for (std::size_t end = place.size(); end != 0 && end != std::string::npos && !renamed_.empty();
+       end = place.rfind('/', end - 1)) {
+    const auto found = renamed_.find(place.substr(0, end));
+    if (found != renamed_.end() && is_real(place)) return found->second + place.substr(end);
+  }
+  return seen_as(place);
+}
+
+bool Shadow::is_real(const std::string& place) const {
+  return place[0] == '/' && seen_as(place) == place && !passes(place);
+}
+
+Shadow::Found Shadow::find(const Path& path) const {
+  const Node* node = &root_;
+  std::size_t start = 0;
+  while (start < path.size()) {
+    const std::size_t end = std::min(path.find('/', start + 1), path.size());
+    const auto child = node->children.find(path.substr(start + 1, end - start - 1));
+    if (child == node->children.end()) break;
+    node = &child->second;
+    start = end;
+  }
+  return {node, path.substr(start)};
+}
+
+std::string Shadow::to_walk_through(const Path& path) const {
+  const auto [node, rest] = find(path);
+  return node->real.empty() ? folder_ + path : joined(node->real, rest);
+}
+
+// A folder that has changed must show it in its times, by which Python looks for new modules.
+// One that was moved must be the same file here as when it is opened.
+std::string Shadow::to_read(const Path& path) {
+  const auto [node, rest] = find(path);
+  const bool has_changed =
+      rest.empty() && (!node->children.empty() || node->has_own_mode) && !passes(path);
+  if (has_changed) return folder_ + path;
+  const std::string place = to_walk_through(path);
+  return place != path && type_of(place) == S_IFDIR ? to_enter(path) : place;
+}
+
+// A folder's stand-in can always be written to, so the real one is asked until its mode changes.
+std::string Shadow::to_check_access(const Path& path) const {
+  const auto [node, rest] = find(path);
+  return rest.empty() && node->has_own_mode ? folder_ + path : to_walk_through(path);
+}
+
+// The place must tell which path it was reached by, as later calls are relative to it.
+std::string Shadow::to_enter(const Path& path) {
+  const std::string place = to_walk_through(path);
+  return seen_as(place) == path ? place : to_create(path);
+}
+
+std::string Shadow::to_list(const Path& path) {
+  if (to_read(path) == path || passes(path)) return path;
+  settle_all_in(path);
+  return folder_ + path;
+}
+
+void Shadow::settle_all_in(const Path& path) {
+  Node& node = settle(path);
+  std::error_code error;
+  for (fs::directory_iterator entry(node.real, error), end; entry != end; entry.increment(error)) {
+    settle_child(node, path, entry->path().filename());
+  }
+  if (!node.real.empty()) must(error);
+}
+
+std::string Shadow::to_create(const Path& path) {
+  if (passes(path)) return path;
+  settle(path);
+  return folder_ + path;
+}
+
+std::string Shadow::to_change(const Path& path, bool keeps_content) {
+  if (passes(path)) return path;
+  Node& node = settle(path);
+  std::string own = folder_ + path;
+  if (node.real.empty()) return own;
+  if (type_of(own) == S_IFDIR) {
+    // Once it is read-only, no stand-in could be added to it.
+    settle_all_in(path);
+    node.has_own_mode = true;
+    return own;
+  }
+  try {
+    if (keeps_content && type_of(node.real) == S_IFREG) copy_content(node.real, own);
+  } catch (const Refusal& refusal) {
+    ran_out_of_space_ |= refusal.error == ENOSPC || refusal.error == EDQUOT;
+    throw;
+  }
+  chmod(own.c_str(), mode_of(node.real));
+  node.copied_from = std::exchange(node.real, "");
+  on_copy(node.copied_from, own);
+  return own;
+}
+
+void Shadow::remove(const Path& path, int flags) {
+  // A program that finds no space often removes what it wrote, and so hides the cause.
+  std::error_code ignored;
+  ran_out_of_space_ |= fs::space(folder_, ignored).available < kLeastFreeSpace;
+  if (passes(path)) return must(unlinkat(AT_FDCWD, path.c_str(), flags));
+  Node& node = settle(path);
+  if ((flags & AT_REMOVEDIR) != 0 && type_of(folder_ + path) == S_IFDIR) settle_all_in(path);
+  must(unlinkat(AT_FDCWD, (folder_ + path).c_str(), flags));
+  node = {};
+}
+
+void Shadow::rename(const Path& from, const Path& to, unsigned flags) {
+  if (passes(from) != passes(to)) throw Refusal{EXDEV};
+  const std::string source = to_create(from);
+  const std::string target = to_create(to);
+  if (!passes(to) && type_of(target) == S_IFDIR) settle_all_in(to);
+  must(syscall(SYS_renameat2, AT_FDCWD, source.c_str(), AT_FDCWD, target.c_str(), flags));
+  if (passes(from)) return;
+  std::swap(settle(from), settle(to));
+  if ((flags & kExchange) == 0 && from != to) settle(from) = {};
+  for (const Path& path : {from, to}) note_names(settle(path), path);
+}
+
+void Shadow::note_names(const Node& node, const Path& path) {
+  const std::string& real = node.real.empty() ? node.copied_from : node.real;
+  if (!real.empty()) renamed_[real] = path;
+  for (const auto& [name, child] : node.children) note_names(child, fs::path(path) / name);
+}
+
+Shadow::Node& Shadow::settle(const Path& path) {
+  Node* node = &root_;
+  for (std::size_t start = 0; start < path.size();) {
+    const std::size_t end = std::min(path.find('/', start + 1), path.size());
+    node = &settle_child(*node, path.substr(0, start), path.substr(start + 1, end - start - 1));
+    start = end;
+  }
+  return *node;
+}
+
+Shadow::Node& Shadow::settle_child(Node& parent, const Path& parent_path, const std::string& name) {
+  if (const auto known = parent.children.find(name); known != parent.children.end())
+    return known->second;
+  const std::string own = folder_ + parent_path + "/" + name;
+  std::string real = joined(parent.real, "/" + name);
+  const std::uint32_t type = parent.real.empty() ? 0 : type_of(real);
+  if (type == S_IFLNK) must(symlink(target_of(real).c_str(), own.c_str()));
+  if (type == 0 || type == S_IFLNK) return parent.children[name];
+  must(type == S_IFDIR ? mkdir(own.c_str(), 0700) : mknod(own.c_str(), S_IFREG | 0600, 0));
+  if (type == S_IFDIR) chmod(own.c_str(), mode_of(real) | S_IRWXU);
+  return parent.children[name] = {std::move(real), {}, "", false};
+}
+
+void Shadow::list_changes(std::ostream& out) const {
+  if (ran_out_of_space_) out << 'F' << '\0';
+  list_changes(out, root_, "");
+}
+
+void Shadow::list_changes(std::ostream& out, const Node& node, const Path& path) const {
+  for (const auto& [name, child] : node.children) {
+    const Path inner = fs::path(path + '/') / name;
+    const std::uint32_t before = type_of(inner);
+    const std::uint32_t after = type_of(folder_ + inner);
+    if (child.copied_from == inner && look_alike(inner, folder_ + inner)) continue;
+    if (child.real == inner) {
+      const bool has_new_mode = (mode_of(inner) | S_IRWXU) != mode_of(folder_ + inner);
+      if (child.has_own_mode && has_new_mode) out << 'M' << inner << '\0';
+      list_changes(out, child, inner);
+    } else if (before != after ||
+               (after != 0 &&
+                (after != S_IFLNK || target_of(inner) != target_of(folder_ + inner)))) {
+      const char change = before == 0 ? 'A' : 'M';
+      out << (after == 0 ? 'D' : change) << inner << '\0';
+    }
+  }
+}
+
+}  // namespace allocsim::sandbox

@@ -1,0 +1,293 @@
+#include "sandbox/syscall_handlers.hpp"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <cstring>
+
+#include "sandbox/proc.hpp"
+#include "sandbox/resolve.hpp"
+#include "sandbox/syscall_table.hpp"
+
+namespace allocsim::sandbox {
+namespace {
+
+class Diversion {
+ public:
+  Diversion(Tracee& call, const Sandbox& sandbox)
+      : call_(call),
+        shadow_(sandbox.shadow),
+        files_(sandbox.files),
+        network_(sandbox.network),
+        form_(forms().at(call.number())),
+        flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
+
+  void carry_out() {
+    switch (form_.use) {
+      case Use::Read: return read();
+      case Use::Stat: return stat();
+      case Use::Enter: return enter();
+      case Use::Open: return open(flags_);
+      case Use::Truncate: return open(O_CREAT | O_WRONLY | O_TRUNC);
+      case Use::Create: return create(first(false, true).path);
+      case Use::Change: return change();
+      case Use::ChangeOpened: return change_opened();
+      case Use::Unlink: return remove(flags_);
+      case Use::RemoveFolder: return remove(AT_REMOVEDIR);
+      case Use::Rename: return rename();
+      case Use::Link: return link();
+      case Use::Write: return static_cast<void>(copy_if_deferred());
+      case Use::Map: return map();
+      case Use::Control: return control();
+      case Use::Ioctl: return ioctl();
+      case Use::Bind: return address(1, &Network::to_bind);
+      case Use::Connect: return address(1, &Network::to_connect);
+      case Use::SendTo: return address(4, &Network::to_send);
+      case Use::SendMessage: return send_messages(1);
+      case Use::SendMessages: return send_messages(static_cast<unsigned>(call_.flags(2)));
+      case Use::WorkingFolder: return tell_working_folder();
+      case Use::Unavailable: throw Refusal{ENOSYS};
+    }
+  }
+
+ private:
+  std::string text(int index) const { return call_.read_text(call_.argument(index)); }
+  bool names_nothing() const { return call_.argument(form_.name) == 0 || text(form_.name).empty(); }
+  bool follows() const {
+    return form_.flags != kNeverFollows && (flags_ & AT_SYMLINK_NOFOLLOW) == 0;
+  }
+
+  Resolved look_up(int name_index, int folder_index, bool follows_link, bool writes) const {
+    const std::string name = text(name_index);
+    if (name.empty()) throw Refusal{ENOENT};
+    const int folder = folder_index == kNone ? AT_FDCWD : call_.flags(folder_index);
+    return resolve(shadow_, {call_.thread(), folder, name,
+                             follows_link || (name.back() == '/' && !writes), writes});
+  }
+
+  Resolved first(bool follows_link, bool writes) const {
+    return look_up(form_.name, form_.folder, follows_link, writes);
+  }
+  Path second() const { return look_up(form_.second_name, form_.second_folder, false, true).path; }
+
+  void point(int index, const std::string& place) {
+    call_.replace(index, text(index).back() == '/' ? place + '/' : place);
+  }
+
+  void point(const Resolved& found, const std::string& place) {
+    if (!found.kernel_agrees || place != found.path) point(form_.name, place);
+  }
+
+  void read() {
+    if (names_nothing()) return;
+    if (const std::string name = text(form_.name); name.rfind(Network::kQuestions, 0) == 0) {
+      const std::string question = name.substr(std::strlen(Network::kQuestions));
+      return call_.answer(network_.answer(call_.thread(), question) ? 0 : -ENOENT);
+    }
+    const Resolved found = first(follows(), false);
+    point(found, shadow_.to_read(found.path));
+  }
+
+  void stat() {
+    if (call_.number() != SYS_fstat) read();
+    if (!files_.has_aliases()) return;
+    call_.on_success([&files = files_, place = call_.argument(form_.name + 1)](const Tracee& call) {
+      auto status = call.read<struct stat>(place);
+      files.disguise(status);
+      call.write(place, bytes_of(status));
+    });
+  }
+
+  void enter() {
+    const Resolved found = first(true, false);
+    point(found, shadow_.to_enter(found.path));
+  }
+
+  // A copy is ours to write, but a script must get the refusal that the real one would give.
+  void require_writable(const std::string& place) const {
+    if (!shadow_.passes(place) && access(place.c_str(), W_OK) != 0) throw Refusal{errno};
+  }
+
+  void create(const Path& path) {
+    if (type_of(shadow_.to_walk_through(path)) == 0) {
+      require_writable(shadow_.to_check_access(path.substr(0, path.rfind('/'))));
+    }
+    point(form_.name, shadow_.to_create(path));
+  }
+
+  void open(int flags) {
+    const bool must_be_new = (flags & O_CREAT) != 0 && (flags & O_EXCL) != 0;
+    const bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0;
+    const Resolved found =
+        first((flags & O_NOFOLLOW) == 0 && !must_be_new, writes || (flags & O_CREAT) != 0);
+    const std::string place = shadow_.to_walk_through(found.path);
+    const std::uint32_t type = type_of(place);
+    if (must_be_new || (type == 0 && (flags & O_CREAT) != 0) || (type == S_IFDIR && writes)) {
+      return create(found.path);
+    }
+    if (type == S_IFDIR) return point(found, shadow_.to_list(found.path));
+    if (type == 0 && writes && !shadow_.passes(found.path)) throw Refusal{errno};
+    if (type == S_IFREG && !writes) files_.note_opened(place);
+    if (type != S_IFREG || !writes) return point(found, place);
+    require_writable(place);
+    if ((flags & (O_ACCMODE | O_TRUNC)) == O_RDWR && shadow_.is_real(place) &&
+        files_.defer(place)) {
+      const int read_only = (flags & ~(O_ACCMODE | O_CREAT)) | O_RDONLY | kDeferred;
+      call_.replace(form_.flags, static_cast<Word>(read_only));
+      return point(found, place);
+    }
+    point(found, shadow_.to_change(found.path, (flags & O_TRUNC) == 0));
+  }
+
+  void change() {
+    if (form_.folder != kNone && names_nothing()) return change_opened();
+    const Resolved found = first(follows(), true);
+    const std::uint32_t type = type_of(shadow_.to_walk_through(found.path));
+    // A device or the like has no copy, so it is left as it is.
+    if (type != 0 && type != S_IFREG && type != S_IFDIR && type != S_IFLNK) return call_.answer(0);
+    point(found, shadow_.to_change(found.path, true));
+  }
+
+  int descriptor() const { return call_.flags(form_.folder == kNone ? form_.name : form_.folder); }
+  std::string opened() const { return place_of(call_.thread(), descriptor()); }
+
+  bool copy_if_deferred() {
+    const auto real = files_.deferred_file(call_.thread(), descriptor());
+    if (real) {
+      files_.copy_now(*real);
+      call_.repeat();
+    }
+    return real.has_value();
+  }
+
+  // A real file can only have been opened for reading.
+  void change_opened() {
+    if (!copy_if_deferred() && shadow_.is_real(opened())) call_.answer(0);
+  }
+
+  // Some change a file through a read-only descriptor, as FS_IOC_SETFLAGS does.
+  void ioctl() {
+    if (_IOC_DIR(static_cast<unsigned>(call_.flags(1))) != _IOC_WRITE || copy_if_deferred()) return;
+    const std::string place = opened();
+    const std::uint32_t type = shadow_.is_real(place) ? type_of(place) : 0;
+    if (type == S_IFREG || type == S_IFDIR) throw Refusal{EOPNOTSUPP};
+  }
+
+  // A deferred file is mapped read-only, and the first write shows as a fault.
+  void map() {
+    const std::string place = opened();
+    if (!shadow_.is_real(place)) return;
+    Sharing& sharing = files_.sharing_of(place);
+    sharing.is_mapped = true;
+    if ((call_.flags(2) & PROT_WRITE) != 0 && files_.deferred_file(call_.thread(), descriptor())) {
+      sharing.is_mapped_to_write = true;
+      call_.replace(2, Word{PROT_READ});
+    }
+  }
+
+  // SQLite takes write locks also where it writes nothing. While only one process does, a read
+  // lock stands in for each.
+  void control() {
+    const auto real = files_.deferred_file(call_.thread(), descriptor());
+    if (!real) return;
+    if (call_.flags(1) == F_GETFL) {
+      const int flags = info_of(call_.thread(), descriptor()).flags;
+      return call_.answer((flags & ~(kDeferred | O_CLOEXEC)) | O_RDWR);
+    }
+    auto lock = call_.read<struct flock>(call_.argument(2));
+    if (lock.l_type != F_WRLCK) return;
+    pid_t& locker = files_.sharing_of(*real).locker;
+    const pid_t process = process_of(call_.thread());
+    const bool is_taken =
+        locker != 0 && locker != process && !descriptors_of(locker, *real).empty();
+    if (is_taken) return static_cast<void>(copy_if_deferred());
+    locker = process;
+    lock.l_type = F_RDLCK;
+    call_.replace(2, bytes_of(lock));
+  }
+
+  void remove(int flags) {
+    const std::string name = "/" + text(form_.name);
+    if (name.substr(name.rfind('/')) == "/.") throw Refusal{EINVAL};
+    shadow_.remove(first(false, true).path, flags);
+    call_.answer(0);
+  }
+
+  void rename() {
+    const Path from = first(false, true).path;
+    shadow_.rename(from, second(), static_cast<unsigned>(flags_));
+    call_.answer(0);
+  }
+
+  // A link to a real file would be a way to change it, so it is made to a copy.
+  void link() {
+    const Path from = first((flags_ & AT_SYMLINK_FOLLOW) != 0, true).path;
+    const Path to = second();
+    const bool is_unnamed = from.rfind("/proc/", 0) == 0;
+    if (!is_unnamed && shadow_.passes(from) != shadow_.passes(to)) throw Refusal{EXDEV};
+    point(form_.name, shadow_.to_change(from, true));
+    point(form_.second_name, shadow_.to_create(to));
+  }
+
+  Socket socket() const { return {call_.thread(), call_.flags(0)}; }
+
+  std::string read_address(Word place, unsigned size) const {
+    return call_.read(place, std::min<std::size_t>(size, sizeof(sockaddr_storage)));
+  }
+
+  void address(int index, std::string (Network::*choose)(Socket, const std::string&)) {
+    if (call_.argument(index) == 0) return;
+    const std::string given =
+        read_address(call_.argument(index), static_cast<unsigned>(call_.flags(index + 1)));
+    const std::string chosen = (network_.*choose)(socket(), given);
+    if (chosen == given) return;
+    call_.replace(index, chosen);
+    call_.replace(index + 1, Word{chosen.size()});
+  }
+
+  void send_messages(unsigned count) {
+    for (unsigned index = 0; index < std::min<unsigned>(count, IOV_MAX); ++index) {
+      const auto message = call_.read<msghdr>(call_.argument(1) + (index * sizeof(mmsghdr)));
+      if (message.msg_name == nullptr || message.msg_namelen == 0) continue;
+      network_.to_send(socket(),
+                       read_address(reinterpret_cast<Word>(message.msg_name), message.msg_namelen));
+    }
+  }
+
+  void tell_working_folder() {
+    const std::string place = place_of(call_.thread(), AT_FDCWD);
+    const Path seen = shadow_.name_of(place);
+    if (seen == place || seen.empty()) return;
+    if (seen.size() >= call_.argument(1)) throw Refusal{ERANGE};
+    call_.write(call_.argument(0), seen + '\0');
+    call_.answer(static_cast<long>(seen.size()) + 1);
+  }
+
+  Tracee& call_;
+  Shadow& shadow_;
+  OpenFiles& files_;
+  Network& network_;
+  SyscallForm form_;
+  int flags_;
+};
+
+}  // namespace
+
+void divert(Tracee& call, const Sandbox& sandbox) {
+  if (forms().count(call.number()) == 0) return call.answer(-ENOSYS);
+  try {
+    Diversion(call, sandbox).carry_out();
+  } catch (const Refusal& refusal) {
+    call.answer(-refusal.error);
+  }
+}
+
+}  // namespace allocsim::sandbox

@@ -1,0 +1,19 @@
+// What becomes of each watched call.
+#pragma once
+
+#include "sandbox/network.hpp"
+#include "sandbox/open_files.hpp"
+#include "sandbox/shadow.hpp"
+#include "sandbox/tracee.hpp"
+
+namespace allocsim::sandbox {
+
+struct Sandbox {
+  Shadow& shadow;
+  OpenFiles& files;
+  Network& network;
+};
+
+void divert(Tracee& call, const Sandbox& sandbox);
+
+}  // namespace allocsim::sandbox

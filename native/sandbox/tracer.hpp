@@ -1,0 +1,39 @@
+// Following every thread of the command from stop to stop.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <set>
+
+#include "sandbox/handover.hpp"
+#include "sandbox/syscall_handlers.hpp"
+#include "sandbox/tracee.hpp"
+
+namespace allocsim::sandbox {
+
+class Tracer {
+ public:
+  Tracer(pid_t command, const Sandbox& sandbox) : command_(command), sandbox_(sandbox) {}
+
+  // Gives the command's status. What it leaves running is ended with it.
+  int follow();
+
+ private:
+  void resume(pid_t thread, int status);
+  void serve(pid_t thread, int status);
+  bool step_handover(pid_t thread, int status);
+  bool is_deferred_write(pid_t thread);
+  void start_handovers(pid_t caller);
+  void forget(pid_t thread);
+  std::map<pid_t, Handover>::iterator handover_by(pid_t thread);
+
+  pid_t command_;
+  Sandbox sandbox_;
+  int result_ = -1;
+  std::set<pid_t> threads_;
+  std::map<pid_t, Tracee> diverted_;
+  std::map<pid_t, Handover> handovers_;  // By process.
+};
+
+}  // namespace allocsim::sandbox

@@ -1,0 +1,90 @@
+import pytest
+
+import allocsim
+from allocsim.reports.explain import report
+from tests.support import planted
+from tests.support.commands import flowing
+from tests.support.planted import MiB
+from tests.support.recordings import CASES
+
+
+def explained(program, tmp_path, gpu=None, **options):
+    explanation = allocsim.explain(program.snapshot(tmp_path / "trace", **options), gpu=gpu)
+    return explanation.findings[0], flowing(" ".join(report(explanation)))
+
+
+def test_a_planted_leak_is_named_with_the_steps_that_are_left(tmp_path):
+    finding, text = explained(planted.training(leak=30 * MiB), tmp_path, gpu="k10")
+    assert "It grows by 30 MiB a step, most at train.py:22 in step." in finding.verdict
+    (growth,) = finding.inspection.growth
+    assert (growth.per_step, finding.inspection.steps) == (30 * MiB, 10)
+
+    def fits(steps):
+        path = planted.training(10 + steps, leak=30 * MiB).snapshot(tmp_path / "longer")
+        return allocsim.replay(path, capacity=allocsim.find_gpu("k10").capacity).fits
+
+    left = finding.inspection.steps_left
+    assert (fits(left - 2), fits(left + 1)) == (True, False)
+    assert f"within {left + 1} more steps" in text
+
+
+def test_a_healthy_program_has_no_growth_and_its_holders_are_its_own_lines(tmp_path):
+    finding, text = explained(planted.training(), tmp_path)
+    assert (finding.cause, finding.inspection.growth) == (None, ())
+    sites = [holder.site for holder in finding.inspection.holders]
+    assert sites[:3] == ["train.py:10 in step", "train.py:21 in step", "cuBLAS workspaces"]
+    assert "8.1 MiB of cuBLAS workspaces that are never freed" in text
+
+
+def test_a_planted_pin_is_named_with_the_setting_that_helps(tmp_path):
+    finding, text = explained(planted.pinning(), tmp_path, capacity="1500MiB")
+    assert finding.cause == "fragmentation"
+    assert "2 MiB from train.py:31 in step strands 1,022 MiB in 1 segment" in text
+    assert finding.inspection.survives_empty_cache == 1024 * MiB
+    conf = text.partition("PYTORCH_CUDA_ALLOC_CONF=")[2].split()[0]
+    assert allocsim.replay(tmp_path / "trace", conf=conf).fits
+
+
+@pytest.mark.parametrize(
+    ("options", "gpu", "cause"),
+    [
+        ({"capacity": "1025MiB"}, None, "too_big"),
+        ({"capacity": "1025MiB"}, "t4", None),
+        ({"capacity": "400MiB"}, None, "absurd_request"),
+        (
+            {"capacity": "4100MiB", "conf": "per_process_memory_fraction:0.25"},
+            None,
+            "memory_fraction",
+        ),
+    ],
+)
+def test_other_causes(tmp_path, options, gpu, cause):
+    assert explained(planted.pinning(), tmp_path, gpu, **options)[0].cause == cause
+
+
+def test_a_first_failure_by_a_little_is_no_near_miss_if_more_follows(load):
+    last = allocsim.find_gpu("t4").capacity - 14000 * MiB - 1024
+    rows = f"alloc,a,{14000 * MiB - 2048}\nalloc,b,{last}\nalloc,c,12GiB"
+    (finding,) = allocsim.explain(load(f"op,id,size\n{rows}"), gpu="t4").findings
+    assert (finding.cause, "Later on" in finding.verdict) == ("too_big", True)
+
+
+def test_idle_memory_by_stream(tmp_path):
+    program = planted.Program()
+    program.free(program.alloc(1, 40 * MiB), program.alloc(2, 60 * MiB, stream=1))
+    program.alloc(3, 200 * MiB)
+    assert explained(program, tmp_path)[0].inspection.idle_by_stream == {
+        "1": 60 * MiB,
+        "0": 40 * MiB,
+    }
+
+
+@pytest.mark.parametrize("recorded", CASES, ids=repr)
+def test_the_parts_add_up_to_the_ledger(load, recorded):
+    explanation = allocsim.explain(load(recorded.snapshot))
+    device, inspection = explanation.replay.worst, explanation.findings[0].inspection
+    ledger = device.oom.ledger if device.oom else device.ledger
+    assert sum(holder.size for holder in inspection.holders) == ledger.requested
+    idle = ledger.stranded + ledger.held_by_pools + ledger.releasable
+    assert sum(inspection.idle_by_stream.values()) == sum(inspection.idle_by_pool.values()) == idle
+    assert max(len(line) for line in report(explanation) if "export" not in line) <= 80

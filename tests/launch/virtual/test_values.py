@@ -1,0 +1,89 @@
+from allocsim import Op
+from tests.support.torch_python import needs_torch
+
+pytestmark = needs_torch
+
+
+def test_known_values_give_true_shapes_and_results(run_script):
+    done, printed = run_script("true_values.py")
+    assert printed == ["checked 34"]
+    assert not any(done.virtual_run.invented.values())
+
+
+GPT2_STEPS = """
+    import torch, transformers
+    config = transformers.GPT2Config(n_layer=2)
+    with torch.device("cuda"):
+        model = transformers.GPT2LMHeadModel(config).train()
+    optimizer = torch.optim.AdamW(model.parameters())
+    # With a mask of four dimensions nothing is read back, so both runs take one path.
+    mask = torch.ones(4, 1, 128, 128, dtype=torch.bool, device="cuda").tril()
+    while True:
+        tokens = torch.randint(50257, (4, 128)).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            model(tokens, attention_mask=mask, labels=tokens).loss.backward()
+        optimizer.step()
+"""
+
+
+def test_tracking_leaves_a_gpt2_steps_allocations_unchanged(run_script):
+    def allocations(tracks):
+        """Each with what is live then. Autocast frees its cache in no fixed order."""
+        trace = run_script(GPT2_STEPS, tracks_values=tracks)[0].result.worst.trace
+        rows = zip(
+            trace.requests[["op", "size"]].tolist(), trace.live_after_each_request, strict=True
+        )
+        return [(size, live) for (op, size), live in rows if op == Op.ALLOC]
+
+    tracked = allocations(True)
+    assert len(tracked) > 500
+    assert tracked == allocations(False)
+
+
+def test_invented_values_take_the_most_memory_and_are_listed(run_script):
+    done, printed = run_script("""\
+        import torch
+        x = torch.randn(100, 8, device="cuda") @ torch.randn(8, 8, device="cuda")
+        print(len(x[x < 0]), len(x.long().unique()))
+        print(x.topk(2).indices.flatten().bincount().tolist())
+        print(bool(x.isnan().any()), bool(x.repeat(9000, 1).isfinite().all()), x.sum().item())
+        print(len(torch.arange(9, device="cuda").nonzero()))
+    """)
+    assert printed == ["800 800", str([25] * 8), "False True 1.0", "8"]
+    lines = {
+        kind: {line.split()[0] for line in found}
+        for kind, found in done.virtual_run.invented.items()
+    }
+    assert lines == {
+        "chosen": {"program.py:4"},
+        "guessed": {"program.py:3", "program.py:5"},
+        "zero": set(),
+    }
+    assert "program.py:4" in " ".join(done.result.worst.assumptions)
+
+
+def test_a_loop_that_cannot_end_is_stopped(run_script):
+    done, _ = run_script("""\
+        import torch
+        x = torch.ones(4, 4, device="cuda")
+        while (x @ x).sum() > 1e-3:
+            pass
+    """)
+    assert (done.status, done.fits) == (2, None)
+    assert "program.py:3 read an invented value 10,000 times" in done.problem
+
+
+def test_boxes_sparse_gradients_and_probabilities(run_script):
+    done, printed = run_script("""\
+        import torch, torchvision
+        x = torch.randn(50, 8, device="cuda") @ torch.randn(8, 4, device="cuda")
+        print(len(torchvision.ops.nms(x, x[:, 0], 0.5)))
+        table = torch.nn.Embedding(900, 4, sparse=True, device="cuda")
+        table(torch.arange(300, device="cuda")).sum().backward()
+        print(table.weight.grad.coalesce()._nnz())
+        print(x.softmax(1)[0].tolist(), len(torch.distributions.Categorical(x).sample().unique()))
+        import ctypes
+        ctypes.CDLL(None).cudaMemcpy(bytes(4), ctypes.c_void_p(x.data_ptr()), 4)
+    """)
+    assert printed == ["50", "300", "[0.25, 0.25, 0.25, 0.25] 4"]
+    assert done.virtual_run.invented["zero"] == ("program.py:9",)

@@ -1,0 +1,100 @@
+"""Ordinary programs run unmodified, with peaks that make sense."""
+
+import pytest
+
+import allocsim
+from tests.support.programs import MiB
+from tests.support.torch_python import needs_torch
+
+pytestmark = needs_torch
+
+MLP = 8 * (2048 + 1) * 2048 * 4
+LLAMA = 2 * (2 * 256 * 1000 + 2 * (3 * 256 * 256 + 3 * 256 * 1024))
+# With AdamW: weights, gradients, two moments, and the step's one temporary of each.
+TRAINED = 5
+
+
+@pytest.fixture
+def peak_of(run_script):
+    def run(name, steps=3, **options):
+        done, printed = run_script("workloads.py", name, **options)
+        assert (done.status, done.fits, done.virtual_run.steps) == (0, True, steps)
+        assert done.steps_left is None
+        assert allocsim.verify(done.result.trace).exact
+        return done.result.worst.peak.allocated, done, printed
+
+    return run
+
+
+def test_mixed_precision(peak_of):
+    peak, done, printed = peak_of("amp", gpu="t4")
+    assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
+    assert printed == ["loss 1.0"] * 2
+    assert any("grad_scaler.py" in line for line in done.virtual_run.invented["guessed"])
+
+
+def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
+    (checkpoint := folder / "out/checkpoint-0").mkdir(parents=True)
+    (checkpoint / "model.safetensors").write_text("real")
+    peak, done, _ = peak_of("trainer")
+    assert 4 * LLAMA < peak < 200 * MiB
+    assert [path.read_text() for path in folder.glob("out/*/*")] == ["real"]
+    assert {(kind, path.rpartition("/")[2]) for kind, path in done.diverted} >= {
+        ("removed", "checkpoint-0"),
+        ("created", "checkpoint-2"),
+    }
+
+
+def test_lora_with_checkpointing(peak_of):
+    peak, done, _ = peak_of("lora", gpu="h100")
+    assert LLAMA < peak < 150 * MiB
+    assert not any(done.virtual_run.invented.values())
+
+
+def test_greedy_sampled_and_beam_search_reach_full_length(peak_of):
+    peak, done, printed = peak_of("generate", steps=0)
+    assert printed == ["2 44"] * 3
+    assert LLAMA < peak < 64 * MiB
+    assert "spread evenly" in " ".join(done.result.worst.assumptions)
+
+
+def test_every_expert_trains(peak_of):
+    peak, _, printed = peak_of("experts")
+    assert printed == ["8 True"] * 2
+    assert peak > TRAINED * 2 * 2 * 8 * 3 * 256 * 1024
+
+
+@pytest.mark.parametrize(("name", "low", "high"), [("resnet", 700, 1100), ("lstm", 400, 1100)])
+def test_cudnn(peak_of, name, low, high):
+    peak, done, _ = peak_of(name)
+    assert low * MiB < peak < high * MiB
+    assert "reserved memory peaks between" in done.result.worst.assumptions[-1]
+
+
+def test_ddp_under_torchrun(peak_of):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
+    peak, done, printed = peak_of("ddp", gpus=4, launcher=torchrun)
+    assert (TRAINED + 1) * MLP < peak < (TRAINED + 1) * MLP + 64 * MiB
+    assert printed == ["20 4 {'rank'}"]
+    context, alone = done.result.gpu.context, allocsim.find_gpu("a100-40gb").context
+    assert (context.low - alone.low, context.high - alone.high) == (544 * 10**6, 688 * 10**6)
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
+def test_fsdp(peak_of, name):
+    peak, _, _ = peak_of(name, gpus=8)
+    assert TRAINED * MLP / 8 < peak < 2 * MLP
+
+
+def test_torch_compile_leaves_no_timings_behind(peak_of, monkeypatch, tmp_path):
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
+    peak, _, _ = peak_of("compiled")
+    assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
+    assert not (tmp_path / "cache").exists()
+
+
+def test_cuda_graphs(peak_of):
+    peak, done, _ = peak_of("graphs")
+    assert TRAINED * MLP < peak < (TRAINED + 1) * MLP + 64 * MiB
+    assert len(done.result.worst.trace.pools) == 2
