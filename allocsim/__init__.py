@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 # Python started in a clone finds these sources first, and the compiled core is in the install.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from allocsim import reports as _reports  # noqa: F401 (it lets results show themselves)
 from allocsim.analysis.replay import DeviceResult, Oom, Result, replay
 from allocsim.analysis.verify import Verification, verify
 from allocsim.errors import InputError, OutOfMemoryError

@@ -1,5 +1,8 @@
 """The errors that allocsim raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Input that can't be used. The message names the cause and the place."""
@@ -25,3 +28,12 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Puts the place, such as a file's name, before the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -32,7 +32,7 @@ def peer(trace, torch_python, tmp_path_factory):
     command = [torch_python, Path(__file__).with_name("torch_peer.py"), calls]
 
     def run():
-        with virtual_card(allocsim.find_gpu("h200"), preloaded=True) as card:
+        with virtual_card(allocsim.find_gpu("h200")) as card:
             seconds, reserved = subprocess.check_output(command, env=os.environ | card).split()
         return float(seconds), int(reserved)
 

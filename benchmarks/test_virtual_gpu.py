@@ -70,7 +70,7 @@ def test_three_steps_of_an_8b_model(run_script, report):
 def test_a_small_model_against_memtracker(run_script, report, torch_python):
     ours = float(run_script("steps.py", "small", "virtual")[1].split()[0])
     # Fake CUDA tensors still need a card for their backward pass. This one tracks nothing.
-    with virtual_card(allocsim.find_gpu("a100-80gb"), preloaded=True) as card:
+    with virtual_card(allocsim.find_gpu("a100-80gb")) as card:
         command = [torch_python, SCRIPTS / "steps.py", "small", "tracker"]
         peer = float(subprocess.check_output(command, env=os.environ | card).split()[0])
     report(
@@ -85,7 +85,7 @@ def test_estimate_and_its_peers(report, torch_python, tmp_path, job):
         (model := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     options = {"batch": int(batch), "seq": int(tokens[0]) if tokens else None, "fused": False}
     ours = allocsim.estimate(model, gpu="t4", mixed="bf16", python=torch_python, **options)
-    with virtual_card(allocsim.find_gpu("t4"), preloaded=True) as card:
+    with virtual_card(allocsim.find_gpu("t4")) as card:
         command = [torch_python, SCRIPTS / "peers.py", *job.split()]
         answers = json.loads(subprocess.check_output(command, env=os.environ | card))
     answers["the formula"] = allocsim.rough_estimate(ours.whole.parameters, batch=int(batch)).total

@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -75,17 +76,25 @@ def command_line(pytestconfig):
 def plug_in(monkeypatch):
     """Gives the processes that the test starts a virtual GPU.
 
-    With `rerouted`, CuPy and cuda-python's runtime reach it too.
+    Unless it is `preloaded` as for PyTorch, it acts as a card does for the probe: the libraries are
+    found by name, and the context grows as they start. With `rerouted`, CuPy and cuda-python's
+    runtime reach it too.
     """
     if not LIBRARY.exists():
         pytest.skip("the virtual GPU runs on Linux only")
     with ExitStack() as cards:
 
-        def plug(gpu=None, rerouted=False, **options):
-            for name, value in cards.enter_context(
-                virtual_card(gpu or card_with(), **options)
-            ).items():
-                monkeypatch.setenv(name, value)
+        def plug(gpu=None, rerouted=False, preloaded=False, **options):
+            gpu = gpu or card_with()
+            variables = cards.enter_context(virtual_card(gpu, **options))
+            if not preloaded:
+                del variables["LD_PRELOAD"]
+                for name in ("libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"):
+                    Path(variables["TRITON_LIBCUDA_PATH"], name).symlink_to(LIBRARY)
+                variables["ALLOCSIM_VIRTUAL_BARE_CONTEXT"] = gpu.context.low
+                variables["ALLOCSIM_VIRTUAL_LIBRARIES"] = gpu.context.expected - gpu.context.low
+            for name, value in variables.items():
+                monkeypatch.setenv(name, str(value))
             if rerouted:
                 if not find_spec("cupy"):
                     pytest.skip("CuPy has no build for this Python")

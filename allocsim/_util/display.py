@@ -1,18 +1,29 @@
-"""A result as a web page, and so in a notebook."""
+"""How a result shows itself as text or as a page without importing ``reports``."""
 
 import html
-import importlib
 import os
+from collections.abc import Callable
+from typing import Any
 
 from allocsim._util.files import PAGE, write_atomically
 
 
+class _Renderers:
+    """``reports`` fills these in, and ``allocsim/__init__.py`` imports it."""
+
+    sentence: Callable[[Any], str]
+    page: Callable[[Any], str]
+
+
+renderers = _Renderers()
+
+
 class Displayed:
+    """A result that can be shown as a web page, and so in a notebook."""
+
     def to_html(self) -> str:
         """One page that works offline."""
-        # By name, as reports stand above results, and are slow to import.
-        page: str = importlib.import_module("allocsim.reports.page").render(self)
-        return page
+        return renderers.page(self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, self.to_html().encode(errors="replace"), PAGE)

@@ -1,6 +1,7 @@
-"""A request that failed in a replay."""
+"""A request that failed, in a replay or in the recording."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from allocsim.models.ledger import Ledger
 
@@ -20,5 +21,14 @@ class Oom:
 
     @property
     def is_too_big(self) -> bool:
-        """Whether no allocator could have done with that room."""
+        """Whether no allocator could have done within that limit."""
         return self.limit is not None and self.needed > self.limit
+
+
+class CapacityAtOom(NamedTuple):
+    """What a recorded OOM shows of the card's capacity."""
+
+    size: int
+    """How much the allocator could have reserved."""
+    unused: int
+    """What the device had free, if that was enough and something else must have set the limit."""

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from allocsim._inject.virtual import USUAL_LENGTH
 from allocsim._util.sizes import GiB
-from allocsim.analysis.oom import Oom
-from allocsim.analysis.replay.capacity import CapacityAtOom
+from allocsim.analysis.leak import Leak
+from allocsim.analysis.oom import CapacityAtOom, Oom
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, Stacks
-from allocsim.trace.growth import NOTABLE_GROWTH, Growth
+from allocsim.trace import DeviceTrace
 
 MATERIAL_SHARE = 0.02
 """Every full card has a little idle memory. Under this share of it, that is not the cause."""
@@ -36,43 +34,12 @@ _CAUSES: dict[Failure | None, Cause] = {
 
 
 @dataclass(frozen=True)
-class Leak:
-    per_step: int
-    site: str | None
-    """The line that adds most."""
-    steps: int
-    """How many the trace has."""
-    steps_left: int
-    """At most so many more, before the room is full."""
-    planned_steps: int | None
-    """The job's length, where it is known."""
-
-    @classmethod
-    def of(
-        cls, growth: Growth, cost: int, device_trace: DeviceTrace, stacks: Stacks, limit: int
-    ) -> "Leak | None":
-        """``cost`` is the room that each step takes."""
-        if not growth.per_step:
-            return None
-        frame = stacks.users_frame(next(iter(growth.by_stack)))
-        planned = device_trace.virtual_run.planned_steps if device_trace.virtual_run else None
-        planned = growth.steps if device_trace.is_complete else planned
-        left = growth.steps_left(device_trace, limit, cost)
-        leak = cls(growth.per_step, frame and frame.place, growth.steps, left, planned)
-        return leak if leak.fills_card or leak.per_step >= NOTABLE_GROWTH else None
-
-    @property
-    def fills_card(self) -> bool:
-        return self.steps + self.steps_left < (self.planned_steps or USUAL_LENGTH)
-
-
-@dataclass(frozen=True)
 class Verdict:
     failure: Failure | None
     cause: Cause | None
     coverage: Coverage
     card: str | None
-    """Its name, where the room is a card's and not a capacity that was given."""
+    """The card's name. None if the replay had no card, or ``--capacity`` replaced its size."""
     limit: int | None
     """The most that the allocator may reserve."""
     oom: Oom | None
@@ -102,7 +69,7 @@ class Verdict:
 def failure_of(
     device_trace: DeviceTrace, has_oom: bool, leak: Leak | None, has_spilled: bool = False
 ) -> Failure | None:
-    """The rule itself. None means that the job fits."""
+    """Why the job does not fit, or None if it does. This is the one rule for that."""
     if has_oom:
         return "oom"
     # No event gives the size that was refused, so no replay can show that it would fit.
@@ -135,6 +102,7 @@ class Facts:
 
 
 def judge(facts: Facts) -> Verdict:
+    """The verdict for one GPU, with the cause of any failure and how much of the job it covers."""
     device_trace, machine, ooms = facts.device_trace, facts.machine, facts.ooms
     # Under WSL2 the driver goes on into the host's memory, where Linux gives an OOM.
     total = device_trace.card.total if device_trace.card and machine.is_recorded else None
@@ -179,6 +147,7 @@ def _coverage(device_trace: DeviceTrace) -> Coverage:
 
 
 def _cause_of(oom: Oom, facts: Facts) -> Cause:
+    """The first cause that the figures bear out, from the most particular to the most general."""
     machine, card = facts.machine, facts.device_trace.card
     recorded = None if facts.what_if else facts.capacity_at_oom
     capacity_range = machine.gpu.capacity_range if machine.gpu else None

@@ -6,37 +6,38 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from allocsim._util.display import Displayed
 from allocsim._util.files import READINGS, write_atomically
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.trace import Op, Rows, row_dtype
-from allocsim.trace.readers import fields
+from allocsim.trace.readers.schema import Address, Amount, check_format, convert
 
 FORMAT = 1
-ALLOCATORS = ("none", "async", "cupy", "virtual_memory")
+ProbeOp = Literal["alloc", "free", "empty_cache", "sync"]
+ProbedAllocator = Literal["none", "async", "cupy", "virtual_memory"]
 _OPS = {"alloc": Op.ALLOC, "free": Op.FREE, "empty_cache": Op.EMPTY_CACHE, "sync": Op.SYNC}
-_COLUMNS = ("addresses", "free_before", "free_after")
 
 
 class ProbeCall(NamedTuple):
-    op: str
-    block: int = 0
-    size: int = 0
-    stream: int = 0
+    op: ProbeOp
+    block: Amount = 0
+    size: Amount = 0
+    stream: Amount = 0
 
 
 @dataclass(frozen=True)
 class Repetition:
     """One pass through an experiment, in a fresh process. Each list has an entry for each step."""
 
-    addresses: Sequence[int]
-    free_before: Sequence[int]
-    free_after: Sequence[int]
-    pool_used: Sequence[int] = ()
-    pool_reserved: Sequence[int] = ()
+    addresses: Sequence[Address]
+    free_before: Sequence[Address]
+    free_after: Sequence[Address]
+    pool_used: Sequence[Address] = ()
+    pool_reserved: Sequence[Address] = ()
     nvml: Mapping[str, Any] = field(default_factory=dict)
     """Its figures ``before`` the first step and ``after`` the last."""
 
@@ -52,7 +53,7 @@ class Repetition:
 @dataclass(frozen=True)
 class Experiment:
     name: str
-    allocator: str
+    allocator: ProbedAllocator
     steps: Sequence[ProbeCall]
     runs: Sequence[Repetition] = ()
     problem: str | None = None
@@ -91,13 +92,13 @@ class Experiment:
 @dataclass(frozen=True)
 class ProbedDevice:
     name: str
-    total: int
+    total: Amount
     compute_capability: str
-    multiprocessors: int
-    threads_per_multiprocessor: int
-    smi_total: int | None = None
-    driver_reserve: int | None = None
-    map_granularity: int | None = None
+    multiprocessors: Amount
+    threads_per_multiprocessor: Amount
+    smi_total: Amount | None = None
+    driver_reserve: Amount | None = None
+    map_granularity: Amount | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Context:
     """``lazy`` or ``eager``."""
     stage: str
     """``bare``, ``cublas`` or ``cudnn``. Each includes those before it."""
-    size: int | None = None
+    size: Amount | None = None
     method: str | None = None
     """NVML's figure for the ``process``, the ``card``'s change, or all that ``cuda`` lacks."""
     problem: str | None = None
@@ -121,14 +122,14 @@ class Footprint:
 
     name: str
     version: str | None = None
-    host: int | None = None
-    gpu: int | None = None
+    host: Amount | None = None
+    gpu: Amount | None = None
     method: str | None = None
     problem: str | None = None
 
 
 @dataclass(frozen=True)
-class Readings:
+class Readings(Displayed):
     device: ProbedDevice
     versions: Mapping[str, str]
     api: str
@@ -162,54 +163,27 @@ class Readings:
 
     @classmethod
     def from_dict(cls, content: Mapping[str, Any]) -> "Readings":
-        fields.check_format(content, FORMAT, "these readings")
-        versions = fields.field(content, "versions", dict)
-        return cls(
-            device=fields.flat(ProbedDevice, content.get("device"), "device"),
-            versions={name: fields.field(versions, name, str) for name in versions},
-            api=fields.field(content, "api", str),
-            is_virtual=fields.field(content, "is_virtual", bool),
-            experiments=fields.each(content, "experiments", _experiment),
-            contexts=fields.each(content, "contexts", lambda r: fields.flat(Context, r)),
-            footprints=fields.each(content, "footprints", lambda r: fields.flat(Footprint, r)),
-        )
+        check_format(content, FORMAT, "these readings")
+        readings = convert(content, cls)
+        for index, experiment in enumerate(readings.experiments):
+            with within(f"experiments[{index}]"):
+                _check(experiment)
+        return readings
 
 
-def _experiment(record: Mapping[str, Any]) -> Experiment:
-    allocator = fields.field(record, "allocator", str)
-    if allocator not in ALLOCATORS:
-        raise InputError(f"its allocator is none of {', '.join(ALLOCATORS)}")
-    steps = _steps(fields.field(record, "steps", list))
-    runs = fields.each(record, "runs", lambda run: _run(run, len(steps)))
-    problem = fields.optional(record, "problem", str)
-    return Experiment(fields.field(record, "name", str), allocator, steps, runs, problem)
-
-
-def _steps(rows: list[Any]) -> list[ProbeCall]:
-    steps = []
-    live: set[int] = set()
-    for index, row in enumerate(rows):
-        with fields.within(f"steps[{index}]"):
-            if not isinstance(row, list) or len(row) != 4 or str(row[0]) not in _OPS:
-                raise InputError(f"a step is a list of {', '.join(ProbeCall._fields)}")
-            block, stream = (fields.bounded(row[i], "a number", most=len(rows)) for i in (1, 3))
-            step = ProbeCall(row[0], block, fields.bounded(row[2], "its size"), stream)
-            if step.op in ("alloc", "free"):
-                if (block in live) == (step.op == "alloc"):
-                    raise InputError(f"its block is {'already' if block in live else 'not'} in use")
-                live ^= {block}
-            steps.append(step)
-    return steps
-
-
-def _run(record: Mapping[str, Any], steps: int) -> Repetition:
-    def column(name: str) -> list[int]:
-        values = fields.field(record, name, list)
-        if len(values) != steps and (values or name in _COLUMNS):
-            raise InputError(f"'{name}' has {len(values):,} entries for {steps:,} steps")
-        return [fields.bounded(value, f"'{name}'", most=fields.HIGHEST_ADDRESS) for value in values]
-
-    addresses, before, after, used, reserved = map(
-        column, (*_COLUMNS, "pool_used", "pool_reserved")
-    )
-    return Repetition(addresses, before, after, used, reserved, fields.field(record, "nvml", dict))
+def _check(experiment: Experiment) -> None:
+    """Refuses steps that no program could take, and columns that don't match the steps."""
+    count, live = len(experiment.steps), set[int]()
+    for index, (op, block, _, stream) in enumerate(experiment.steps):
+        if max(block, stream) > count:
+            raise InputError(f"steps[{index}]: its block or stream is absurd")
+        if op in ("alloc", "free"):
+            if (block in live) == (op == "alloc"):
+                state = "already" if block in live else "not"
+                raise InputError(f"steps[{index}]: its block is {state} in use")
+            live ^= {block}
+    for run in experiment.runs:
+        optional = filter(None, (run.pool_used, run.pool_reserved))
+        for column in (run.addresses, run.free_before, run.free_after, *optional):
+            if len(column) != count:
+                raise InputError(f"a run has {len(column):,} entries for {count:,} steps")

@@ -12,6 +12,7 @@ from allocsim._util.files import PAGE, TRACE, check_output
 from allocsim._util.sizes import MiB
 from allocsim._util.text import printable
 from allocsim.errors import InputError
+from allocsim.models.allocators import MODELS
 from allocsim.trace import Trace
 from allocsim.trace.readers import load
 
@@ -42,15 +43,21 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
         help="the text of PYTORCH_CUDA_ALLOC_CONF; left out, the recording's own settings; "
         "'' means PyTorch's defaults",
     )
-    add_release_and_device(parser)
+    add_model_arguments(parser)
 
 
-def add_release_and_device(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--torch",
         metavar="RELEASE",
         help="the release whose rules apply, such as 2.14; left out, inferred from the recording",
+    )
+    add(
+        "--allocator",
+        metavar="|".join(MODELS),
+        help="the allocator model, where 'none' is plain cudaMalloc calls; left out, the one that "
+        "served the trace, or else torch",
     )
     add("--device", metavar="N", type=int, help="only this GPU of the trace")
 

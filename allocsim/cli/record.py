@@ -13,13 +13,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from allocsim._inject.record import MAX_EVENTS
-from allocsim._util.text import printable
 from allocsim.cli import common
-
-_NOTHING = (
-    "nothing was recorded: no Python process allocated on a GPU through PyTorch or CuPy, or it was "
-    "killed outright. Python must not run with -I, -E or -S, and PYTHONPATH must reach it."
-)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from allocsim.launch.record import record_command
+    from allocsim.reports.record import report
 
     recorded = record_command(
         common.command_of(arguments),
@@ -50,10 +45,8 @@ def run(arguments: Namespace) -> int:
         max_events=arguments.max_events,
         stdout=common.child_output(arguments),
     )
-    lines = [f"saved {path}" for path in recorded.traces]
-    lines += [f"{path} will be saved when its process ends" for path in recorded.unfinished]
-    for line in lines or [_NOTHING]:
-        print(f"allocsim: {printable(line)}", file=sys.stderr)
+    for line in report(recorded):
+        print(f"allocsim: {line}", file=sys.stderr)
     if arguments.json:
         common.print_json(recorded.to_dict())
-    return recorded.status or (0 if lines else 2)
+    return recorded.status or (0 if recorded.traces or recorded.unfinished else 2)

@@ -19,7 +19,6 @@ from argparse import ArgumentParser, Namespace
 
 from allocsim.analysis.replay import replay
 from allocsim.cli import common
-from allocsim.models.allocators import MODELS
 from allocsim.models.gpus import Machine
 from allocsim.reports import events
 from allocsim.reports.replay import report
@@ -29,12 +28,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     common.add_machine_arguments(parser)
     common.add_trace_arguments(parser)
-    add(
-        "--allocator",
-        metavar="|".join(MODELS),
-        help="PyTorch's, CuPy's, cudaMallocAsync's, or plain cudaMalloc calls; left out, the one "
-        "that served the trace, or else torch",
-    )
     add("--events", action="store_true", help="also print what each call cost")
     common.add_html_argument(parser)
     add("--snapshot", metavar="FILE", help="also save a what-if for PyTorch's own viewer")

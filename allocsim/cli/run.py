@@ -60,8 +60,8 @@ def run(arguments: Namespace) -> int:
         online=arguments.online,
         stdout=common.child_output(arguments),
     )
-    if arguments.html and done.result and done.fits is not None:
-        done.result.save_html(arguments.html)
+    if arguments.html and done.fits is not None:
+        done.save_html(arguments.html)
     common.print_answer(arguments, done.to_dict, report(done))
     if done.problem:
         raise InputError(done.problem)

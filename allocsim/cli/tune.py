@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("traces", metavar="TRACE", nargs="+", help="a trace, a folder or a glob: a job's ranks")
     common.add_machine_arguments(parser)
     add("--conf", metavar="TEXT", help="the settings that the job has now, if the trace lacks them")
-    common.add_release_and_device(parser)
+    common.add_model_arguments(parser)
     add("--without", metavar="KEY", action="append", default=[], help="rule a setting out")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster (the extra 'dask')")
     add("--all", action="store_true", help="list every candidate, rank and card")
@@ -45,6 +45,7 @@ def run(arguments: Namespace) -> int:
             capacity=arguments.capacity,
             conf=arguments.conf,
             torch=arguments.torch,
+            allocator=arguments.allocator,
             without=arguments.without,
             device=arguments.device,
             executor=executor,

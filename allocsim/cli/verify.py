@@ -1,4 +1,4 @@
-"""Prove the model on your own snapshot.
+"""Prove the model on your own snapshot or recording.
 
 The model chooses every block and segment size, given only the driver's recorded
 addresses. Each choice is compared with the recording's, and the first
@@ -21,6 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     trace = common.load_with_progress(arguments.trace)
-    result = verify(trace, conf=arguments.conf, torch=arguments.torch, device=arguments.device)
+    result = verify(
+        trace,
+        conf=arguments.conf,
+        torch=arguments.torch,
+        allocator=arguments.allocator,
+        device=arguments.device,
+    )
     common.print_answer(arguments, result.to_dict, report(result))
     return 0 if result.exact else 1

@@ -22,6 +22,7 @@ from allocsim._inject.record import MAX_EVENTS
 from allocsim._inject.record.recorded_process import CLAIMED, SAVED, VARIABLE
 from allocsim._inject.record.session import Session
 from allocsim._inject.record.trace_names import labelled, rank
+from allocsim._util.display import Displayed
 from allocsim._util.files import TRACE, check_output, write_atomically
 from allocsim._util.processes import first_in, run_in_foreground
 from allocsim.errors import InputError
@@ -39,7 +40,7 @@ except InputError as error:
 
 
 @dataclass(frozen=True)
-class Recorded:
+class Recorded(Displayed):
     status: int
     """The command's exit status, as a shell gives it."""
     traces: tuple[Path, ...]

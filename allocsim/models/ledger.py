@@ -8,20 +8,12 @@ from numpy.typing import NDArray
 
 Amount = TypeVar("Amount", int, NDArray[np.int64])
 
-MEANINGS = (
-    ("+", "requested", "live tensors, as asked for"),
-    ("+", "rounding", "rounding and unsplit remainders"),
-    ("=", "allocated", "torch.cuda.memory_allocated()"),
-    ("+", "awaiting_streams", "freed, but a stream may still use it"),
-    ("+", "stranded", "free space that live blocks pin"),
-    ("+", "held_by_pools", "unused segments of private pools"),
-    ("+", "releasable", "what empty_cache() would hand back"),
-    ("+", "unclassified", "idle in segments older than the trace"),
-    ("=", "reserved", "torch.cuda.memory_reserved()"),
-    ("+", "driver_granularity", "the driver's chunks and pages"),
-    ("=", "committed", "what cudaMemGetInfo loses"),
+_PARTS_AND_SUMS = (
+    *("requested", "rounding", "allocated"),
+    *("awaiting_streams", "stranded", "held_by_pools", "releasable", "unclassified", "reserved"),
+    *("driver_granularity", "committed"),
 )
-"""Each part and each sum, in order, with a few words for a report."""
+_SUMS = ("allocated", "reserved", "committed")
 
 
 @dataclass(frozen=True)
@@ -70,26 +62,35 @@ class LedgerLines(Generic[Amount]):
     def reserved(self) -> Amount:
         """``torch.cuda.memory_reserved()``."""
         in_use: Amount = self.allocated + self.awaiting_streams
-        idle: Amount = self.stranded + self.held_by_pools + self.releasable + self.unclassified
-        return in_use + idle
+        free: Amount = self.stranded + self.held_by_pools + self.releasable + self.unclassified
+        return in_use + free
 
     @property
     def committed(self) -> Amount:
         """What ``cudaMemGetInfo`` loses."""
         return self.reserved + self.driver_granularity
 
+    @property
+    def idle(self) -> Amount:
+        """Reserved, but not allocated."""
+        return self.reserved - self.allocated
+
 
 class Ledger(LedgerLines[int]):
     """The ledger at one moment."""
 
     def to_dict(self) -> dict[str, int]:
-        return {name: getattr(self, name) for sign, name, _ in meanings(self) if sign == "+"}
+        return {name: getattr(self, name) for sign, name in rows_of(self) if sign == "+"}
 
 
-def meanings(*ledgers: Ledger) -> list[tuple[str, str, str]]:
-    """The rows of ``MEANINGS`` to show. Few traces have anything unclassified."""
+def rows_of(*ledgers: Ledger) -> list[tuple[str, str]]:
+    """The lines to show, in order: ``+`` and a part's name, or ``=`` and a sum's.
+
+    Few traces have anything unclassified, so that line is left out where it is 0.
+    """
     is_needed = any(ledger.unclassified for ledger in ledgers)
-    return [row for row in MEANINGS if is_needed or row[1] != "unclassified"]
+    names = (name for name in _PARTS_AND_SUMS if is_needed or name != "unclassified")
+    return [("=" if name in _SUMS else "+", name) for name in names]
 
 
 @dataclass(frozen=True, eq=False)

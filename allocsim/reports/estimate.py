@@ -6,10 +6,10 @@ from allocsim._util.sizes import MiB, format_size
 from allocsim._util.text import count_of
 from allocsim.analysis.replay.summary import amounts_of, fits_where, why_not
 from allocsim.launch.estimate import Alternative, Estimate, RoughEstimate
-from allocsim.launch.estimate.parts import PARTS
+from allocsim.launch.estimate.parts import IDLE
 from allocsim.launch.estimate.rough import CAVEAT
 from allocsim.reports.ledger_table import ledger_table
-from allocsim.reports.terminal import bullets, paragraph, table
+from allocsim.reports.terminal import bullets, paragraph, prose, table
 
 _OPTIMIZERS = {
     "sgd": "SGD",
@@ -18,6 +18,13 @@ _OPTIMIZERS = {
     "adamw": "AdamW",
     "adafactor": "Adafactor",
     "adamw8bit": "8-bit AdamW",
+}
+MEANINGS = {
+    "activations": "kept for the backward pass",
+    "temporaries": "logits, and the rest",
+    "communication": "gathered weights, and buckets",
+    "kv_cache": "keys and values",
+    "idle": "reserved, but not in a tensor",
 }
 _SHARDINGS = {"ddp": "DDP", "zero2": "ZeRO-2 (FSDP)", "zero3": "ZeRO-3 (FSDP)"}
 
@@ -29,7 +36,7 @@ def report(estimate: Estimate) -> Iterator[str]:
     yield ""
     yield from table(part_rows(estimate), "<<><")
     yield ""
-    yield from ledger_table({"at peak": device.ledger}, gpu.context if gpu else None, torch=True)
+    yield from ledger_table({"at peak": device.ledger}, gpu.context if gpu else None, device.model)
     yield from bullets("Changes that were tried:", map(outcome, estimate.alternatives))
     yield from bullets("Not exact:", device.assumptions)
 
@@ -39,18 +46,18 @@ def verdict(estimate: Estimate) -> str:
     assert device.machine.gpu is not None
     on_card = estimate.result.worst
     if not estimate.fits and on_card.oom is None:
-        return why_not("The job", on_card.verdict, on_card.what_if)
+        return prose(why_not(on_card.verdict, None, on_card.what_if))
     if not estimate.fits:
         tensors, capacity = (
             format_size(device.trace.peak_requested),
             format_size(device.capacity or 0),
         )
         return (
-            f"The job does not fit the {device.machine.gpu.name}, which has room for {capacity}. Its "
-            f"tensors need {tensors}, and it would reserve {format_size(device.peak.reserved)}."
+            f"The job does not fit the {device.machine.gpu.name}, which has room for {capacity}. "
+            f"Its tensors need {tensors}, and it would reserve {format_size(device.peak.reserved)}."
         )
     subject = "Each rank" if estimate.job.gpus > 1 else "The job"
-    fit = f"{subject} {fits_where(on_card)}: {amounts_of(estimate.result, on_card)}."
+    fit = f"{subject} {fits_where(on_card)}: {amounts_of(on_card)}."
     if largest is None:
         return fit
     name = "length" if largest.name == "seq" else largest.name
@@ -83,11 +90,15 @@ def circumstances(estimate: Estimate) -> str:
     return f"{whole.architecture}, {whole.parameters:,} parameters: {listed}."
 
 
+def shown_parts(estimate: Estimate) -> dict[str, int]:
+    return {"idle" if name == IDLE else name: size for name, size in estimate.parts.items() if size}
+
+
 def part_rows(estimate: Estimate) -> list[tuple[str, ...]]:
-    parts = {name: size for name, size in estimate.parts.items() if size}
+    parts = shown_parts(estimate)
     return [
         ("", "MiB", "", "when the tensors peak"),
-        *_added(parts, PARTS),
+        *_added(parts, MEANINGS),
         ("=", "reserved", _mebibytes(sum(parts.values())), ""),
     ]
 
@@ -129,4 +140,4 @@ def rough_report(rough: RoughEstimate) -> Iterator[str]:
     rows.append(
         ("=", "roughly", f"~{_mebibytes(total)}", "" if context else "--gpu adds the context")
     )
-    yield from (*paragraph(words), "", *table(rows, "<<><"), "", *paragraph(CAVEAT))
+    yield from (*paragraph(words), "", *table(rows, "<<><"), "", *paragraph(str(CAVEAT)))

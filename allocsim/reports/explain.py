@@ -1,10 +1,12 @@
 """An explanation: the verdict, the ledger as far as it is known, and the next step."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from allocsim._util.sizes import MiB, format_size
 from allocsim._util.text import count_of, printable
-from allocsim.analysis.explain import Account, Explanation, Finding
+from allocsim.analysis.account import Account
+from allocsim.analysis.explain import Explanation, Finding
 from allocsim.analysis.replay.inspection import Inspection
 from allocsim.reports.terminal import WIDTH, bullets, paragraph, table
 
@@ -36,6 +38,14 @@ def headline(finding: Finding) -> str:
     return finding.verdict + times
 
 
+def next_steps(finding: Finding) -> Iterator[tuple[str, str | None]]:
+    """Each step's words, and apart from them any line to paste, which must never be wrapped."""
+    for note in finding.notes:
+        if note.kind == "next_step":
+            words = str(replace(note, figures={**note.figures, "shell_line": None}))
+            yield words, note.figures.get("shell_line")
+
+
 def _finding(finding: Finding, rows: int | None) -> Iterator[str]:
     yield from paragraph(headline(finding))
     if finding.cause:
@@ -43,7 +53,7 @@ def _finding(finding: Finding, rows: int | None) -> Iterator[str]:
     for line in finding.arithmetic:
         yield from paragraph(line, "  ")
     for account in finding.accounts:
-        if account.title.startswith("MIG"):
+        if account.heading.code == "ledger.of_mig_slice":
             used, total = (format_size(account.size_of(name) or 0) for name in ("used", "total"))
             yield f"  {account.title}: {used} of {total} in use"
         elif account.lines:
@@ -53,11 +63,9 @@ def _finding(finding: Finding, rows: int | None) -> Iterator[str]:
             yield from bullets(f"{title}:", items[:rows])
     if finding.next_steps:
         yield from ("", "Next:")
-    for step in finding.next_steps:
-        # A line to paste is never wrapped.
-        words, export, setting = step.partition(": export ")
-        yield from paragraph(words + ":" * bool(export), "- ")
-        yield from [f"  export {printable(setting)}"] * bool(export)
+    for words, to_paste in next_steps(finding):
+        yield from paragraph(words + ":" * bool(to_paste), "- ")
+        yield from [f"  {printable(to_paste)}"] if to_paste else ()
     yield from bullets("Not exact:", finding.assumptions)
 
 

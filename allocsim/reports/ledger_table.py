@@ -3,23 +3,22 @@
 from collections.abc import Iterator, Mapping
 
 from allocsim._util.sizes import MiB
-from allocsim.models.ledger import Ledger, Range, meanings
+from allocsim.models.allocators import Model
+from allocsim.models.ledger import Ledger, Range, rows_of
 from allocsim.reports.terminal import table
 
 
 def ledger_table(
-    columns: Mapping[str, Ledger], context: Range | None, torch: bool
+    columns: Mapping[str, Ledger], context: Range | None, model: Model
 ) -> Iterator[str]:
     """One column of MiB for each ledger. Estimates are whole and marked with a tilde."""
     ledgers = list(columns.values())
     decimals = 1 if ledgers[0].committed >= 100 * MiB else 3
     rows = [["  MiB", *columns, ""]]
-    for sign, name, meaning in meanings(*ledgers):
+    for sign, name in rows_of(*ledgers):
         sign = sign if rows[1:] else " "
         amounts = [_exact(getattr(ledger, name), decimals) for ledger in ledgers]
-        rows.append(
-            [f"{sign} {name}", *amounts, meaning if torch or "torch" not in meaning else ""]
-        )
+        rows.append([f"{sign} {name}", *amounts, str(model.meaning_of(name) or "")])
     if context:
         totals = [context.plus(ledger.committed) for ledger in ledgers]
         contexts = [_about(context, decimals)] * len(ledgers)

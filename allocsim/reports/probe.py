@@ -26,7 +26,7 @@ def report(readings: Readings, path: str | None) -> Iterator[str]:
 
 
 def _verdict(readings: Readings) -> Iterator[str]:
-    card = f"the {readings.device.name} (driver {readings.versions['driver']})"
+    card = f"the {readings.device.name} (driver {readings.versions.get('driver', 'unknown')})"
     if readings.is_virtual:
         card = f"a virtual {readings.device.name}, which is not hardware"
     if readings.footprints:

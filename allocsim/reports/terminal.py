@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from allocsim._util.notes import Note, sentences
 from allocsim._util.text import printable
 
 WIDTH = 80
@@ -18,6 +19,11 @@ def paragraph(text: str, lead: str = "") -> list[str]:
         text, WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
     )
     return [line.replace("\0", " ") for line in lines]
+
+
+def prose(notes: Iterable[Note]) -> str:
+    """The notes' sentences, one after another."""
+    return " ".join(sentences(notes))
 
 
 def bullets(title: str, items: Iterable[str]) -> Iterator[str]:

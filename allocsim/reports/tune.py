@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from allocsim._core import UNLIMITED
 from allocsim._util.sizes import GiB, MiB, format_size
 from allocsim._util.text import count_of, printable
 from allocsim.analysis.replay.summary import why_not
 from allocsim.analysis.tune import Candidate, DeviceTuning, Tuning
 from allocsim.analysis.tune.cards import VERDICTS
 from allocsim.analysis.verdict import Verdict
-from allocsim.reports.terminal import WIDTH, bullets, paragraph, table
+from allocsim.reports.terminal import WIDTH, bullets, paragraph, prose, table
 
 _BREAK = "\0"
 _CARDS_SHOWN = 7
@@ -48,7 +49,8 @@ def verdict(tuning: Tuning) -> str:
 
 
 def cautions(tuning: Tuning) -> Iterator[str]:
-    yield from (line for line in tuning.cautions if tuning.shell_line or "not tried" in line)
+    """Warnings are about the line to paste, so they are left out where there is none."""
+    yield from (str(n) for n in tuning.notes if tuning.shell_line or n.severity == "info")
     if tuning.conf is not None and tuning.shell_line:
         best = tuning.worst.under(tuning.conf)
         if best.is_steady is False:
@@ -57,13 +59,18 @@ def cautions(tuning: Tuning) -> Iterator[str]:
 
 
 def subject(tuning: Tuning, device: DeviceTuning) -> str:
+    return _name(tuning, device) or "the job"
+
+
+def _name(tuning: Tuning, device: DeviceTuning) -> str:
+    """As much of its file and number as tells a GPU from the others. Empty if it is alone."""
     files = {each.trace for each in tuning.devices} | set(tuning.unreadable)
     shares_file = sum(each.trace == device.trace for each in tuning.devices) > 1
     folders = {Path(name or "").parent for name in files}
     path = Path(device.trace or "")
     file = "" if len(files) == 1 else path.name if len(folders) == 1 else str(path)
     gpu = f"GPU {device.device}" if shares_file or (device.device and not file) else ""
-    return " ".join(filter(None, (file, gpu))) or "the job"
+    return " ".join(filter(None, (file, gpu)))
 
 
 def _place(tuning: Tuning) -> str:
@@ -84,7 +91,7 @@ def _when_it_passes_and_does_not_fit(
         yield f"{setting} {who} past its last OOM, but it still counts as not fitting: it catches"
         yield f"{count_of(len(judged.caught), 'OOM')} before that ({sizes})."
     else:
-        yield why_not(who.replace("the job", "The job"), judged, what_if=True)
+        yield prose(why_not(judged, _name(tuning, device), what_if=True))
     yield f"As far as the trace goes, it needs {needs} with the best settings."
 
 
@@ -127,8 +134,8 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         needs = before if passes_now else needs
         setting = "The present settings get" if passes_now else "This setting gets"
         capacity = f", in {format_size(device.capacity)}" if device.capacity else ""
-        yield f"{setting} {who} past the request that failed{capacity}. The recording can't show what"
-        yield f"would follow, so it may need more than the {needs} that it needs up to there."
+        yield f"{setting} {who} past the request that failed{capacity}. The recording can't show"
+        yield f"what would follow, so it may need more than the {needs} that it needs up to there."
         if passes_now and best.needs < present.needs and format_size(best.needs) != before:
             yield f"The setting below brings that down to {format_size(best.needs)}."
         elif passes_now and best.trial.retries < present.trial.retries:
@@ -137,6 +144,8 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         yield "The present settings are already the best of those tried:"
         fit = f"fits {_place(tuning)} with {retries}, and " if device.capacity else ""
         yield f"{who} {fit}needs {needs}."
+    elif not present.can_pass:
+        yield f"The present settings stop {who} on any card. With this setting it needs {needs}."
     elif device.capacity is None:
         yield f"With this setting {who} needs {needs}, against {before} now."
     elif not present.trial.passed:
@@ -160,12 +169,17 @@ def label(candidate: Candidate, device: DeviceTuning) -> str:
 
 
 def _unit(tuning: Tuning) -> tuple[str, int]:
-    return ("GiB", GiB) if tuning.worst.present.needs >= 4 * GiB else ("MiB", MiB)
+    present = tuning.worst.present
+    return (
+        ("GiB", GiB)
+        if (present.needs if present.can_pass else tuning.worst.floor) >= 4 * GiB
+        else ("MiB", MiB)
+    )
 
 
 def _amount(size: int, tuning: Tuning) -> str:
     unit = _unit(tuning)[1]
-    return f"{size / unit:,.{2 if unit == GiB else 0}f}"
+    return "-" if size == UNLIMITED else f"{size / unit:,.{2 if unit == GiB else 0}f}"
 
 
 def shown_candidates(tuning: Tuning, everything: bool) -> list[Candidate]:
@@ -177,7 +191,7 @@ def shown_candidates(tuning: Tuning, everything: bool) -> list[Candidate]:
 
 
 def candidate_rows(tuning: Tuning, candidates: Sequence[Candidate]) -> list[list[str]]:
-    title = f"{_unit(tuning)[0]}, torch {tuning.worst.torch}"
+    title = f"{_unit(tuning)[0]}, {tuning.worst.present.model.title}"
     rows = [["needs", "no retry", "reserved", "retries", "calls", title]]
     for each in candidates:
         trial = each.trial

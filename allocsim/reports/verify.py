@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from allocsim._util.notes import sentences
 from allocsim._util.sizes import format_size
 from allocsim._util.text import count_of
-from allocsim.analysis.verify import Choice, DeviceVerification, Difference, Verification
+from allocsim.analysis.verify import Verification
+from allocsim.models.allocators.comparison import Choice, DeviceVerification, Difference
 from allocsim.reports.terminal import bullets, paragraph
 
 _FRAMES_SHOWN = 3
@@ -32,11 +34,8 @@ def report(verification: Verification) -> Iterator[str]:
     if difference := devices[0].first_difference:
         yield ""
         yield from _describe(difference)
-        yield ""
-        yield from paragraph(
-            "If the job ran under other settings or another release, give them with --conf and "
-            "--torch. Settings that changed mid-run can't be followed."
-        )
+        for step in sentences(devices[0].notes, "next_step"):
+            yield from ("", *paragraph(step))
     notes = (
         f"GPU {device.device}: {note}" if len(devices) > 1 else note
         for device in devices
@@ -57,7 +56,7 @@ def _verdict(verification: Verification) -> str:
         steps = count_of(first.differences, "other step")
         return f"The model places every allocation{where} as recorded, but differs in {steps}."
     if not any(device.allocations for device in verification.devices):
-        return "Nothing to verify: the snapshot records no allocations."
+        return "Nothing to verify: the trace records no allocations."
     if where:
         return "Exact: on every GPU, the model places each allocation as recorded."
     return f"Exact: the model matches {_score(first)}."
@@ -88,6 +87,8 @@ def _describe(difference: Difference) -> Iterator[str]:
 
 
 def _words(choice: Choice) -> str:
+    if choice.action == "keep" and choice.size:
+        return f"has {format_size(choice.size)} reserved"
     return _WORDS[choice.action].format(
         address=hex(choice.address or 0),
         size=format_size(choice.size) if choice.size else "a new reservation",

@@ -6,22 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim import _core
-from allocsim._util.sizes import MiB
-from allocsim.models.allocators import Model
-from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, Op, Stacks, as_bytes, new_rows
+from allocsim.trace import DeviceTrace, Op, Stacks
 from allocsim.trace.steps import Positions, find_steps
-
-NOTABLE_GROWTH = MiB // 16
-"""For each step. Less is not worth a warning, unless it fills the card."""
 
 _MOST_STACKS = 200
 _LEAST_SHARE_FREED = 2 / 3
 _FEWEST_STEPS_OF_ONE_TENSOR = 8  # Batches of random lengths can rise a few times by chance.
-
-# So many blocks show how an allocator packs their size into segments.
-_PACKED_BYTES, _MOST_PACKED_BLOCKS = 1024 * MiB, 1 << 16
 
 Amounts = NDArray[np.int64]
 
@@ -46,30 +36,6 @@ class Growth:
     @property
     def per_step(self) -> int:
         return sum(rise.size for rise in self.by_stack.values())
-
-    def cost_per_step(self, model: Model, machine: Machine) -> int:
-        """How much more room each step needs, with the allocator's rounding and packing."""
-        rises, unlimited = self.by_stack.values(), machine.of_size(None)
-        packing = {size: _packing(size, model, unlimited) for size in {r.block for r in rises}}
-        return round(sum(rise.size * rise.copies * packing[rise.block] for rise in rises))
-
-    def steps_left(self, device_trace: DeviceTrace, capacity: int, cost: int) -> int:
-        """At most so many more, before the room is full. ``cost`` is that of a step."""
-        wasted = (
-            cost - sum(rise.size * rise.copies for rise in self.by_stack.values())
-        ) * self.steps
-        return max(capacity - device_trace.peak_requested - wasted, 0) // cost
-
-
-def _packing(size: int, model: Model, machine: Machine) -> float:
-    """What many blocks of that size commit, for each byte that they ask for."""
-    if size == 0:
-        return 1
-    requests = new_rows("request", min(max(_PACKED_BYTES // size, 1), _MOST_PACKED_BLOCKS))
-    requests["block"], requests["size"] = np.arange(len(requests)), size
-    allocator = model.build(machine.new_driver(), machine)
-    committed = _core.run_requests(allocator, as_bytes(requests), False).peaks.committed
-    return max(committed / (size * len(requests)), 1)
 
 
 def find_growth(device_trace: DeviceTrace, stacks: Stacks) -> Growth:

@@ -1,6 +1,6 @@
 """A program's memory requests: for one GPU, and for the whole file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim._core import OnFailure, Op
+from allocsim._util.notes import Note
 from allocsim.errors import InputError
 from allocsim.trace.recorded import InitialState, RecordedGpu, Recording, Totals, VirtualRunInfo
 from allocsim.trace.rows import Rows, new_rows
@@ -38,7 +39,7 @@ class DeviceTrace:
     """Requests that ``throw_on_cudamalloc_oom`` refused. PyTorch records no event for them."""
     has_every_empty_cache: bool = False
     """Also those calls that released nothing."""
-    assumptions: tuple[str, ...] = ()
+    assumptions: tuple[Note, ...] = ()
     """What the reader had to assume."""
     block_names: Sequence[str] = ()
     """The ids that a plain trace gave its blocks."""
@@ -59,6 +60,11 @@ class DeviceTrace:
         allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
         return np.concatenate([self.start.blocks["requested"], allocated])
 
+    @property
+    def is_free(self) -> NDArray[np.bool_]:
+        """For each request, whether it frees a block, at once or after another stream's work."""
+        return np.isin(self.requests["op"], (Op.FREE, Op.FREE_LATER))
+
     @cached_property
     def alloc_events(self) -> Rows:
         """By block, the request that made it. A starting block's has only its size and stack."""
@@ -70,6 +76,7 @@ class DeviceTrace:
             start["stack"],
         )
         alloc_events[made["block"]] = made
+        alloc_events["block"] = np.arange(len(alloc_events))
         return alloc_events
 
     @cached_property
@@ -105,7 +112,7 @@ class DeviceTrace:
     def live_after_each_request(self) -> NDArray[np.int64]:
         """What the live tensors come to. The last OOM's request counts for that moment."""
         ops, sizes = self.requests["op"], self.requests["size"]
-        signs = (ops == Op.ALLOC).astype(np.int8) - np.isin(ops, (Op.FREE, Op.FREE_LATER))
+        signs = (ops == Op.ALLOC).astype(np.int8) - self.is_free
         live: NDArray[np.int64] = np.cumsum(signs * sizes) + self.start.requested
         live[self.ooms[-1:]] += sizes[self.ooms[-1:]]
         return live
@@ -130,13 +137,16 @@ class Trace:
     """Each stream's name in the file, by number."""
     allocator: str = "torch"
     """The model of the allocator that served it, or that it gets by default."""
-    torch: str | None = None
-    """The release of PyTorch, or else the newest that could have written the file."""
-    oldest_torch: str | None = None
-    """The oldest that could have, where that is another."""
+    release: str | None = None
+    """The release of the allocator's library, or else the newest that could have written this."""
+    oldest_release: str | None = None
+    """The oldest release that could have written this, where that is another."""
     conf: str = ""
-    """The recording's ``PYTORCH_CUDA_ALLOC_CONF``."""
+    """The recorded text of the allocator's settings. Only its model parses that."""
+    settings_in_force: Mapping[str, object] = field(default_factory=dict)
+    """The values that the allocator really had, where the file gives them beside the text."""
     conf_is_guess: bool = False
+    """The file records no settings."""
     events_name_pools: bool = True
 
     def select(self, device: int | None) -> tuple[DeviceTrace, ...]:
@@ -148,3 +158,17 @@ class Trace:
             known = ", ".join(str(device_trace.device) for device_trace in self.devices)
             raise InputError(f"the trace has nothing on GPU {device}; it covers GPU {known}")
         return chosen
+
+    def may_hide_pools(self, device_trace: DeviceTrace) -> bool:
+        """Whether a released segment may have been a private pool's, with no sign of that."""
+        recording = device_trace.recording
+        return recording is not None and not self.events_name_pools and len(recording.releases) > 0
+
+    def has_hidden_state(self, device_trace: DeviceTrace) -> bool:
+        """Whether the file leaves out things that only the recorded choices can reveal."""
+        return device_trace.recording is not None and (
+            len(device_trace.start.segments) > 0
+            or len(device_trace.pools) > 1
+            or bool(device_trace.recording.calls["guessed"].any())
+            or self.may_hide_pools(device_trace)
+        )

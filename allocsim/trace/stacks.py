@@ -58,8 +58,11 @@ class Stacks:
             for row in rows
         ]
 
-    def users_frame(self, stack: int) -> Frame | None:
-        """The innermost line of the user's own Python, or else outside torch, or else of any."""
+    def call_site(self, stack: int) -> Frame | None:
+        """The line to blame for a stack: the innermost one of the user's own Python.
+
+        If it has none, a library's line is taken, and one of torch's only as a last resort.
+        """
         frames = [frame for frame in self[stack] if frame.is_python]
         return min(
             frames,

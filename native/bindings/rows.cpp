@@ -115,7 +115,7 @@ void bind_rows(nb::module_& module) {
                                     field("name", &Frame::name), field("line", &Frame::line)});
   layouts["block_info"] = layout<BlockInfo>(
       {field("address", &BlockInfo::address), field("segment", &BlockInfo::segment),
-       field("size", &BlockInfo::size), field("idle", &BlockInfo::idle),
+       field("size", &BlockInfo::size), field("releasable", &BlockInfo::releasable),
        field("block", &BlockInfo::block), field("stream", &BlockInfo::stream),
        field("pool", &BlockInfo::pool), field("use", &BlockInfo::use),
        field("is_held", &BlockInfo::is_held), field("small", &BlockInfo::small),

@@ -104,9 +104,9 @@ nb::dict scalars_of(const Document& document, Value dict) {
 }
 
 // What `allocsim record` added. Python refuses a dict whose keys are lists or the like.
-nb::object notes_of(const Document& document, Value notes) {
+nb::object notes_of(const Document& document, Value metadata) {
   try {
-    return Converter(document).convert(notes);
+    return Converter(document).convert(metadata);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
     reject("'allocsim' is not plain data");
@@ -159,8 +159,8 @@ nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit, std::
     }
     const auto settings = document.find(document.root, "allocator_settings");
     result["settings"] = settings ? nb::object(scalars_of(document, *settings)) : nb::none();
-    if (const auto notes = document.find(document.root, "allocsim")) {
-      result["notes"] = notes_of(document, *notes);
+    if (const auto metadata = document.find(document.root, "allocsim")) {
+      result["metadata"] = notes_of(document, *metadata);
     }
     const nb::gil_scoped_release released;
     raw = snapshot::extract(document, memory_limit);

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import allocsim
-from allocsim.analysis.replay.summary import headline
 from allocsim.reports.replay import report
+from allocsim.reports.terminal import prose
 from tests.support.commands import flowing
 from tests.support.jobs import CONVOLUTION, Job, line
 from tests.support.programs import MiB
@@ -221,7 +221,8 @@ def test_all_commands_agree_on_any_trace_and_card(load, content, gpu):
     trace = load(content)
     result = allocsim.replay(trace, gpu=gpu)
     assert result.to_dict()["fits"] == result.fits == result.worst.verdict.fits
-    assert flowing("\n".join(report(result))).startswith(headline(result, result.worst))
+    assert flowing("\n".join(report(result))).startswith(prose(result.summary))
+    assert (result.summary[0].severity == "error") != result.fits
 
     explanation = allocsim.explain(trace, gpu=gpu)
     assert explanation.to_dict()["fits"] == result.fits

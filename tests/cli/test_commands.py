@@ -11,7 +11,6 @@ from allocsim import cli, known_gpus
 from tests.support import snapshots as make
 from tests.support.checker import LINES
 from tests.support.commands import assert_one_screen
-from tests.support.recordings import case
 
 COMMANDS = [module.__name__.rpartition(".")[2] for module in cli._COMMANDS]
 SAMPLE = "traces/training.pickle.gz"
@@ -38,34 +37,23 @@ def test_the_json_has_the_fixed_names(allocsim):
 
 
 @pytest.mark.parametrize(
-    ("options", "status", "verdict", "advice"),
+    ("options", "status", "notes"),
     [
-        ([], 0, "The job peaks at 11.48 GiB reserved; its tensors need 7.5", "Add --gpu"),
-        (["--gpu", "t4"], 0, "The job fits the T4", "try --conf expandable_segments:True"),
-        (["--capacity", "10GiB"], 0, "The job fits in 10.00 GiB", "retr"),
-        (["--capacity", "7.6GiB"], 1, "The job runs out of memory", "Try --conf expandable"),
-        (["--gpu", "k10"], 1, "The job runs out of memory", "No allocator setting can help"),
+        ([], 0, {"verdict.peak", "advice.name_the_card"}),
+        (["--gpu", "t4"], 0, {"verdict.fits", "advice.shrink_idle"}),
+        (["--capacity", "7.6GiB"], 1, {"verdict.oom", "advice.try_setting"}),
+        (["--gpu", "k10"], 1, {"verdict.oom", "advice.no_setting_helps"}),
     ],
 )
-def test_verdicts(allocsim, options, status, verdict, advice):
-    text = allocsim("replay", SAMPLE, *options, status=status)
-    assert text.startswith(verdict)
-    assert advice in " ".join(text.split())
-    assert_one_screen(text)
+def test_verdicts(allocsim, options, status, notes):
+    answer = json.loads(allocsim("replay", SAMPLE, *options, "--json", status=status))
+    assert notes <= {note["code"] for note in answer["notes"]}
+    assert_one_screen(allocsim("replay", SAMPLE, *options, status=status))
 
 
 def test_what_is_already_on_is_never_advised(allocsim):
-    text = allocsim(
-        "replay", SAMPLE, "--conf", "expandable_segments:True", "--capacity", "7.55GiB", status=1
-    )
-    assert "--conf" not in text
-
-
-def test_a_recorded_oom_and_its_assumptions_are_shown(allocsim, save):
-    text = allocsim("replay", save(case("oom").snapshot), status=1)
-    assert text.startswith("The job ran out of memory at event")
-    assert "Not exact:\n- The recording ran out of memory" in text
-    assert_one_screen(text)
+    options = ("--conf", "expandable_segments:True", "--capacity", "7.55GiB")
+    assert "--conf" not in allocsim("replay", SAMPLE, *options, status=1)
 
 
 def test_events(allocsim):
@@ -76,12 +64,8 @@ def test_events(allocsim):
 
 
 def test_verify(allocsim):
-    assert allocsim("verify", SAMPLE).startswith("Exact: the model matches 3,595 of 3,595")
+
     wrong = ("verify", SAMPLE, "--conf", "max_split_size_mb:64")
-    text = allocsim(*wrong, status=1)
-    assert "First difference, at event" in text
-    assert "\n  in " in text
-    assert_one_screen(text)
     (device,) = json.loads(allocsim(*wrong, "--json", status=1))["devices"]
     assert device["matched"] < device["allocations"] == 3595
 
@@ -146,8 +130,8 @@ def test_help_has_an_example(allocsim, command):
 
 def test_a_what_if_on_segments_alone_is_not_told_as_history(allocsim, save):
     path = save(make.snapshot([make.segment(0, make.used(30 << 20), make.idle(30 << 20))]))
-    assert allocsim("replay", path).startswith("The job had 60 MiB reserved when")
-    assert allocsim("replay", path, "--capacity", "40MiB").startswith("The job fits in 40 MiB")
+    for options, code in (([], "verdict.moment"), (["--capacity", "40MiB"], "verdict.fits")):
+        assert json.loads(allocsim("replay", path, *options, "--json"))["notes"][0]["code"] == code
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/full")

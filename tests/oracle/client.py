@@ -14,7 +14,7 @@ from tests.support.cards import card_with
 class RealAllocator:
     def __init__(self, python):
         self.cards = ExitStack()
-        card = self.cards.enter_context(virtual_card(card_with(expected=0, low=0), preloaded=True))
+        card = self.cards.enter_context(virtual_card(card_with(expected=0, low=0)))
         self.process = subprocess.Popen(
             [python, Path(__file__).with_name("real_allocator.py")],
             env=os.environ | card,

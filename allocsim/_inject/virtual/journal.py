@@ -25,7 +25,6 @@ class RunConfig(NamedTuple):
     gpus: int
     lag: int
     online: bool
-    tracks_values: bool
     true_total: int | None
     """The card's size, where its limit was lifted."""
 

@@ -39,10 +39,9 @@ def attach(torch: Any) -> None:
     # NVML's count would be cut down by any CUDA_VISIBLE_DEVICES that the script sets.
     torch.cuda._device_count_nvml = lambda: -1
     run_first_rank_only(run_config().gpus)
-    if run_config().tracks_values:
-        track_values()
-        # Made-up probabilities would fail its checks.
-        torch.distributions.Distribution.set_default_validate_args(False)
+    track_values()
+    # Made-up probabilities would fail its checks.
+    torch.distributions.Distribution.set_default_validate_args(False)
     steps = StepCounter(run_config().steps)
     session = recording_process(partial(_amend, steps)).session
     steps.on_step = session.note_step

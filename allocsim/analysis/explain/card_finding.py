@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from allocsim._util.sizes import MiB, format_size, mebibytes
-from allocsim._util.text import count_of
-from allocsim.analysis.explain.explanation import Account, AccountLine, Finding
+from allocsim._util.notes import Note, next_step, phrase, statement
+from allocsim._util.sizes import MiB
+from allocsim.analysis.account import Account, AccountLine
+from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.card_state import CardState, MigSlice, Process
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.replay.capacity import USUAL_OUTSIDE
@@ -13,6 +14,7 @@ from allocsim.models.gpus import Gpu
 
 _DRIVERS_SHARE_PER_PROCESS = 10 * MiB  # Public readings show about 7.
 _PROCESSES_NAMED = 4
+_UNLISTED = phrase("nvidia_smi.unlisted")
 
 
 def own_process(card: CardState, reserved: int, pid: int | None) -> Process | None:
@@ -38,7 +40,7 @@ def with_processes(message: MemoryFigures, card: CardState, pid: int | None) -> 
 def of_card(
     card: CardState, cards: Sequence[CardState], own: Process | None, gpu: Gpu | None
 ) -> Finding:
-    """From the processes up to the card's total."""
+    """``own`` is the user's process, and ``cards`` are all of the machine's."""
     siblings = [p for p in card.processes if p is not own and _works_elsewhere(p, card, cards)]
     others = sorted(
         (p for p in card.processes if p is not own and p not in siblings and p.used),
@@ -46,13 +48,16 @@ def of_card(
     )
     lines = [AccountLine("+", "this_process", own.used or 0, _name(own))] if own else []
     if siblings:
-        meaning = f"{count_of(len(siblings), 'rank')} whose own GPU is another"
-        lines.append(AccountLine("+", "sibling_contexts", _held(siblings), meaning))
+        label = phrase("nvidia_smi.siblings", ranks=len(siblings))
+        lines.append(AccountLine("+", "sibling_contexts", _held(siblings), label))
     named = [] if own else others[:_PROCESSES_NAMED]
-    lines += [AccountLine("+", f"process {p.pid}", p.used or 0, p.name) for p in named]
+    for each in named:
+        label = phrase("ledger.text", text=each.name)
+        lines.append(AccountLine("+", f"process {each.pid}", each.used or 0, label))
     if rest := others[len(named) :]:
-        meaning = _name(rest[0]) + (f" and {len(rest) - 1:,} more" if rest[1:] else "")
-        lines.append(AccountLine("+", "other_processes", _held(rest), meaning))
+        lines.append(
+            AccountLine("+", "other_processes", _held(rest), _name(rest[0], len(rest) - 1))
+        )
     unlisted = None if card.used is None else card.used - _held(card.processes)
     if unlisted is not None:
         lines.append(AccountLine("+", "unexplained", unlisted, _about_unlisted(card, unlisted)))
@@ -67,27 +72,18 @@ def of_card(
         process=own.used if own else None,
         other_process=_held([*siblings, *others]) or None,
     )
-    steps = []
+    notes = list(_about_card(card, [*filter(None, [own]), *others], unlisted))
     if siblings:
-        steps.append(
-            f"Other ranks' contexts take {format_size(_held(siblings))} of GPU {card.index}. Call "
-            "torch.cuda.set_device() before any other use of CUDA, and give torch.load a "
-            "map_location."
+        notes.append(
+            next_step("nvidia_smi.sibling_contexts", size=_held(siblings), device=card.index)
         )
-    return Finding(
-        figures,
-        None,
-        " ".join(_about_card(card, [*filter(None, [own]), *others], unlisted)),
-        next_steps=tuple(steps),
-        accounts=(
-            Account(f"GPU {card.index}", tuple(lines)),
-            *(_of_slice(card, piece) for piece in card.slices),
-        ),
-    )
+    whole = Account(phrase("ledger.of_card", device=card.index), tuple(lines))
+    slices = (_of_slice(card, mig_slice) for mig_slice in card.slices)
+    return Finding(figures, None, tuple(notes), (whole, *slices))
 
 
-def _name(process: Process) -> str:
-    return f"{process.name or 'pid'} ({process.pid})"
+def _name(process: Process, more: int = 0) -> Note:
+    return phrase("nvidia_smi.process", name=process.name, pid=process.pid, more=more or None)
 
 
 def _held(processes: Sequence[Process]) -> int:
@@ -95,25 +91,25 @@ def _held(processes: Sequence[Process]) -> int:
 
 
 def _works_elsewhere(process: Process, card: CardState, cards: Sequence[CardState]) -> bool:
+    """Whether a process has only a context on this card, and more than that on another."""
     if process.is_graphics or not 0 < (size := process.used or 0) <= USUAL_OUTSIDE:
         return False
     elsewhere = (p for other in cards if other is not card for p in other.processes)
     return any(p.pid == process.pid and (p.used or 0) > size for p in elsewhere)
 
 
-def _about_unlisted(card: CardState, unlisted: int) -> str:
+def _about_unlisted(card: CardState, unlisted: int) -> Note | None:
+    """What the memory is that the card has in use beyond its listed processes."""
     if any(process.used is None for process in card.processes):
-        return "Windows gives no figure by process"
-    if (
-        0
-        <= unlisted
-        <= _DRIVERS_SHARE_PER_PROCESS * max(len(card.processes), len(card.slices) * 2, 1)
-    ):
-        return "the driver keeps a few MiB more" if unlisted else ""
-    return "unlisted: in a container, or a display" if unlisted > 0 else "read at another moment"
+        return phrase("nvidia_smi.windows")
+    users = max(len(card.processes), len(card.slices) * 2, 1)
+    if 0 <= unlisted <= _DRIVERS_SHARE_PER_PROCESS * users:
+        return phrase("nvidia_smi.drivers_share") if unlisted else None
+    return _UNLISTED if unlisted > 0 else phrase("nvidia_smi.other_moment")
 
 
 def _above_used(card: CardState, gpu: Gpu | None) -> Iterator[AccountLine]:
+    """The lines from what is in use up to the card's total."""
     assert card.used is not None
     yield AccountLine("=", "used", card.used)
     if card.total is None:
@@ -123,23 +119,27 @@ def _above_used(card: CardState, gpu: Gpu | None) -> Iterator[AccountLine]:
         reserve = rest - card.free
     profile = gpu.figures["card"].get("driver_reserve") if gpu else None
     if reserve is None and profile is None:
-        yield AccountLine("+", "free_or_reserve", rest, "free, less the driver's reserve")
+        yield AccountLine("+", "free_or_reserve", rest, phrase("nvidia_smi.free_or_reserve"))
     else:
         is_guess = reserve is None
         reserve = min(profile.value, rest) if reserve is None and profile else reserve or 0
         free = rest - reserve if card.free is None else card.free
         yield AccountLine(
-            "+", "driver_reserve", reserve, "varies with the driver" * is_guess, is_guess
+            "+",
+            "driver_reserve",
+            reserve,
+            phrase("nvidia_smi.reserve_varies") if is_guess else None,
+            is_guess,
         )
-        yield AccountLine("+", "free", free, "", is_guess)
+        yield AccountLine("+", "free", free, None, is_guess)
         if rest != reserve + free:
-            yield AccountLine("+", "rounding", rest - reserve - free, "of nvidia-smi's figures")
+            yield AccountLine("+", "rounding", rest - reserve - free, phrase("nvidia_smi.rounding"))
     yield AccountLine("=", "total", card.total)
 
 
-def _of_slice(card: CardState, piece: MigSlice) -> Account:
-    held = _held([process for process in card.processes if process.instance == piece.instance])
-    used, total = piece.used or 0, piece.total or 0
+def _of_slice(card: CardState, mig_slice: MigSlice) -> Account:
+    held = _held([process for process in card.processes if process.instance == mig_slice.instance])
+    used, total = mig_slice.used or 0, mig_slice.total or 0
     lines = (
         AccountLine("+", "processes", held),
         AccountLine("+", "unexplained", used - held),
@@ -147,26 +147,25 @@ def _of_slice(card: CardState, piece: MigSlice) -> Account:
         AccountLine("+", "free", total - used),
         AccountLine("=", "total", total),
     )
-    return Account(f"MIG instance {piece.instance}", lines)
+    return Account(phrase("ledger.of_mig_slice", instance=mig_slice.instance), lines)
 
 
 def _about_card(
     card: CardState, processes: Sequence[Process], unlisted: int | None
-) -> Iterator[str]:
-    title = f"GPU {card.index}" + (f" ({card.name})" if card.name else "")
+) -> Iterator[Note]:
+    title = phrase("nvidia_smi.card", device=card.index, name=card.name)
     if card.used is None:
-        listed = f"its processes hold {mebibytes(_held(card.processes))}"
-        silent = "nvidia-smi gives no figure for what is in use"
-        if card.free is not None:
-            of_total = f" of {mebibytes(card.total)}" if card.total else ""
-            silent = f"{mebibytes(card.free)}{of_total} is free"
-        yield f"{title}: {listed if _held(card.processes) else silent}."
+        if held := _held(card.processes):
+            yield statement("nvidia_smi.processes_hold", card=title, held=held)
+        elif card.free is not None:
+            yield statement("nvidia_smi.free", card=title, free=card.free, total=card.total or None)
+        else:
+            yield statement("nvidia_smi.no_figure", card=title)
         return
-    of_total = "" if card.total is None else f" of {mebibytes(card.total)}"
-    yield f"{title} has {mebibytes(card.used)}{of_total} in use."
+    yield statement("nvidia_smi.in_use", card=title, used=card.used, total=card.total)
     if largest := max(processes, key=lambda process: process.used or 0, default=None):
-        yield f"{_name(largest)} holds most, with {mebibytes(largest.used or 0)}."
-    if unlisted and _about_unlisted(card, unlisted).startswith("unlisted"):
-        yield f"No listed process accounts for {mebibytes(unlisted)}."
+        yield statement("nvidia_smi.holds_most", process=_name(largest), used=largest.used or 0)
+    if unlisted and _about_unlisted(card, unlisted) == _UNLISTED:
+        yield statement("nvidia_smi.unaccounted", size=unlisted)
     if card.slices:
-        yield f"It is split into {count_of(len(card.slices), 'MIG slice')}, and a job gets one."
+        yield statement("nvidia_smi.mig", slices=len(card.slices))

@@ -1,27 +1,23 @@
-"""A cause of a failure, with the words and sums that show it."""
+"""The cause of a failure, with the notes that show it."""
 
 from typing import NamedTuple
 
-from allocsim._util.sizes import format_size
-from allocsim.analysis.explain.explanation import Cause
+from allocsim._util.notes import Note, arithmetic, cause, next_step, phrase
+from allocsim.analysis.verdict import Cause
 
-SHRINK = (
-    "Use less at once: a smaller batch or length, gradient checkpointing, lower precision or "
-    "sharding. Or use a larger card."
-)
+SHRINK = next_step("message.shrink")
+TOO_FEW_FIGURES = cause("message.too_few_figures")
 
 
 class Diagnosis(NamedTuple):
     cause: Cause
-    words: str
-    arithmetic: tuple[str, ...] = ()
-    next_steps: tuple[str, ...] = ()
+    why: Note
+    sums: tuple[Note, ...] = ()
+    next_steps: tuple[Note, ...] = ()
+    """Left empty, they are the usual ones for the cause."""
 
 
-def cut_short() -> Diagnosis:
-    return Diagnosis("unknown", "The message doesn't have the figures to say why.")
-
-
-def sum_against(what: str, held: int, requested: int, against: str, capacity: int) -> str:
-    terms = f"{format_size(held)} {what} + {format_size(requested)} requested"
-    return f"{terms} = {format_size(held + requested)}, against {format_size(capacity)} {against}."
+def sum_against(what: str, held: int, requested: int, against: Note, limit: int) -> Note:
+    """``what`` is the code of a phrase for the memory that was held."""
+    figures = {"held": held, "requested": requested, "sum": held + requested, "limit": limit}
+    return arithmetic("message.sum", what=phrase(what), against=against, **figures)

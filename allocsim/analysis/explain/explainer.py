@@ -1,26 +1,26 @@
-"""Putting the findings together."""
+"""Reading every input, and reconciling their findings with each other."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 
-from allocsim._util.sizes import GiB, Size, format_size, parse_memory
+from allocsim._util.notes import arithmetic, assumption
+from allocsim._util.sizes import GiB, Size, parse_memory
 from allocsim.analysis.explain.card_finding import of_card, own_process, with_processes
 from allocsim.analysis.explain.explanation import Explanation, Finding
 from allocsim.analysis.explain.inputs import UNDERSTOOD, Inputs
-from allocsim.analysis.explain.message_finding import diagnose
+from allocsim.analysis.explain.message_finding import of_message
 from allocsim.analysis.explain.parsers.card_state import CardState
 from allocsim.analysis.explain.parsers.nvidia_smi import cards_now
 from allocsim.analysis.explain.process_finding import AllocatorTotals, of_process, of_row_alone
 from allocsim.analysis.explain.trace_finding import of_device, totals_of
 from allocsim.analysis.replay import Result, replay
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.models.gpus import Gpu, GpuOrName, find_gpu
 from allocsim.models.gpus.catalog import shipped_profile
 from allocsim.trace import Trace
-from allocsim.trace.readers.fields import within
 from allocsim.trace.readers.source import Progress
 
 Input = str | bytes | Trace | os.PathLike[str]
@@ -83,9 +83,7 @@ def _given(
     live, held = sizes["allocated"], sizes["reserved"]
     if live is not None and held is not None and live > held:
         raise InputError("allocated can't be more than reserved, which includes it")
-    if held is not None:
-        return AllocatorTotals.of(None, live, held), sizes["nvidia-smi"]
-    return (None if live is None else AllocatorTotals.of_tensors(live)), sizes["nvidia-smi"]
+    return AllocatorTotals.of(live, held), sizes["nvidia-smi"]
 
 
 class _Explainer:
@@ -107,7 +105,10 @@ class _Explainer:
         return chosen
 
     def _is_chosen(self, device: int | None) -> bool:
-        """Beside nvidia-smi's output the option means that one's number, and not the program's."""
+        """Whether ``--device`` lets a message or a summary through.
+
+        Beside nvidia-smi's output, the option is nvidia-smi's number and says nothing of these.
+        """
         return bool(self._cards) or None in (device, self._device) or device == self._device
 
     def run(self, totals: AllocatorTotals | None, smi: int | None) -> Explanation:
@@ -121,16 +122,9 @@ class _Explainer:
             held = AllocatorTotals(
                 summary.device, summary.allocated, summary.reserved, tuple(summary.lines())
             )
-            peak = format_size(summary.peak["GPU reserved"])
-            found = self._reconciled(held, smi)
-            findings.append(
-                replace(
-                    found,
-                    arithmetic=(
-                        f"Reserved memory had peaked at {peak}, with {summary.retries:,} retries.",
-                    ),
-                )
-            )
+            reserved, retries = summary.peak["GPU reserved"], summary.retries
+            peak = arithmetic("nvidia_smi.peak_so_far", reserved=reserved, retries=retries)
+            findings.append(self._reconciled(held, smi).with_notes(peak))
         if totals is not None:
             findings.append(self._reconciled(totals, smi))
         elif smi is not None and not (result or parsed.summaries):
@@ -144,7 +138,10 @@ class _Explainer:
         return self._gpu or (shipped_profile(card.name, card.total or 0) if card else None)
 
     def _card_for(self, device: int | None, held: int) -> CardState | None:
-        """A program numbers only the GPUs that it can see, so its number is only a first guess."""
+        """The card of the process whose allocator holds so much.
+
+        A program numbers only the GPUs that it can see, so its own number only breaks ties.
+        """
         owners = [(own_process(card, held, self._pid), card) for card in self._cards]
         sizes = [(own.used or 0, card) for own, card in owners if own]
         if sizes and self._pid is not None:
@@ -171,48 +168,38 @@ class _Explainer:
             card = next((c for c in self._cards if c.index == message.device), None)
             card = card or self._card_for(None, message.reserved or 0)
             filled = with_processes(message, card, self._pid) if card else message
-            finding = diagnose(filled, self._profile(card))
-            moment = ("nvidia-smi's processes are taken to be those at the failure.",)
-            assumptions = finding.assumptions + moment * (filled != message)
-            yield replace(finding, times_seen=count, assumptions=assumptions)
+            finding = replace(of_message(filled, self._profile(card)), times_seen=count)
+            yield finding.with_notes(*[assumption("message.same_processes")] * (filled != message))
 
     def _of_trace(self, result: Result, smi: int | None) -> Iterator[Finding]:
         devices = [result.worst, *(each for each in result.devices if each is not result.worst)]
         for device in devices:
-            finding = of_device(result, device, self._gpu, may_tune=device is result.worst)
+            finding = of_device(result, device, self._gpu)
             measured = None if device.what_if or device.oom else device.measured_nvidia_smi
             row = smi if device is result.worst and smi is not None else measured
             if row is None and not self._parsed.cards:
                 yield finding
                 continue
             beside = self._reconciled(totals_of(device), row, device.machine.gpu)
-            moment = (
-                []
-                if row == measured and row
-                else ["nvidia-smi is taken to have been read at that moment."]
-            )
+            is_measured = bool(row) and row == measured
+            own, *above = beside.accounts
             yield replace(
                 finding,
                 figures=replace(finding.figures, process=beside.figures.process),
-                verdict=f"{finding.verdict} {beside.verdict}",
-                next_steps=finding.next_steps + beside.next_steps,
-                accounts=(
-                    replace(beside.accounts[0], title=finding.accounts[0].title),
-                    *beside.accounts[1:],
-                ),
-                assumptions=(*finding.assumptions, *beside.assumptions, *moment),
-            )
+                accounts=(replace(own, heading=finding.accounts[0].heading), *above),
+            ).with_notes(*beside.notes, *[assumption("nvidia_smi.same_moment")] * (not is_measured))
 
     def _reconciled(
         self, totals: AllocatorTotals, smi: int | None, gpu: Gpu | None = None
     ) -> Finding:
+        """An allocator's totals, carried up through its process's row to its card's total."""
         held = totals.lines[-1].size
         card = self._card_for(totals.device, held)
         gpu = self._profile(card) or gpu
         if card is None:
             return of_process(totals, smi, gpu)
         own = own_process(card, held if smi is None else smi, self._pid)
-        assumptions: Sequence[str] = ()
+        guesses = []
         row = smi if smi is not None else own.used if own else None
         if row is None and card.used is not None:
             row = card.used - sum(process.used or 0 for process in card.processes)
@@ -222,18 +209,13 @@ class _Explainer:
                     if card.processes
                     else card.used
                 )
-            assumptions = (
-                "No listed process matches, so the figure for this one is a guess, and "
-                "may include others.",
-            )
+            guesses.append(assumption("nvidia_smi.no_process_matches"))
         elif (
             own
             and self._pid is None
             and sum(not p.is_graphics for c in self._cards for p in c.processes) > 1
         ):
-            assumptions = (
-                f"Process {own.pid} is taken to be this one, by its size; --pid names another.",
-            )
+            guesses.append(assumption("nvidia_smi.process_by_size", pid=own.pid))
         self._unclaimed.pop(card.index, None)
         process = of_process(totals, row, gpu, is_own_row=True)
         whole = of_card(card, self._parsed.cards, own, gpu)
@@ -244,7 +226,5 @@ class _Explainer:
         return replace(
             process,
             figures=replace(process.figures, **card_figures),
-            next_steps=process.next_steps + whole.next_steps,
             accounts=process.accounts + whole.accounts,
-            assumptions=tuple(assumptions),
-        )
+        ).with_notes(*(note for note in whole.notes if note.kind == "next_step"), *guesses)

@@ -1,38 +1,17 @@
 """What an explanation holds. Sizes are in bytes, and one that the input lacks is None."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from allocsim._util.display import Displayed
+from allocsim._util.notes import Note, as_dicts, sentences
+from allocsim.analysis.account import Account
 from allocsim.analysis.explain.parsers.card_state import CardState
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.replay import Result
 from allocsim.analysis.replay.inspection import Inspection
-from allocsim.analysis.verdict import Cause as Cause
-
-
-class AccountLine(NamedTuple):
-    sign: str
-    """``+`` for a part, and ``=`` for the sum of all parts so far."""
-    name: str
-    size: int
-    meaning: str = ""
-    is_estimate: bool = False
-
-
-@dataclass(frozen=True)
-class Account:
-    """A ledger, as far as the input determines it. Its parts add up exactly."""
-
-    title: str
-    lines: tuple[AccountLine, ...]
-
-    def size_of(self, name: str) -> int | None:
-        return next((line.size for line in self.lines if line.name == name), None)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"title": self.title, "lines": [line._asdict() for line in self.lines]}
+from allocsim.analysis.verdict import Cause
 
 
 @dataclass(frozen=True)
@@ -40,14 +19,31 @@ class Finding:
     figures: MemoryFigures
     cause: Cause | None
     """None where nothing failed."""
-    verdict: str
-    arithmetic: tuple[str, ...] = ()
-    next_steps: tuple[str, ...] = ()
+    notes: tuple[Note, ...]
+    """What happened and why, the arithmetic, the next steps and the assumptions."""
     accounts: tuple[Account, ...] = ()
-    assumptions: tuple[str, ...] = ()
     inspection: Inspection | None = None
     """For a trace."""
     times_seen: int = 1
+
+    @property
+    def verdict(self) -> str:
+        return " ".join(sentences(self.notes, "statement", "cause"))
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return sentences(self.notes, "arithmetic")
+
+    @property
+    def next_steps(self) -> tuple[str, ...]:
+        return sentences(self.notes, "next_step")
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return sentences(self.notes, "assumption")
+
+    def with_notes(self, *more: Note) -> "Finding":
+        return replace(self, notes=(*self.notes, *more))
 
     def to_dict(self) -> dict[str, Any]:
         figures = self.figures
@@ -65,6 +61,7 @@ class Finding:
             "next_steps": list(self.next_steps),
             "accounts": [account.to_dict() for account in self.accounts],
             "assumptions": list(self.assumptions),
+            "notes": as_dicts(self.notes),
             "trace": self.inspection and asdict(self.inspection),
         }
 

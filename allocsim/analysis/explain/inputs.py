@@ -12,10 +12,9 @@ from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.explain.parsers.log_failures import failures_in
 from allocsim.analysis.explain.parsers.memory_summary import MemorySummary, summaries_in
 from allocsim.analysis.explain.parsers.nvidia_smi import cards_in
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.trace import Trace
 from allocsim.trace.readers import is_trace_text, read_trace, snapshot, wrong_files
-from allocsim.trace.readers.fields import within
 from allocsim.trace.readers.source import Progress, open_source
 
 UNDERSTOOD = (
@@ -35,7 +34,7 @@ class Inputs:
 
     @cached_property
     def cards(self) -> list[CardState]:
-        """Once all input is in."""
+        """Each card's readings, merged. Use it only once all input is in."""
         return merged(self.readings)
 
     def add_trace(self, trace: Trace) -> None:
@@ -44,7 +43,7 @@ class Inputs:
         self.trace = trace
 
     def add_text(self, text: str) -> bool:
-        """Says whether it held anything."""
+        """Returns whether the text held anything that is understood."""
         text = pasted_text.without_the_irrelevant(text)
         cards = cards_in(pasted_text.uncoloured(text))
         text = pasted_text.plain(text)

@@ -1,12 +1,23 @@
 """From an allocator's figures up to its row in nvidia-smi. What is left over gets its own line."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median_low
+from typing import Self
 
-from allocsim._util.sizes import MiB, format_size, mebibytes
-from allocsim.analysis.explain.explanation import Account, AccountLine, Finding
+from allocsim._util.notes import (
+    Note,
+    next_step,
+    phrase,
+    statement,
+)
+from allocsim._util.sizes import MiB
+from allocsim.analysis.account import Account, AccountLine
+from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.models.gpus import Gpu, known_gpus
+
+_LARGEST_EAGER_CONTEXT = 1600 * MiB
 
 
 @dataclass(frozen=True)
@@ -19,133 +30,92 @@ class AllocatorTotals:
     lines: tuple[AccountLine, ...]
 
     @classmethod
-    def of(cls, device: int | None, allocated: int | None, reserved: int) -> "AllocatorTotals":
-        if allocated is None:
-            return cls(device, None, reserved, (AccountLine("+", "reserved", reserved),))
-        lines = (
-            AccountLine("+", "allocated", allocated, "live tensors"),
-            AccountLine(
-                "+", "idle", reserved - allocated, "cache, and free space that live blocks pin"
-            ),
-            AccountLine("=", "reserved", reserved),
-        )
-        return cls(device, allocated, reserved, lines)
-
-    @classmethod
-    def of_tensors(cls, allocated: int) -> "AllocatorTotals":
-        return cls(
-            None, allocated, None, (AccountLine("+", "allocated", allocated, "live tensors"),)
-        )
+    def of(cls, allocated: int | None, reserved: int | None) -> Self | None:
+        """From the figures that a user typed. None if there are none."""
+        lines = []
+        if allocated is not None:
+            lines.append(AccountLine("+", "allocated", allocated, phrase("ledger.tensors")))
+        if allocated is not None and reserved is not None:
+            label = phrase("nvidia_smi.idle_meaning")
+            lines.append(AccountLine("+", "idle", reserved - allocated, label))
+        if reserved is not None:
+            lines.append(AccountLine("=" if lines else "+", "reserved", reserved))
+        return cls(None, allocated, reserved, tuple(lines)) if lines else None
 
 
 def _context_bounds(gpu: Gpu | None) -> tuple[int, int, int]:
     """The least and the most for a bare context, and the most that libraries usually add."""
-    contexts = list(
-        filter(None, (each.context for each in ([gpu] if gpu and gpu.context else known_gpus())))
-    )
+    cards = [gpu] if gpu and gpu.context else known_gpus()
+    contexts = [card.context for card in cards if card.context]
     lows = [context.low for context in contexts]
     return min(lows), max(lows), median_low(context.high - context.low for context in contexts)
 
 
 def of_process(
-    totals: AllocatorTotals, smi: int | None, gpu: Gpu | None, is_own_row: bool = False
+    totals: AllocatorTotals, row: int | None, gpu: Gpu | None, is_own_row: bool = False
 ) -> Finding:
-    """From the allocator up to this process's row."""
-    held = totals.lines[-1].size
+    """``row`` is nvidia-smi's figure, and ``is_own_row`` says that it is one process's alone."""
+    held, allocated, reserved = totals.lines[-1].size, totals.allocated, totals.reserved
     figures = MemoryFigures(
-        "pytorch",
-        device=totals.device,
-        allocated=totals.allocated,
-        reserved=totals.reserved,
-        process=smi,
+        "pytorch", device=totals.device, allocated=allocated, reserved=reserved, process=row
     )
     least, most, libraries = _context_bounds(gpu)
-    where = f"on the {gpu.name}" if gpu and gpu.context else "by card"
-    if smi is None:
-        bounds = f"{mebibytes(held + least)} to {mebibytes(held + most + libraries)}"
-        verdict = f"{_idle(totals)}With a context, nvidia-smi would show {bounds} ({where})."
-        steps: tuple[str, ...] = ("Add --nvidia-smi SIZE, or nvidia-smi's output, to compare.",)
-        return Finding(
-            figures,
-            None,
-            verdict,
-            next_steps=steps,
-            accounts=(Account("This process", totals.lines),),
-        )
+    heading, card = phrase("ledger.of_process"), gpu.name if gpu and gpu.context else None
+    if row is None:
+        notes = []
+        if allocated is not None and reserved is not None:
+            notes.append(statement("nvidia_smi.idle", reserved=reserved, idle=reserved - allocated))
+        low, high = held + least, held + most + libraries
+        notes.append(statement("nvidia_smi.predicted", low=low, high=high, card=card))
+        notes.append(next_step("nvidia_smi.add_row"))
+        return Finding(figures, None, tuple(notes), (Account(heading, totals.lines),))
 
-    gap = smi - held
+    gap = row - held
     context = min(max(gap, 0), most)
     extra = min(max(gap - context, 0), libraries)
     rest = gap - context - extra
-    bare = (
-        f"{mebibytes(most)} {where}"
-        if least == most
-        else f"{least // MiB:,} to {mebibytes(most)}, {where}"
+    bare = phrase(
+        "nvidia_smi.bare_context", low=least if least < most else None, high=most, card=card
     )
     lines = (
         *totals.lines,
-        AccountLine("+", "context", context, f"bare: {bare}", True),
-        AccountLine("+", "libraries", extra, f"cuBLAS, cuDNN: up to {mebibytes(libraries)}", True),
-        AccountLine("+", "unexplained", rest, "at least" if rest > 0 else ""),
-        AccountLine("=", "nvidia_smi", smi, "this process"),
+        AccountLine("+", "context", context, bare, True),
+        AccountLine("+", "libraries", extra, phrase("nvidia_smi.libraries", most=libraries), True),
+        AccountLine("+", "unexplained", rest, phrase("nvidia_smi.at_least") if rest > 0 else None),
+        AccountLine("=", "nvidia_smi", row, phrase("ledger.this_process")),
     )
-    verdict, steps = _about_gap(gap, rest, gpu, is_own_row)
-    if totals.reserved is None:
-        verdict = verdict.replace("is reserved", "is allocated")
-        steps = ("The allocator's cache is the usual cause: add --reserved SIZE.",) * (rest > 0)
-    return Finding(
-        figures, None, verdict, next_steps=steps, accounts=(Account("This process", lines),)
-    )
+    if reserved is None:
+        steps = [next_step("nvidia_smi.probably_idle")] * (rest > 0)
+    else:
+        steps = list(_next_steps(gap, rest, gpu, is_own_row))
+    about_gap = _about_gap(gap, rest, "allocated" if reserved is None else "reserved")
+    return Finding(figures, None, (about_gap, *steps), (Account(heading, lines),))
 
 
-def of_row_alone(smi: int, gpu: Gpu | None) -> Finding:
+def of_row_alone(row: int, gpu: Gpu | None) -> Finding:
     least, most, libraries = _context_bounds(gpu)
-    bounds = f"{least // MiB:,} to {mebibytes(most + libraries)}"
-    verdict = (
-        f"Of the {mebibytes(smi)} in nvidia-smi, the CUDA context and its libraries take {bounds}."
+    notes = (
+        statement("nvidia_smi.row_alone", row=row, low=least, high=most + libraries),
+        next_step("nvidia_smi.add_reserved"),
     )
-    steps = ("Add --reserved SIZE, from torch.cuda.memory_reserved(), to account for the rest.",)
-    return Finding(MemoryFigures(None, process=smi), None, verdict, next_steps=steps)
+    return Finding(MemoryFigures(None, process=row), None, notes)
 
 
-def _idle(totals: AllocatorTotals) -> str:
-    if totals.allocated is None or totals.reserved is None:
-        return ""
-    idle = format_size(totals.reserved - totals.allocated)
-    return f"Of {format_size(totals.reserved)} reserved, {idle} holds no tensor. "
-
-
-def _about_gap(
-    gap: int, rest: int, gpu: Gpu | None, is_own_row: bool
-) -> tuple[str, tuple[str, ...]]:
+def _about_gap(gap: int, rest: int, held: str) -> Note:
     if gap < 0:
-        return (
-            f"nvidia-smi shows {mebibytes(-gap)} less than is reserved, which can't be "
-            "so at one moment.",
-            (
-                "Take both figures together, for one process and one GPU. Under Windows "
-                "the rest may lie in the host's memory.",
-            ),
-        )
-    between = f"nvidia-smi shows {mebibytes(gap)} more than is reserved."
-    if rest == 0:
-        return f"{between} The CUDA context and its libraries account for all of that.", ()
-    steps = [
-        "Kernels loaded eagerly make a context of 640 to 1,500 MiB: that is the default before "
-        "torch 1.13, or with CUDA_MODULE_LOADING=EAGER."
-        if gap <= 1600 * MiB
-        else "",
-        "NCCL takes about 0.5 GiB or more for each process group. CUDA graphs and other frameworks "
-        "also allocate for themselves.",
-        ""
-        if is_own_row
-        else (
-            "If the figure is the whole card's, it includes other processes: give "
-            "nvidia-smi's output."
-        ),
-        "" if gpu else "--gpu NAME narrows the context down.",
-    ]
-    explained = f"The CUDA context and its libraries account for up to {mebibytes(gap - rest)}"
-    return f"{between} {explained}, and {mebibytes(rest)} is unexplained.", tuple(
-        filter(None, steps)
-    )
+        return statement("nvidia_smi.less_than_held", gap=-gap, held=held)
+    code = "nvidia_smi.gap_unexplained" if rest else "nvidia_smi.gap_explained"
+    return statement(code, gap=gap, held=held, explained=gap - rest, rest=rest)
+
+
+def _next_steps(gap: int, rest: int, gpu: Gpu | None, is_own_row: bool) -> Iterator[Note]:
+    if gap < 0:
+        yield next_step("nvidia_smi.read_together")
+    elif rest:
+        if gap <= _LARGEST_EAGER_CONTEXT:
+            yield next_step("nvidia_smi.eager_loading")
+        yield next_step("nvidia_smi.other_libraries")
+        if not is_own_row:
+            yield next_step("nvidia_smi.whole_card")
+        if gpu is None:
+            yield next_step("nvidia_smi.name_the_card")

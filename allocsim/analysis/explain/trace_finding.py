@@ -2,203 +2,166 @@
 
 from collections.abc import Iterator
 
-from allocsim._util.sizes import GiB, format_size
-from allocsim._util.text import count_of
-from allocsim.analysis.explain.explanation import Account, AccountLine, Cause, Finding
+from allocsim._util.notes import (
+    Note,
+    arithmetic,
+    cause,
+    next_step,
+    phrase,
+    statement,
+)
+from allocsim.analysis.account import Account, lines_of
+from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.explain.process_finding import AllocatorTotals
+from allocsim.analysis.leak import NOTABLE_GROWTH
 from allocsim.analysis.replay import DeviceResult, Oom, Result
+from allocsim.analysis.replay.advice import is_notable
 from allocsim.analysis.replay.capacity import recorded_failure
-from allocsim.analysis.replay.inspection import NO_STACK, Inspection, inspect
-from allocsim.analysis.replay.summary import about_caught, grows, headline
+from allocsim.analysis.replay.inspection import Inspection, inspect
+from allocsim.analysis.replay.summary import Subject, about_caught, summary_of
 from allocsim.analysis.tune import tune
+from allocsim.analysis.verdict import Cause
 from allocsim.errors import InputError
 from allocsim.models.gpus import Gpu
-from allocsim.models.ledger import Ledger, meanings
-from allocsim.trace.growth import NOTABLE_GROWTH
 
-_NOTABLE_SHARE = 0.1
-_NOTABLE_SIZE = GiB // 4
-_FRAMEWORKS = {"torch": "pytorch", "cupy": "cupy", "none": "rmm"}
+_NEXT_STEPS: dict[Cause | None, Note] = {
+    "memory_fraction": next_step("trace.raise_fraction"),
+    "other_process": next_step("trace.see_others"),
+    "non_torch_memory": next_step("trace.look_outside"),
+    "absurd_request": next_step("trace.check_shapes"),
+}
 
 
 def totals_of(device: DeviceResult) -> AllocatorTotals:
     ledger = device.oom_or_peak_ledger
-    lines = tuple(
-        AccountLine(sign, name, getattr(ledger, name), meaning)
-        for sign, name, meaning in meanings(ledger)
-    )
+    lines = lines_of(ledger, device.model)
     return AllocatorTotals(device.device, ledger.allocated, ledger.reserved, lines)
 
 
-def of_device(result: Result, device: DeviceResult, gpu: Gpu | None, may_tune: bool) -> Finding:
-    oom, totals = device.oom, totals_of(device)
-    inspection = inspect(result.trace, device)
-    subject = result.subject(device)
-    cause = device.verdict.cause
-    arithmetic: tuple[str, ...] = ()
-    if oom:
-        verb = "would fail" if device.what_if else "failed"
-        live = _rounded(oom.ledger.requested)
-        failed = f"{subject} {verb} a {_rounded(oom.requested)} request with {live} live."
-        verdict = " ".join((failed, _why(device, oom), *about_caught(device.verdict)))
-        arithmetic = tuple(_sums(device, oom))
-    elif cause or (device.capacity and len(device.trace.requests)):
-        verdict = " ".join((headline(result, device), *_at_the_peak("It", device)))
-    else:
-        verdict = " ".join(_at_the_peak(subject, device))
-    if (growth := sum(each.per_step for each in inspection.growth)) and cause != "leak":
-        verdict += f" It grows by {format_size(growth)} a step{_place(', most at', inspection)}."
-
-    ledger = device.oom_or_peak_ledger
-    wants_setting = cause == "fragmentation" or (
-        cause is None and _is_notable(_idle(ledger), ledger)
-    )
-    steps = [*_next_steps(cause, inspection)]
-    if wants_setting and may_tune:
-        steps += _setting_that_helps(result, device, gpu)
-    card, known = device.trace.card, device.machine.gpu
+def of_device(result: Result, device: DeviceResult, gpu: Gpu | None) -> Finding:
+    oom, ledger, why = device.oom, device.oom_or_peak_ledger, device.verdict.cause
+    is_worst = device is result.worst
+    inspection = result.inspection if is_worst else inspect(result.trace, device)
+    notes = [*_what_happened(device, result.subject(device)), *_about_growth(why, inspection)]
+    if why in _NEXT_STEPS:
+        notes.append(_NEXT_STEPS[why])
+    if is_worst and (why == "fragmentation" or (why is None and is_notable(ledger.idle, ledger))):
+        notes += _setting_that_helps(result, device, gpu)
+    card = device.trace.card or device.machine.gpu
     figures = MemoryFigures(
-        _FRAMEWORKS.get(result.trace.allocator),
+        result.model.framework,
         device=device.device,
         requested=oom.requested if oom else None,
-        total=card.total if card else known.total if known else None,
+        total=card.total if card else None,
         free=_free_at_failure(device),
         allocated=ledger.allocated,
         reserved=ledger.reserved,
         process=device.measured_nvidia_smi,
     )
-    account = Account("At the OOM" if oom else "At the peak", totals.lines)
-    return Finding(
-        figures,
-        cause,
-        verdict,
-        arithmetic,
-        tuple(steps),
-        (account,),
-        device.assumptions,
-        inspection,
+    account = Account(phrase("ledger.at_oom" if oom else "ledger.at_peak"), totals_of(device).lines)
+    return Finding(figures, why, (*notes, *device.notes), (account,), inspection)
+
+
+def _what_happened(device: DeviceResult, subject: Subject) -> Iterator[Note]:
+    ledger, has_events = device.ledger, len(device.trace.requests) > 0
+    if oom := device.oom:
+        yield statement(
+            "trace.failed",
+            subject=subject,
+            what_if=device.what_if,
+            requested=oom.requested,
+            live=oom.ledger.requested,
+        )
+        yield _why(device, oom)
+        yield from about_caught(device.verdict)
+        yield from _sums(device, oom)
+        return
+    if device.verdict.cause or (device.capacity and has_events):
+        yield from summary_of(device, subject)
+        subject = "It"
+    yield statement(
+        "trace.peak",
+        subject=subject,
+        has_events=has_events,
+        reserved=ledger.reserved,
+        allocated=ledger.allocated,
     )
-
-
-def _place(lead: str, inspection: Inspection) -> str:
-    site = inspection.growth[0].site
-    return "" if site == NO_STACK else f"{lead} {site}"
-
-
-def _rounded(size: int) -> str:
-    return f"{size / GiB:,.1f} GiB" if size >= GiB else format_size(size)
-
-
-def _idle(ledger: Ledger) -> int:
-    return ledger.reserved - ledger.allocated
-
-
-def _is_notable(size: int, ledger: Ledger) -> bool:
-    return size > max(_NOTABLE_SHARE * ledger.reserved, _NOTABLE_SIZE)
+    if is_notable(ledger.stranded, ledger):
+        yield statement("trace.stranded", size=ledger.stranded)
+    if is_notable(ledger.releasable, ledger):
+        yield statement("trace.releasable", size=ledger.releasable)
 
 
 def _free_at_failure(device: DeviceResult) -> int | None:
-    device_trace = device.trace
     if device.oom is None or device.what_if:
         return None
-    if failure := recorded_failure(device_trace):
+    if failure := recorded_failure(device.trace):
         return failure[2]
-    return device_trace.totals.free_at_failure if device_trace.totals else None
+    return device.trace.totals.free_at_failure if device.trace.totals else None
 
 
-def _sums(device: DeviceResult, oom: Oom) -> Iterator[str]:
+def _sums(device: DeviceResult, oom: Oom) -> Iterator[Note]:
     live, limit = oom.ledger.requested, oom.limit or device.verdict.limit
     if limit is None or (device.verdict.cause == "memory_fraction" and oom.limit is None):
         return
-    yield (
-        f"{format_size(live)} live + {format_size(oom.requested)} requested = "
-        f"{format_size(live + oom.requested)}, against room for {format_size(limit)}."
-    )
-    if oom.needed > live + oom.requested > limit:
-        yield f"At their highest the tensors come to {format_size(oom.needed)}."
+    both = live + oom.requested
+    yield arithmetic("trace.sum", live=live, requested=oom.requested, sum=both, limit=limit)
+    if oom.needed > both > limit:
+        yield arithmetic("trace.highest", needed=oom.needed)
 
 
-def _why(device: DeviceResult, oom: Oom) -> str:
-    """The verdict's cause, in words."""
+def _why(device: DeviceResult, oom: Oom) -> Note:
+    """The verdict's cause, with the figures that show it."""
     limit, card, gpu = oom.limit or device.verdict.limit, device.trace.card, device.machine.gpu
     match device.verdict.cause:
         case "memory_fraction" if oom.limit is None:
-            free = format_size(_free_at_failure(device) or 0)
-            return f"The card had {free} free, so a memory fraction most likely refused it."
+            return cause("trace.fraction_likely", free=_free_at_failure(device) or 0)
         case "memory_fraction":
-            return "This is not fragmentation: a memory fraction sets the limit."
+            return cause("trace.fraction")
         case "absurd_request":
-            return "That is far more than all the room that there was."
+            return cause("trace.absurd")
         case "non_torch_memory" if card and card.context:
-            return f"This process holds {format_size(card.context)} outside its allocator."
+            return cause("trace.outside_allocator", size=card.context)
         case "other_process" if gpu and gpu.capacity and limit:
-            taken = format_size(gpu.capacity - limit)
-            return f"That fits an empty card, and {taken} of this one was taken."
+            return cause("trace.card_was_shared", taken=gpu.capacity - limit)
         case "too_big" if limit and oom.ledger.requested + oom.requested > limit:
-            return "This is not fragmentation: the tensors don't fit, whatever the allocator does."
+            return cause("trace.tensors_too_big")
         case "too_big" if oom.is_too_big:
-            whole = format_size(oom.needed)
-            return f"Later on the tensors alone come to {whole}, so no allocator setting can help."
+            return cause("trace.too_big_later", needed=oom.needed)
         case "too_big":
-            return "The card is full, and too little of it is idle for a setting to help."
+            return cause("trace.little_idle")
         case "leak" if device.verdict.leak:
-            return f"It {grows(device.verdict.leak)}."
+            return cause("verdict.grows", growth=device.verdict.leak.growth)
         case "fragmentation":
-            waste = format_size(oom.ledger.committed - oom.ledger.requested)
-            return f"This is fragmentation: {waste} more was held, and could not serve it."
-    if limit is None:
-        return "The trace doesn't say how much room there was; --gpu would."
-    return "That fits an empty card, and the trace doesn't say what was free."
+            return cause("trace.fragmentation", waste=oom.ledger.committed - oom.ledger.requested)
+    return cause("trace.capacity_unknown" if limit is None else "trace.free_unknown")
 
 
-def _at_the_peak(subject: str, device: DeviceResult) -> Iterator[str]:
-    ledger = device.ledger
-    verb = "peaks at" if len(device.trace.requests) else "had"
-    yield (
-        f"{subject} {verb} {format_size(ledger.reserved)} reserved, with "
-        f"{format_size(ledger.allocated)} live."
-    )
-    if _is_notable(ledger.stranded, ledger):
-        yield f"{format_size(ledger.stranded)} is stranded by fragmentation."
-    if _is_notable(ledger.releasable, ledger):
-        yield f"{format_size(ledger.releasable)} is cache that could go back at any time."
+def _about_growth(why: Cause | None, inspection: Inspection) -> Iterator[Note]:
+    """Growth is worth finding before the job is made smaller, so this gives that advice too."""
+    per_step = sum(each.per_step for each in inspection.growth)
+    site = next((each.site for each in inspection.growth[:1] if each.file), None)
+    if per_step and why != "leak":
+        yield statement("trace.grows", per_step=per_step, site=site)
+    if why == "leak" or per_step >= NOTABLE_GROWTH:
+        left = None if why == "leak" else inspection.steps_left
+        yield next_step("trace.find_leak", site=site, within=None if left is None else left + 1)
+    elif why == "too_big":
+        yield next_step("trace.shrink")
 
 
-def _next_steps(cause: Cause | None, inspection: Inspection) -> Iterator[str]:
-    if cause == "leak" or sum(each.per_step for each in inspection.growth) >= NOTABLE_GROWTH:
-        left = None if cause == "leak" else inspection.steps_left
-        when = (
-            ""
-            if left is None
-            else f" At this rate it runs out within {count_of(left + 1, 'more step')}."
-        )
-        yield (
-            f"Find what keeps the tensors{_place(' from', inspection)}: a list, or a loss that "
-            f"is summed without detach().{when}"
-        )
-    elif cause == "too_big":
-        yield "Shrink the largest holders: a smaller batch or length, checkpointing, or sharding."
-    if cause == "memory_fraction":
-        yield "Raise or remove the memory fraction."
-    if cause == "other_process":
-        yield "Run 'allocsim explain' on that machine, to see who else holds the card."
-    if cause == "non_torch_memory":
-        yield "Look for what allocates outside PyTorch: NCCL, CUDA graphs or another framework."
-    if cause == "absurd_request":
-        yield "Look at the shapes on the failing line."
-
-
-def _setting_that_helps(result: Result, device: DeviceResult, gpu: Gpu | None) -> Iterator[str]:
+def _setting_that_helps(result: Result, device: DeviceResult, gpu: Gpu | None) -> Iterator[Note]:
     try:
         tuning = tune(result.trace, device=device.device, gpu=gpu if device.what_if else None)
     except InputError:
-        return  # The trace is another allocator's, or has no events.
-    best, present = tuning.worst.candidates[0], tuning.worst.present
-    if tuning.shell_line is None:
-        yield "Replays found no allocator setting that helps; 'allocsim tune' has the details."
-        return
-    effect = f"cuts what it needs from {format_size(present.needs)} to {format_size(best.needs)}"
-    if device.oom:
-        effect = "gets past that request" if tuning.worst.has_recorded_oom else "makes it fit"
-    yield f"A replay shows that this setting {effect}: {tuning.shell_line}"
+        return  # Its allocator has no settings, or it has no events.
+    line, worst = tuning.shell_line, tuning.worst
+    if line is None:
+        yield next_step("trace.no_setting_found")
+    elif device.oom:
+        code = "trace.setting_gets_past" if worst.has_recorded_oom else "trace.setting_fits"
+        yield next_step(code, shell_line=line)
+    else:
+        before, after = worst.present.needs, worst.candidates[0].needs
+        yield next_step("trace.setting_cuts_need", shell_line=line, before=before, after=after)

@@ -1,10 +1,12 @@
-"""How much room a trace has on the card that was asked for, or on its own."""
+"""The capacity that a replay gets: from the options, the recorded card or a recorded OOM."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from allocsim._util.sizes import GiB, MiB
+from allocsim.analysis.oom import CapacityAtOom
 from allocsim.analysis.replay.from_totals import ReplayFromTotals
+from allocsim.errors import InputError
+from allocsim.models.allocators import Model, recorded_model
 from allocsim.models.gpus import Machine
 from allocsim.models.gpus.catalog import shipped_profile
 from allocsim.trace import DeviceTrace, Trace
@@ -14,16 +16,20 @@ USUAL_OUTSIDE = 3 * GiB // 2
 
 # A request may need a segment of 20 MiB, and the driver keeps a little of its free figure back.
 _MOST_SEGMENT_ROUNDING = 64 * MiB
-_KEYS_THAT_EXPLAIN_IT = ("per_process_memory_fraction", "large_segment_size_mb")
 _USUAL_SHARE_OUTSIDE = 0.05  # Larger cards tend to run with NCCL and CUDA graphs too.
 _SAME_TOTAL = 0.001
 
 
-class CapacityAtOom(NamedTuple):
-    size: int
-    """How much the allocator could have reserved."""
-    unused: int
-    """What the device had free, if that was enough and something else must have set the limit."""
+def serving_model(trace: Trace, instead: Model | None = None) -> Model:
+    """The allocator that served the trace, with the recorded settings if they can be read.
+
+    Settings that can't be, such as a newer release's, needn't stop a what-if. The model is then
+    ``instead`` if that is the same allocator, and otherwise it has the default settings.
+    """
+    try:
+        return recorded_model(trace)
+    except InputError:
+        return instead if instead and instead.name == trace.allocator else recorded_model(trace, "")
 
 
 def find_capacity_at_oom(
@@ -37,12 +43,7 @@ def find_capacity_at_oom(
         return None
     size, reserved, free = failure
     was_enough = free >= size + _MOST_SEGMENT_ROUNDING
-    is_explained = any(key in trace.conf for key in _KEYS_THAT_EXPLAIN_IT)
-    if (
-        was_enough
-        and not is_explained
-        and not (device_trace.card and device_trace.card.memory_fraction < 1)
-    ):
+    if was_enough and not serving_model(trace).for_device(device_trace).may_refuse_early:
         return CapacityAtOom(device_trace.recording.highest_reserved or max(size - 1, 1), free)
     return CapacityAtOom(max(reserved + free, 1), 0)
 
@@ -90,7 +91,7 @@ def is_larger_card(device_trace: DeviceTrace, machine: Machine, had: int) -> boo
 def with_capacity_at_oom(
     device_trace: DeviceTrace, machine: Machine, capacity: CapacityAtOom | None
 ) -> Machine:
-    """For a what-if. An OOM measures the room on its own card better than a profile can."""
+    """The machine for a what-if. On its own card, a recorded OOM is better than a profile."""
     if capacity is None:
         return machine
     if machine.capacity is None or machine.is_recorded:

@@ -7,7 +7,7 @@ import numpy as np
 
 from allocsim import _core
 from allocsim.analysis.oom import Oom
-from allocsim.models.allocators.cuda_malloc.model import PlainModel
+from allocsim.models.allocators import choose_model
 from allocsim.models.gpus import Machine
 from allocsim.models.ledger import Ledger, Peak, Timeline
 from allocsim.trace import DeviceTrace, Op, Rows, Totals, as_bytes, new_rows, row_dtype
@@ -23,7 +23,7 @@ class ReplayFromTotals:
     @classmethod
     def on(cls, machine: Machine, device_trace: DeviceTrace, totals: Totals) -> "ReplayFromTotals":
         unlimited = replace(machine, capacity=None)
-        driver = PlainModel("none").build(unlimited.new_driver(), unlimited)
+        driver = choose_model("none").build(unlimited.new_driver(), unlimited)
         outcome = _core.run_requests(driver, as_bytes(totals.segment_calls), True)
         after_call = outcome.take_timeline().view(row_dtype("sample"))
         granularity = after_call["committed"] - after_call["reserved"]
@@ -93,3 +93,6 @@ class ReplayFromTotals:
             address=address,
             requests=requests[first:],
         )
+
+    def blocks_after(self, count: int) -> Rows:
+        return new_rows("block_info")  # A log names no segments.

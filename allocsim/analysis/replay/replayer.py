@@ -1,37 +1,30 @@
-"""Deciding whether a replay reproduces or supposes, and putting its answer together."""
+"""Deciding whether a replay reproduces the recording or is a what-if, and making its answer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
-
-from allocsim import _core
+from allocsim._util.notes import Note, assumption
 from allocsim._util.sizes import Size
-from allocsim.analysis.oom import Oom
+from allocsim.analysis.leak import Leak, cost_per_step
+from allocsim.analysis.oom import CapacityAtOom, Oom
 from allocsim.analysis.replay import assumptions
 from allocsim.analysis.replay.capacity import (
-    CapacityAtOom,
     find_capacity_at_oom,
     is_larger_card,
     machine_for,
+    serving_model,
     with_capacity_at_oom,
 )
+from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.replay.from_totals import ReplayFromTotals
-from allocsim.analysis.replay.replay_result import DeviceResult, Result
-from allocsim.analysis.replay.what_if import Simulation, WhatIf
-from allocsim.analysis.verdict import Facts, Leak, Verdict, judge
-from allocsim.errors import InputError
-from allocsim.models.allocators import Model, TorchModel, choose_model
-from allocsim.models.allocators.torch.reproduction import (
-    Reproduction,
-    as_run,
-    has_hidden_state,
-    recorded_model,
-)
+from allocsim.analysis.replay.replay_result import Result
+from allocsim.analysis.replay.simulation import Details, ReproductionDetails, Simulation
+from allocsim.analysis.replay.what_if import WhatIf
+from allocsim.analysis.verdict import Facts, Verdict, judge
+from allocsim.models.allocators import Model, model_for
 from allocsim.models.gpus import GpuOrName, Machine
-from allocsim.models.ledger import Ledger, Peak, Timeline
-from allocsim.trace import DeviceTrace, OnFailure, Totals, Trace, new_rows, row_dtype
+from allocsim.models.ledger import Ledger, Peak
+from allocsim.trace import DeviceTrace, OnFailure, Totals, Trace
 from allocsim.trace.growth import find_growth
 from allocsim.trace.readers import TraceOrPath, as_trace
 
@@ -56,9 +49,9 @@ def replay(
     Args:
         trace: What ``load`` returned, or a path to load.
         gpu: A card's name, a profile or a profile's path.
-        capacity: The room for allocations, with no context charged against it. Left out, it comes
-            from ``gpu``, the recording's OOM or the card that the trace names, in that order.
-            Without any of them there is no limit.
+        capacity: The most that may be allocated, with no context charged against it. Left out, it
+            comes from ``gpu``, the recording's OOM or the card that the trace names, in that
+            order. Without any of them there is no limit.
         conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, the recording's own settings;
             ``""`` means PyTorch's defaults.
         torch: The release whose rules apply. Left out, it is inferred from the recording.
@@ -68,186 +61,146 @@ def replay(
     """
     machine = Machine.choose(gpu, capacity)
     trace = as_trace(trace)
-    name = (allocator or trace.allocator).lower()
-    model = _choose(trace, name, conf, torch)
-    overridden = name != trace.allocator or any(o is not None for o in (capacity, conf, torch))
-    guesses_conf = isinstance(model, TorchModel) and conf is None
-    notes = tuple(assumptions.about_settings(trace)) if guesses_conf else ()
+    model = model_for(trace, allocator, conf, torch)
+    is_own = model.name == trace.allocator
+    is_overridden = not is_own or any(option is not None for option in (capacity, conf, torch))
+    is_guess = is_own and conf is None and trace.conf_is_guess
+    notes = (assumption("replay.settings_guessed"),) * is_guess
 
     answers = []
     for device_trace in trace.select(device):
-        at_oom = find_capacity_at_oom(trace, device_trace, machine)
-        replayer = _DeviceReplay(
+        replayer = _DeviceReplayer(
             trace,
             device_trace,
-            as_run(model, device_trace),
+            model.for_device(device_trace),
             machine_for(device_trace, machine),
-            at_oom,
+            find_capacity_at_oom(trace, device_trace, machine),
             notes,
         )
-        answers.append((None if overridden else replayer.reproduce()) or replayer.simulate())
+        answers.append((None if is_overridden else replayer.reproduce()) or replayer.simulate())
     answers.sort(key=lambda answer: (answer.oom is None, answer.verdict.fits))
     return Result(tuple(answers), model, trace)
 
 
-def _choose(trace: Trace, name: str, conf: str | None, torch: str | None) -> Model:
-    """What is left out comes from the trace, where the allocator is the trace's own."""
-    if name != trace.allocator:
-        return choose_model(name, conf, torch)
-    if name == TorchModel.name and conf is None:
-        return recorded_model(trace, conf, torch)
-    return choose_model(name, trace.conf if conf is None else conf, torch or trace.torch)
-
-
 @dataclass(frozen=True)
-class _DeviceReplay:
+class _DeviceReplayer:
     """One GPU's replay."""
 
     trace: Trace
     device_trace: DeviceTrace
     model: Model
     machine: Machine
-    capacity_at_oom: CapacityAtOom | None
-    notes: tuple[str, ...]
+    at_oom: CapacityAtOom | None
+    notes: tuple[Note, ...]
 
     def reproduce(self) -> DeviceResult | None:
-        """Gives None where there is no recording to reproduce, or the card would change it."""
-        if self.device_trace.totals is not None:
-            return self._from_totals(self.device_trace.totals)
-        recording = self.device_trace.recording
-        if recording is None or not isinstance(self.model, TorchModel):
+        """Follows the recording. None if there is none, or if this card would have changed it."""
+        device_trace, at_oom = self.device_trace, self.at_oom
+        if device_trace.totals is not None:
+            return self._from_totals(device_trace.totals)
+        reproduction = self.model.reproduce(self.trace, device_trace, self.machine)
+        if reproduction is None:
             return None
-        done = Reproduction.run(self.device_trace, recording, self.model, self.machine)
-        was_cramped = done.outcome.failures or done.outcome.counters["num_alloc_retries"]
-        if self._would_differ(done.outcome.peaks.committed, bool(was_cramped)):
+        outcome = reproduction.outcome
+        was_cramped = bool(outcome.failures or outcome.counters["num_alloc_retries"])
+        if self._would_differ(outcome.peaks.committed, was_cramped):
             return None
-        capacity = self.capacity_at_oom
-        at_failure = (
-            replace(self.machine, capacity=capacity.size)
-            if capacity and not capacity.unused
-            else None
+        limit = None
+        if at_oom and not at_oom.unused:
+            limit = self.model.limit(replace(self.machine, capacity=at_oom.size))
+        notes = (
+            *assumptions.about_recording(device_trace, reproduction),
+            *reproduction.assumptions(for_what_if=False),
+            *assumptions.about_capacity_at_oom(at_oom),
         )
-        found = (
-            *assumptions.about_recording(self.device_trace, done),
-            *assumptions.about_unchecked_steps(done.comparison),
-            *assumptions.about_differences(done.comparison),
-            *assumptions.about_hidden_pools(self.trace, self.device_trace, done.comparison),
-            *assumptions.about_capacity_at_oom(capacity),
-        )
+        simulation = Simulation(outcome, device_trace, device_trace.requests)
         return self._answer(
-            Simulation(done.outcome, self.device_trace, self.device_trace.requests),
-            lambda until: Simulation(
-                done.in_detail(until), self.device_trace, self.device_trace.requests
-            ),
-            self.model.limit(at_failure) if at_failure else None,
-            found,
-            what_if=False,
+            simulation, ReproductionDetails(reproduction, device_trace), limit, notes
         )
 
     def _would_differ(self, committed: int, was_cramped: bool) -> bool:
         """Whether the recording overruns the card, or was held back by a smaller one."""
-        card, machine, capacity = self.device_trace.card, self.machine, self.capacity_at_oom
+        card, machine, at_oom = self.device_trace.card, self.machine, self.at_oom
         overruns = machine.capacity is not None and committed > machine.capacity
         if card and machine.is_recorded:
-            # The recording shows that it had room, unless a virtual GPU's limit was lifted.
+            # The recording shows that it fitted, unless a virtual GPU's limit was lifted.
             return overruns and self.device_trace.virtual_run is not None and card.capacity is None
-        had = capacity.size + capacity.unused if capacity else committed
+        had = at_oom.size + at_oom.unused if at_oom else committed
         return overruns or (was_cramped and is_larger_card(self.device_trace, machine, had))
 
     def _from_totals(self, totals: Totals) -> DeviceResult | None:
-        from_totals = ReplayFromTotals.on(self.machine, self.device_trace, totals)
-        if self._would_differ(
-            from_totals.peak.committed, bool(len(self.device_trace.ooms) or totals.retries)
-        ):
+        device_trace = self.device_trace
+        log = ReplayFromTotals.on(self.machine, device_trace, totals)
+        if self._would_differ(log.peak.committed, bool(len(device_trace.ooms) or totals.retries)):
             return None
         return DeviceResult(
-            device=self.device_trace.device,
+            device=device_trace.device,
             what_if=False,
             model=self.model,
             machine=self.machine,
-            peak=from_totals.peak,
-            ledger=from_totals.ledger,
+            peak=log.peak,
+            ledger=log.ledger,
             retries=totals.retries,
-            verdict=self._judge(
-                False,
-                from_totals.peak.committed,
-                from_totals.ooms,
-                not self.device_trace.ends_at_oom,
-            ),
-            assumptions=(
-                *assumptions.about_recording(self.device_trace, None),
+            verdict=self._judge(False, log.peak.committed, log.ooms, not device_trace.ends_at_oom),
+            notes=(
+                *assumptions.about_recording(device_trace, None),
                 *assumptions.about_totals(totals, self.machine),
-                *assumptions.about_card(self.device_trace, self.machine),
+                *assumptions.about_card(device_trace, self.machine),
             ),
-            memory_stats=from_totals.memory_stats,
-            trace=self.device_trace,
-            make_timeline=from_totals.timeline,
-            make_layout=lambda _: new_rows("block_info"),
+            memory_stats=log.memory_stats,
+            trace=device_trace,
+            details=log,
         )
 
     def simulate(self) -> DeviceResult:
-        device_trace, recording = self.device_trace, self.device_trace.recording
-        found: list[str] = []
-        replayer = replace(
-            self, machine=with_capacity_at_oom(device_trace, self.machine, self.capacity_at_oom)
-        )
-        if replayer.machine.is_measured:
-            found += assumptions.about_capacity_at_oom(self.capacity_at_oom, is_capacity=True)
-        elif self.machine.capacity is None:
-            found += assumptions.about_no_limit(self.trace, device_trace)
+        """Makes the program's requests anew, whatever the recorded allocator did with them."""
+        trace, device_trace = self.trace, self.device_trace
+        machine = with_capacity_at_oom(device_trace, self.machine, self.at_oom)
+        notes: list[Note] = []
+        if machine.is_measured:
+            notes += assumptions.about_capacity_at_oom(self.at_oom, is_capacity=True)
+        elif machine.capacity is None:
+            notes += assumptions.about_no_limit(trace, device_trace)
         else:
-            found += assumptions.about_unnamed_card(
-                device_trace, self.machine, self.capacity_at_oom
-            )
+            notes += assumptions.about_unnamed_card(device_trace, machine, self.at_oom)
 
-        known, same_rules = None, False
-        if recording is not None and has_hidden_state(self.trace, device_trace):
-            own_model = as_run(self._own_model(), device_trace)
-            known = Reproduction.run(device_trace, recording, own_model, self.machine)
-            same_rules = own_model == self.model
-            found += assumptions.about_poor_match(known.comparison)
-            found += assumptions.about_hidden_pools(self.trace, device_trace, known.comparison)
-        what_if = WhatIf(device_trace, self.model, replayer.machine, known, same_rules)
-        run = what_if.run()
+        reproduction = None
+        if trace.has_hidden_state(device_trace):
+            own_model = serving_model(trace, instead=self.model).for_device(device_trace)
+            reproduction = own_model.reproduce(trace, device_trace, self.machine)
+            notes += reproduction.assumptions(for_what_if=True) if reproduction else ()
+        what_if = WhatIf(device_trace, self.model, machine, reproduction)
+        simulation = what_if.run()
 
-        found += assumptions.about_recording(device_trace, known)
-        found += assumptions.about_requests(device_trace, start_was_rebuilt=run.prelude > 0)
-        found += self.model.assumptions(replayer.machine, device_trace)
-        found += assumptions.about_context(what_if, run)
-        if run.outcome.address_ties:
-            other = replace(what_if, machine=replayer.machine.with_addresses_reversed()).run()
-            found.append(assumptions.about_ties(self.model.ties, run, other))
-        limit = self.model.limit(replayer.machine)
-        answer = replayer._answer(run, partial(what_if.run, True), limit, found, what_if=True)
-        return replace(answer, simulated=what_if)
-
-    def _own_model(self) -> TorchModel:
-        """Settings that can't be read, such as a newer release's, needn't stop a what-if."""
-        try:
-            return recorded_model(self.trace)
-        except InputError:
-            return (
-                self.model if isinstance(self.model, TorchModel) else recorded_model(self.trace, "")
-            )
+        notes += assumptions.about_recording(device_trace, reproduction)
+        notes += assumptions.about_requests(device_trace, start_was_rebuilt=simulation.prelude > 0)
+        notes += self.model.assumptions(machine, device_trace)
+        notes += assumptions.about_context(what_if, simulation)
+        notes += assumptions.about_ties(what_if, simulation)
+        on_machine = replace(self, machine=machine)
+        return on_machine._answer(simulation, what_if, self.model.limit(machine), notes)
 
     def _answer(
-        self,
-        run: Simulation,
-        rerun: Callable[[int | None], Simulation],
-        capacity: int | None,
-        found: Iterable[str],
-        *,
-        what_if: bool,
+        self, simulation: Simulation, details: Details, limit: int | None, notes: Iterable[Note]
     ) -> DeviceResult:
-        outcome, peaks = run.outcome, run.outcome.peaks
-        counters, failures = outcome.counters, run.ooms
-        # A what-if that stops needs the whole trace's peak. Otherwise only that moment is known.
-        stops = what_if and bool(run.failures(OnFailure.STOP))
-        ooms = [_oom(each, run, capacity, stops and each is failures[-1]) for each in failures]
-        is_caught = not stops if what_if else not self.device_trace.ends_at_oom
-        fallbacks = len(outcome.failures) - len(failures)
+        device_trace, what_if = self.device_trace, isinstance(details, WhatIf)
+        outcome, peaks, counters = (
+            simulation.outcome,
+            simulation.outcome.peaks,
+            simulation.outcome.counters,
+        )
+        ooms = []
+        for failure in simulation.ooms:
+            event, size = simulation.request_at(failure.request)
+            ledger = Ledger.from_usage(failure.usage)
+            ooms.append(Oom(event, size, ledger, limit, needed=ledger.requested + size))
+        # A what-if that stops is judged by the whole trace, which goes on past that request.
+        if stops := what_if and bool(simulation.failures(OnFailure.STOP)):
+            ooms[-1] = replace(ooms[-1], needed=device_trace.peak_requested)
+        is_caught = not (stops if what_if else device_trace.ends_at_oom)
+        fallbacks = len(outcome.failures) - len(ooms)
         return DeviceResult(
-            device=self.device_trace.device,
+            device=device_trace.device,
             what_if=what_if,
             model=self.model,
             machine=self.machine,
@@ -255,20 +208,15 @@ class _DeviceReplay:
             ledger=Ledger.from_usage(peaks.usage),
             retries=counters["num_alloc_retries"],
             verdict=self._judge(what_if, peaks.committed, ooms, is_caught, fallbacks),
-            assumptions=(
+            notes=(
                 *self.notes,
-                *assumptions.about_workspaces(run, what_if),
-                *found,
-                *assumptions.about_card(self.device_trace, self.machine),
+                *assumptions.about_workspaces(simulation, what_if),
+                *notes,
+                *assumptions.about_card(device_trace, self.machine),
             ),
             memory_stats=counters,
-            trace=self.device_trace,
-            make_timeline=lambda: _timeline(
-                rerun(None), has_start=self.device_trace.start.reserved > 0
-            ),
-            make_layout=lambda until: (
-                rerun(until).outcome.take_layout().view(row_dtype("block_info"))
-            ),
+            trace=device_trace,
+            details=details,
         )
 
     def _judge(
@@ -279,52 +227,24 @@ class _DeviceReplay:
         is_last_caught: bool,
         fallbacks: int = 0,
     ) -> Verdict:
-        device_trace, stacks, limit = (
-            self.device_trace,
-            self.trace.stacks,
-            self.model.limit(self.machine),
-        )
+        device_trace, stacks = self.device_trace, self.trace.stacks
+        limit, leak = self.model.limit(self.machine), None
         capacity = limit or (ooms[-1].limit if ooms else None)
-        leak = None
         if capacity and (ooms or not device_trace.is_complete):
             growth = find_growth(device_trace, stacks)
-            cost = growth.cost_per_step(self.model, self.machine)
+            cost = cost_per_step(growth, self.model, self.machine)
             leak = Leak.of(growth, cost, device_trace, stacks, capacity)
-        return judge(
-            Facts(
-                device_trace=device_trace,
-                machine=self.machine,
-                what_if=what_if,
-                committed=committed,
-                limit=limit,
-                has_memory_fraction=isinstance(self.model, TorchModel)
-                and self.model.conf.memory_fraction < 1,
-                capacity_at_oom=self.capacity_at_oom,
-                ooms=ooms,
-                is_last_caught=is_last_caught,
-                fallbacks=fallbacks,
-                leak=leak,
-            )
+        facts = Facts(
+            device_trace=device_trace,
+            machine=self.machine,
+            what_if=what_if,
+            committed=committed,
+            limit=limit,
+            has_memory_fraction=self.model.memory_fraction < 1,
+            capacity_at_oom=self.at_oom,
+            ooms=ooms,
+            is_last_caught=is_last_caught,
+            fallbacks=fallbacks,
+            leak=leak,
         )
-
-
-def _oom(failure: _core.Failure, run: Simulation, capacity: int | None, needs_whole: bool) -> Oom:
-    event, size = run.request_at(failure.request)
-    needed = run.device_trace.peak_requested if needs_whole else failure.usage.requested + size
-    return Oom(event, size, Ledger.from_usage(failure.usage), capacity, needed)
-
-
-def _timeline(run: Simulation, has_start: bool) -> Timeline:
-    # The core's first sample is the state before any request, the prelude's included.
-    samples = run.outcome.take_timeline().view(row_dtype("sample"))
-    samples = samples[min(run.prelude, len(samples) - 1) :]
-    requests = np.concatenate(
-        [new_rows("request", 1), run.requests[run.prelude :][: len(samples) - 1]]
-    )
-    events = requests["event"].astype(np.int64)
-    events[0] = -1
-    first = 0 if has_start else 1
-    rows = samples[first:].view(np.recarray)
-    return Timeline.from_usage(
-        rows, event=events[first:], address=rows["address"], requests=requests[first:]
-    )
+        return judge(facts)

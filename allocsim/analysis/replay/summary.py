@@ -1,114 +1,110 @@
-"""A verdict in words. Every command, and the page, begins with these."""
+"""A verdict as the notes with which every command, and the page, begins."""
 
 from collections.abc import Iterator
 
 from allocsim._inject.virtual import USUAL_LENGTH
-from allocsim._util.sizes import format_size, rough_size
-from allocsim._util.text import count_of
-from allocsim.analysis.replay.replay_result import DeviceResult, Result
-from allocsim.analysis.verdict import Leak, Verdict
+from allocsim._util.notes import (
+    Note,
+    cause,
+    phrase,
+    statement,
+)
+from allocsim.analysis.replay.device_result import DeviceResult
+from allocsim.analysis.verdict import Verdict
 
-_CAUGHT_SHOWN = 3
+Subject = int | str | None
+"""What a note speaks of: a GPU's number, a trace's name, or with None the job."""
 
 
-def headline(result: Result, device: DeviceResult) -> str:
-    subject, verdict = result.subject(device), device.verdict
+def summary_of(device: DeviceResult, subject: Subject) -> Iterator[Note]:
+    verdict, device_trace, amounts = device.verdict, device.trace, amounts_of(device)
     if not verdict.fits:
-        return why_not(subject, verdict, device.what_if)
-    amounts, device_trace = amounts_of(result, device), device.trace
-    if verdict.coverage == "moment" and not device.what_if:
-        return f"{subject} had {amounts} when the snapshot was taken."
-    if verdict.coverage == "to_oom" and device.capacity is not None:
-        where = f" on an empty {verdict.card}" if device.machine.capacity_range else ""
-        rest = (
-            "The recording ends there"
-            if device_trace.ends_at_oom
-            else "It would then go another way"
+        yield from why_not(verdict, subject, device.what_if)
+    elif verdict.coverage == "moment" and not device.what_if:
+        yield statement("verdict.moment", subject=subject, amounts=amounts)
+    elif device.capacity is None:
+        tensors = device_trace.peak_requested
+        yield statement("verdict.peak", subject=subject, amounts=amounts, tensors=tensors)
+    elif verdict.coverage == "to_oom":
+        yield statement(
+            "verdict.past_oom",
+            subject=subject,
+            card=verdict.card if device.machine.capacity_range else None,
+            amounts=amounts,
+            ends_there=device_trace.ends_at_oom,
         )
-        return (
-            f"{subject} gets past its recorded OOM{where}, with {amounts}. {rest}, so the whole "
-            "job may need more."
-        )
-    if device.capacity is None:
-        return f"{subject} peaks at {amounts}; its tensors need {format_size(device_trace.peak_requested)}."
-    fits = fits_where(device, _how_far(device))
-    if verdict.coverage == "no_training":
-        return f"The script ended with no training step on the GPU. What it did {fits}: {amounts}."
-    if verdict.coverage == "whole" and device_trace.virtual_run:
-        return f"The whole job {fits}: {amounts}."
-    return f"{subject} {fits}: {amounts}."
+    else:
+        code = "verdict.fits"
+        if verdict.coverage == "no_training":
+            code = "verdict.no_training"
+        elif verdict.coverage == "whole" and device_trace.virtual_run:
+            code = "verdict.whole_job_fits"
+        fits = fits_where(device, _how_far(device))
+        yield statement(code, subject=subject, fits=fits, amounts=amounts)
 
 
-def amounts_of(result: Result, device: DeviceResult) -> str:
-    amounts = f"{format_size(device.peak.reserved)} reserved"
-    if result.model.name != "torch":
-        amounts = f"{format_size(device.peak.committed)} committed"
-    if device.nvidia_smi:
-        amounts += f", about {rough_size(device.nvidia_smi.expected)} in nvidia-smi"
-    return amounts
+def amounts_of(device: DeviceResult) -> Note:
+    figure, row = device.model.headline_figure, device.nvidia_smi
+    size = getattr(device.peak, figure)
+    return phrase("verdict.amounts", figure=figure, size=size, nvidia_smi=row and row.expected)
 
 
-def fits_where(device: DeviceResult, how_far: str = "") -> str:
+def fits_where(device: DeviceResult, how_far: Note | None = None) -> Note:
     """Such as ``only just fits the T4``."""
-    words = f"{'only just ' * device.is_tight}fits {place_of(device.verdict, device.capacity)}"
-    falls_back = bool(device.verdict.fallbacks and device.what_if)
-    return words + how_far + ", if cuDNN falls back on a slower plan" * falls_back
+    return phrase(
+        "verdict.fits_where",
+        is_tight=device.is_tight,
+        place=phrase("verdict.place", card=device.verdict.card, capacity=device.capacity),
+        how_far=how_far,
+        falls_back=bool(device.verdict.fallbacks and device.what_if),
+    )
 
 
-def place_of(verdict: Verdict, capacity: int | None) -> str:
-    return f"the {verdict.card}" if verdict.card else f"in {format_size(capacity or 0)}"
-
-
-def _how_far(device: DeviceResult) -> str:
-    coverage, virtual_run = device.verdict.coverage, device.trace.virtual_run
-    if virtual_run and coverage == "first_steps":
-        return " for its first " + (
-            "step" if virtual_run.steps == 1 else f"{virtual_run.steps:,} steps"
+def _how_far(device: DeviceResult) -> Note | None:
+    coverage, run = device.verdict.coverage, device.trace.virtual_run
+    if run and coverage == "first_steps":
+        return phrase(
+            "verdict.first_step" if run.steps == 1 else "verdict.first_steps", steps=run.steps
         )
-    if virtual_run and coverage not in ("whole", "no_training"):
-        return " as far as it ran"
-    return " in the part that was recorded" if coverage in ("late", "moment") else ""
+    if run and coverage not in ("whole", "no_training"):
+        return phrase("verdict.as_far_as_it_ran")
+    return phrase("verdict.recorded_part") if coverage in ("late", "moment") else None
 
 
-def why_not(subject: str, verdict: Verdict, what_if: bool) -> str:
-    return " ".join(_sentences(subject, verdict, "runs" if what_if else "ran"))
-
-
-def _sentences(subject: str, verdict: Verdict, ran: str) -> Iterator[str]:
-    oom, leak, place = verdict.oom, verdict.leak, place_of(verdict, verdict.limit)
+def why_not(verdict: Verdict, subject: Subject, what_if: bool) -> Iterator[Note]:
+    """The notes for a job that does not fit."""
+    oom, leak = verdict.oom, verdict.leak
+    place = phrase("verdict.place", card=verdict.card, capacity=verdict.limit or 0)
     if oom:
-        when = f"at event {oom.event:,}" if oom.event >= 0 else "before it starts"
-        asked, live = format_size(oom.requested), format_size(oom.ledger.requested)
-        yield f"{subject} {ran} out of memory {when}, asking for {asked} with {live} live."
+        yield cause(
+            "verdict.oom",
+            subject=subject,
+            what_if=what_if,
+            event=oom.event if oom.event >= 0 else None,
+            requested=oom.requested,
+            live=oom.ledger.requested,
+        )
         yield from about_caught(verdict)
         if leak:
-            yield f"It {grows(leak)}."
+            yield cause("verdict.grows", growth=leak.growth)
     elif verdict.failure == "rejected":
-        yield f"{subject} ran out of memory: throw_on_cudamalloc_oom refused a request."
-        yield "PyTorch doesn't record its size, so no replay can show that it fits."
+        yield cause("verdict.rejected", subject=subject)
     elif verdict.failure == "nccl":
-        yield f"{subject} ran out of memory: NCCL found no room for a process group."
+        yield cause("verdict.nccl", subject=subject)
     elif verdict.failure == "spilled":
-        yield f"{subject} does not fit {place}: it reserved more than the card has."
-        yield "Under WSL2 and Windows the rest spills into the host's memory, which is far slower."
+        yield cause("verdict.spilled", subject=subject, place=place)
     elif leak:
-        within = count_of(leak.steps_left + 1, "more step")
-        yield f"{subject} does not fit {place}: it {grows(leak)}, and runs out within {within}."
+        within = leak.steps_left + 1
+        yield cause("verdict.leak", subject=subject, place=place, growth=leak.growth, within=within)
         if leak.planned_steps:
-            yield f"That is after {leak.steps:,} of its {leak.planned_steps:,} steps."
+            yield statement("verdict.known_length", steps=leak.steps, planned=leak.planned_steps)
         else:
-            yield f"Its length is unknown, so it is taken to have {USUAL_LENGTH:,} steps."
+            yield statement("verdict.unknown_length", assumed=USUAL_LENGTH)
 
 
-def grows(leak: Leak) -> str:
-    return f"grows by {format_size(leak.per_step)} a step" + f" at {leak.site}" * bool(leak.site)
-
-
-def about_caught(verdict: Verdict) -> Iterator[str]:
-    earlier = [oom for oom in verdict.caught if oom is not verdict.oom]
+def about_caught(verdict: Verdict) -> Iterator[Note]:
+    earlier = tuple(oom.requested for oom in verdict.caught if oom is not verdict.oom)
     if len(earlier) < len(verdict.caught):
-        yield "The script catches that error and goes on."
+        yield statement("verdict.last_caught")
     if earlier:
-        sizes = [format_size(oom.requested) for oom in earlier[:_CAUGHT_SHOWN]]
-        listed = ", ".join(sizes) + ", ..." * (len(earlier) > _CAUGHT_SHOWN)
-        yield f"It caught {count_of(len(earlier), 'earlier OOM')} ({listed})."
+        yield statement("verdict.earlier_caught", count=len(earlier), requested=earlier)

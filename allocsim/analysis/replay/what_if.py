@@ -1,38 +1,15 @@
 """A replay from the program's requests alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from allocsim import _core
-from allocsim.models.allocators import Model
-from allocsim.models.allocators.torch.reproduction import Reproduction
+from allocsim.analysis.replay.simulation import Simulation
+from allocsim.models.allocators.interface import Model, PreparedRun, Reproduction
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, InitialState, OnFailure, Op, Rows, as_bytes, new_rows
-
-
-@dataclass(frozen=True)
-class Simulation:
-    outcome: _core.Outcome
-    device_trace: DeviceTrace
-    requests: Rows
-    prelude: int = 0
-    """How many of the requests only stand for the starting state."""
-
-    def failures(self, *responses: OnFailure) -> list[_core.Failure]:
-        """Those that the program answers in one of these ways."""
-        blocks, response_to = self.requests["block"], self.device_trace.response_to
-        return [f for f in self.outcome.failures if response_to(blocks[f.request]) in responses]
-
-    @property
-    def ooms(self) -> list[_core.Failure]:
-        """The failures whose error reached the program."""
-        return self.failures(OnFailure.CATCH, OnFailure.STOP)
-
-    def request_at(self, index: int) -> tuple[int, int]:
-        """Its event, which is -1 for the starting state, and its size."""
-        request = self.requests[index]
-        return -1 if index < self.prelude else int(request["event"]), int(request["size"])
+from allocsim.models.ledger import Timeline
+from allocsim.trace import DeviceTrace, InitialState, Op, Rows, as_bytes, new_rows, row_dtype
 
 
 @dataclass(frozen=True)
@@ -40,67 +17,62 @@ class WhatIf:
     device_trace: DeviceTrace
     model: Model
     machine: Machine
-    known: Reproduction | None
+    reproduction: Reproduction | None
     """Needed where the file alone doesn't settle the starting state or the kinds of pool."""
-    same_rules: bool
-    """The model is the recording's own, so the recorded starting layout is one it could have."""
+    may_keep_start: bool = True
+    """With False, the starting blocks are allocated afresh even under the recorded settings."""
     is_changed: bool = False
     """The requests are no longer the recording's, and already hold all that it revealed."""
 
-    def for_changed(self, device_trace: DeviceTrace, keeps_start: bool) -> "WhatIf":
-        return replace(
-            self,
-            device_trace=device_trace,
-            same_rules=self.same_rules and keeps_start,
-            is_changed=True,
-        )
-
     def run(self, keep_timeline: bool = False, until: int | None = None) -> Simulation:
         """``until`` counts the program's requests to make. Left out, it is all of them."""
-        _, allocator, prelude = self.begin()
-        requests = self.program()[:until]
+        device_trace, _, _, allocator, prelude, requests = self.prepare()
+        requests = requests[:until]
         if len(prelude):
             requests = np.concatenate([prelude, requests], dtype=prelude.dtype)
         outcome = _core.run_requests(
-            allocator, as_bytes(requests), keep_timeline, self.device_trace.on_failure
+            allocator, as_bytes(requests), keep_timeline, device_trace.on_failure
         )
-        return Simulation(outcome, self.device_trace, requests, len(prelude))
+        return Simulation(outcome, device_trace, requests, len(prelude))
 
-    def begin(self) -> tuple[_core.Driver, _core.Allocator, Rows]:
-        """The models, and the requests that must still be made to reach the starting state."""
-        driver = self.machine.new_driver()
-        if allocator := self._as_recorded(driver):
-            return driver, allocator, new_rows("request")
-        driver = self.machine.new_driver()
-        return driver, self._empty(driver), _requests_for(self.device_trace.start)
+    def timeline(self) -> Timeline:
+        return self.run(keep_timeline=True).timeline()
 
-    def program(self) -> Rows:
-        """The requests, with the empty_cache() calls that only the recorded choices revealed."""
+    def blocks_after(self, count: int) -> Rows:
+        return self.run(True, count).outcome.take_layout().view(row_dtype("block_info"))
+
+    def prepare(self) -> PreparedRun:
+        driver, prelude = self.machine.new_driver(), new_rows("request")
+        allocator = self._in_recorded_start(driver)
+        if allocator is None:
+            driver, prelude = self.machine.new_driver(), _requests_for(self.device_trace.start)
+            allocator = self._empty_allocator(driver)
+        return PreparedRun(
+            self.device_trace, self.machine, driver, allocator, prelude, self.requests()
+        )
+
+    def requests(self) -> Rows:
+        """The trace's, with the empty_cache() calls that only the recorded choices revealed."""
         requests = self.device_trace.requests
-        if (
-            self.is_changed
-            or self.known is None
-            or not (places := self.known.comparison.emptied_before)
-        ):
+        if self.is_changed or self.reproduction is None or not self.reproduction.emptied_before:
             return requests
+        places = list(self.reproduction.emptied_before)
         calls = new_rows("request", len(places))
         calls["op"], calls["event"] = Op.EMPTY_CACHE, requests["event"][places]
         return np.insert(requests, places, calls)
 
-    def _as_recorded(self, driver: _core.Driver) -> _core.Allocator | None:
-        if self.known is None or not self.same_rules:
+    def _in_recorded_start(self, driver: _core.Driver) -> _core.Allocator | None:
+        """Only the recording's own model could have had its starting layout."""
+        reproduction = self.reproduction
+        if reproduction is None or reproduction.model != self.model or not self.may_keep_start:
             return None
         allocator = self.model.build(driver, self.machine)
-        assert isinstance(allocator, _core.CachingAllocator)
-        fits = self.known.recorded_run.restore_start(self.known.hidden_state, allocator, driver)
-        return allocator if fits else None
+        return allocator if reproduction.restore_start(allocator, driver) else None
 
-    def _empty(self, driver: _core.Driver) -> _core.Allocator:
-        allocator = self.model.build(driver, self.machine)
-        for number, (no_split, use_on_oom, own_allocator) in enumerate(
-            self.device_trace.pools.tolist()
-        ):
-            no_split |= self.known is not None and self.known.hidden_state.no_split(number)
+    def _empty_allocator(self, driver: _core.Driver) -> _core.Allocator:
+        allocator, pools = self.model.build(driver, self.machine), self.device_trace.pools.tolist()
+        for number, (no_split, use_on_oom, own_allocator) in enumerate(pools):
+            no_split |= self.reproduction is not None and self.reproduction.is_no_split(number)
             allocator.describe_pool(number, no_split, use_on_oom, own_allocator)
         return allocator
 

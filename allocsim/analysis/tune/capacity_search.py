@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from allocsim._core import UNLIMITED
+from allocsim._util.notes import (
+    Note,
+)
 from allocsim._util.sizes import MiB, round_up
 from allocsim.analysis.replay.what_if import WhatIf
 from allocsim.analysis.tune.tuning import Candidate, FailedRequest, Trial
@@ -14,8 +18,8 @@ from allocsim.trace import OnFailure
 _GRAIN = 2 * MiB
 _COARSE, _FINE = 0.01, 0.001
 _PROBES_BELOW = 6
-_NUDGES_UP = (1.005, 1.01, 1.02, 1.04)
-_NUDGES_ROUND = (0.98, 0.99, 0.995, 1.01)
+_FACTORS_ABOVE = (1.005, 1.01, 1.02, 1.04)
+_FACTORS_AROUND = (0.98, 0.99, 0.995, 1.01)
 _MOST_DOUBLINGS = 12
 
 Condition = Callable[[Trial], bool]
@@ -25,17 +29,18 @@ def _passes(trial: Trial) -> bool:
     return trial.passed
 
 
-def _passes_at_ease(trial: Trial) -> bool:
+def _passes_without_retries(trial: Trial) -> bool:
     return trial.passed and trial.retries == 0
 
 
 class CapacitySearch:
     """Passing is not monotonic in capacity, so only a capacity that was replayed is ever given."""
 
-    def __init__(self, what_if: WhatIf, fraction: float, tick: Callable[[], None]) -> None:
-        """``fraction`` is the model's memory fraction. ``tick`` is called before each replay."""
-        self._what_if, self.fraction, self._tick = what_if, fraction, tick
+    def __init__(self, what_if: WhatIf, tick: Callable[[], None], change: Note | None) -> None:
+        """``tick`` is called before each replay. ``change`` says how the program was changed."""
+        self._what_if, self._tick, self._change = what_if, tick, change
         self.floor, self.model = what_if.device_trace.peak_requested, what_if.model
+        self.fraction = self.model.memory_fraction
         self._trials: dict[int | None, Trial] = {}
 
     def on(self, machine: Machine) -> Trial:
@@ -58,8 +63,8 @@ class CapacitySearch:
             self._trials[capacity] = self.on(self._what_if.machine.of_size(capacity))
         return self._trials[capacity]
 
-    def measure(self, conf: str, change: str | None, target: Machine | None) -> Candidate | None:
-        """To within a hundredth. Gives None if no capacity lets it pass."""
+    def measure(self, target: Machine | None) -> Candidate | None:
+        """Finds what the candidate needs, to within 1%. None if no capacity lets it pass."""
         unlimited = self.at(None)
         ample = self._ample_capacity(unlimited.peak.committed) if unlimited.passed else None
         if ample is None:
@@ -70,13 +75,18 @@ class CapacitySearch:
         # Most needs lie just above the allocated peak, and a replay that fails ends early.
         low, step = int(self.floor / self.fraction), 2 * _COARSE
         probe = round_up(int(unlimited.peak.allocated * (1 + _COARSE) / self.fraction), _GRAIN)
-        while probe < self._least(_passes) and not self.at(probe).passed:
+        while probe < self._least_that(_passes) and not self.at(probe).passed:
             low, probe, step = probe, round_up(int(probe * (1 + step)), _GRAIN), 2 * step
         self._bisect(_passes, low, _COARSE)
-        return self._candidate(conf, change, at_target)
+        return self._candidate(at_target, unlimited.peak.committed)
+
+    def hopeless(self, target: Machine | None) -> Candidate:
+        """The candidate for settings that pass at no capacity, as when they set too low a limit."""
+        at_target = None if target is None else self.on(target)
+        return Candidate(self.model, self._change, self.at(None), UNLIMITED, at_target, UNLIMITED)
 
     def refine(self, rough: Candidate, target: Machine | None) -> Candidate:
-        """Look for capacities below the rough one that pass too, and try moving it a little."""
+        """Looks for a smaller capacity that passes, and checks the capacities round the answer."""
         self._trials |= {rough.needs: rough.at_needs}
         self.at(rough.needs_without_retries)
         low = int(self.floor / self.fraction)
@@ -86,47 +96,51 @@ class CapacitySearch:
                 break
             low = probe
         self._bisect(_passes, low, _FINE)
-        needs = self._least(_passes)
+        needs = self._least_that(_passes)
         # Only releases that don't count as retries can keep it below its unlimited peak.
-        if _passes_at_ease(self.at(max(rough.with_no_limit - _GRAIN, needs))):
-            self._bisect(_passes_at_ease, needs - _GRAIN, _COARSE)
+        if _passes_without_retries(self.at(max(rough.with_no_limit - _GRAIN, needs))):
+            self._bisect(_passes_without_retries, needs - _GRAIN, _COARSE)
 
         if target and target.capacity and rough.trial.passed:
-            nudged = (replace(target, capacity=int(target.capacity * f)) for f in _NUDGES_ROUND)
+            nudged = (replace(target, capacity=int(target.capacity * f)) for f in _FACTORS_AROUND)
             is_steady = all(self.on(machine).passed for machine in nudged)
         else:
-            is_steady = all(self.at(round_up(int(needs * f), _GRAIN)).passed for f in _NUDGES_UP)
-        found = self._candidate(rough.conf, rough.change, rough.at_target, rough.with_no_limit)
+            is_steady = all(
+                self.at(round_up(int(needs * f), _GRAIN)).passed for f in _FACTORS_ABOVE
+            )
+        found = self._candidate(rough.at_target, rough.with_no_limit)
         return replace(found, is_steady=is_steady)
 
-    def _candidate(
-        self, conf: str, change: str | None, at_target: Trial | None, unlimited: int | None = None
-    ) -> Candidate:
+    def _candidate(self, at_target: Trial | None, with_no_limit: int) -> Candidate:
         return Candidate(
-            conf=conf,
-            change=change,
-            at_needs=self.at(self._least(_passes)),
-            needs_without_retries=self._least(_passes_at_ease),
+            model=self.model,
+            change_note=self._change,
+            at_needs=self.at(self._least_that(_passes)),
+            needs_without_retries=self._least_that(_passes_without_retries),
             at_target=at_target,
-            with_no_limit=self.at(None).peak.committed if unlimited is None else unlimited,
+            with_no_limit=with_no_limit,
         )
 
     def _ample_capacity(self, unlimited_peak: int) -> int | None:
+        """A capacity at which it passes with no retry, found by adding ever larger margins."""
         if self.fraction == 0:
             return None
         capacity, margin = max(round_up(int(unlimited_peak / self.fraction), _GRAIN), _GRAIN), 0.005
         for _ in range(_MOST_DOUBLINGS):
-            if _passes_at_ease(self.at(capacity)):
+            if _passes_without_retries(self.at(capacity)):
                 return capacity
             capacity, margin = round_up(int(capacity * (1 + margin)) + 1, _GRAIN), 2 * margin
         return None
 
-    def _least(self, test: Condition) -> int:
-        return min(size for size, trial in self._trials.items() if size and test(trial))
+    def _least_that(self, condition: Condition) -> int:
+        return min(size for size, trial in self._trials.items() if size and condition(trial))
 
-    def _bisect(self, test: Condition, low: int, tolerance: float) -> None:
+    def _bisect(self, condition: Condition, low: int, tolerance: float) -> None:
+        """Narrows down the least capacity that meets the condition, which ``low`` doesn't."""
+
         def trimmed() -> int:
-            least = self._least(test)
+            """The least capacity so far, less any part of it that the replay never used."""
+            least = self._least_that(condition)
             return least if self.fraction < 1 else max(self.at(least).peak.committed, _GRAIN)
 
         high = trimmed()
@@ -134,7 +148,7 @@ class CapacitySearch:
             middle = round_up((low + high) // 2, _GRAIN)
             if middle >= high:
                 break
-            if test(self.at(middle)):
+            if condition(self.at(middle)):
                 high = min(middle, trimmed())
             else:
                 low = middle

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
 from itertools import islice
 
+from allocsim._util.notes import Note
 from allocsim.analysis.replay.assumptions import AMPERE, about_card
 from allocsim.analysis.tune.capacity_search import CapacitySearch
 from allocsim.models.gpus import Machine, known_gpus
@@ -16,43 +17,42 @@ _AMPLE = 1.25
 
 def verdict_on(
     machine: Machine,
-    capacity_search: CapacitySearch,
+    search: CapacitySearch,
     with_no_limit: int,
     fits: Callable[[bool, int], bool],
 ) -> str:
-    """``fits`` is the verdict's rule. It takes whether the replay had an OOM, and the room."""
+    """One of ``VERDICTS`` for a card, from replays at both ends of its capacity's range.
+
+    ``fits`` is the verdict's rule. It takes whether the replay had an OOM, and the capacity.
+    """
 
     def fits_in(capacity: int) -> bool:
-        if capacity_search.floor > capacity:
+        if search.floor > capacity:
             return False
-        if capacity_search.fraction == 1 and with_no_limit * _AMPLE <= capacity:
+        if search.fraction == 1 and with_no_limit * _AMPLE <= capacity:
             return fits(False, capacity)
         sized = replace(machine, capacity=capacity)
-        trial = capacity_search.on(sized)
+        trial = search.on(sized)
         return fits(
             not trial.passed or trial.caught > 0,
-            sized.share_of_capacity(capacity_search.fraction) or 0,
+            sized.share_of_capacity(search.fraction) or 0,
         )
 
     assert machine.capacity is not None
     capacity_range = (
         astuple(machine.capacity_range) if machine.capacity_range else (machine.capacity,)
     )
-    if (
-        capacity_search.fraction == 1
-        and with_no_limit <= capacity_range[0]
-        and fits_in(capacity_range[0])
-    ):
+    if search.fraction == 1 and with_no_limit <= capacity_range[0] and fits_in(capacity_range[0]):
         return "fits"
     answers = set(map(fits_in, capacity_range))
     return "tight" if len(answers) > 1 else "fits" if True in answers else "fails"
 
 
-def about_older_cards(device_trace: DeviceTrace, verdicts: Sequence[str]) -> list[str]:
+def about_older_cards(device_trace: DeviceTrace, verdicts: Sequence[str]) -> list[Note]:
     """For the first card that passes although it may lack the kernels of the trace's own."""
     passing = (gpu for gpu, word in zip(known_gpus(), verdicts, strict=True) if word != "fails")
     older = (gpu for gpu in passing if (gpu.compute_capability or AMPERE) < AMPERE)
-    return [doubt for gpu in islice(older, 1) for doubt in about_card(device_trace, Machine(gpu))]
+    return [note for gpu in islice(older, 1) for note in about_card(device_trace, Machine(gpu))]
 
 
 def worst_verdicts(columns: Iterable[Sequence[str]]) -> list[str]:

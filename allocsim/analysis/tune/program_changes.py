@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim._util.sizes import format_size
+from allocsim._util.notes import Note, phrase
 from allocsim.trace import DeviceTrace, Op, Rows, Stacks, new_rows
 from allocsim.trace.steps import Positions, find_steps, step_peaks
 
@@ -17,50 +17,54 @@ _NOTABLY_LARGER = 1.02
 
 
 class ProgramChange(NamedTuple):
-    words: str
+    note: Note
     apply: Callable[[], DeviceTrace]
     """Called when its turn comes, so that only one changed trace is in memory for each thread."""
 
 
-def changes_for(device_trace: DeviceTrace, stacks: Stacks) -> Iterator[ProgramChange]:
+def changes_for(device_trace: DeviceTrace, stacks: Stacks, call: str) -> Iterator[ProgramChange]:
+    """The changes that apply to this trace. ``call`` is what empties the allocator's cache."""
     requests = device_trace.requests
     is_alloc = requests["op"] == Op.ALLOC
     if _programs_empty_cache(requests).any():
-        yield ProgramChange("remove empty_cache()", partial(_without_empty_cache, device_trace))
-    if device_trace.count(Op.FREE_LATER):
         yield ProgramChange(
-            "free at once, with no record_stream()", partial(_immediate, device_trace)
+            phrase("tune.remove_empty_cache", call=call),
+            partial(_without_empty_cache, device_trace),
         )
+    if device_trace.count(Op.FREE_LATER):
+        yield ProgramChange(phrase("tune.free_at_once"), partial(_immediate, device_trace))
     if len(np.unique(requests["stream"][is_alloc & (requests["pool"] == 0)])) > 1:
-        yield ProgramChange("use one stream", partial(_one_stream, device_trace))
+        yield ProgramChange(phrase("tune.one_stream"), partial(_one_stream, device_trace))
 
-    def emptying(words: str, places: Positions) -> ProgramChange:
+    def emptying(code: str, places: Positions, **figures: int | str) -> ProgramChange:
         return ProgramChange(
-            f"empty_cache() {words}", partial(_with_empty_cache, device_trace, places)
+            phrase(code, call=call, **figures), partial(_with_empty_cache, device_trace, places)
         )
 
     starts = find_steps(device_trace, stacks)
     if len(starts):
-        yield emptying("before each step", starts[1:])
-        yield emptying("once, after the first step", starts[1:2])
+        yield emptying("tune.empty_each_step", starts[1:])
+        yield emptying("tune.empty_once", starts[1:2])
         # The second step is the first that has the optimizer's state all through.
         peaks = step_peaks(device_trace, starts)
         largest = 1 + int(peaks[1:].argmax())
         if peaks[largest] > _NOTABLY_LARGER * peaks[1] and len(device_trace.pools) == 1:
-            words = f"warm up on the largest step (no. {largest + 1} of {len(starts)})"
-            yield ProgramChange(words, partial(_warmed_up, device_trace, starts, largest))
+            note = phrase("tune.warm_up", step=largest + 1, steps=len(starts))
+            yield ProgramChange(note, partial(_warmed_up, device_trace, starts, largest))
     if is_alloc.any():
         sizes = requests["size"] * is_alloc
         biggest = requests[sizes.argmax()]
-        frame = stacks.users_frame(int(biggest["stack"]))
+        frame = stacks.call_site(int(biggest["stack"]))
         is_alike = requests["stack"] == biggest["stack"] if frame else sizes > 0
         places = np.flatnonzero(is_alike & (sizes > biggest["size"] // 2))
-        where = frame.place if frame else f"blocks over {format_size(int(biggest['size']) // 2)}"
-        yield emptying(f"before {where}", places)
+        if frame:
+            yield emptying("tune.empty_before_site", places, site=frame.place)
+        else:
+            yield emptying("tune.empty_before_large", places, size=int(biggest["size"]) // 2)
 
 
 def _programs_empty_cache(requests: Rows) -> NDArray[np.bool_]:
-    """``torch.cuda.graph`` makes the others, before each capture."""
+    """Which requests are the program's own calls, and not the one before a graph's capture."""
     precedes_capture = np.append(requests["op"][1:] == Op.BEGIN_CAPTURE, False)
     chosen: NDArray[np.bool_] = (requests["op"] == Op.EMPTY_CACHE) & ~precedes_capture
     return chosen

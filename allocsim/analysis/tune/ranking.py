@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from allocsim.analysis.tune.tuning import Candidate
-from allocsim.models.allocators.torch.search_space import complexity
 
 Item = TypeVar("Item")
 
@@ -19,15 +18,17 @@ class Score(NamedTuple):
     fails: bool
     retries: int
     needs: int
-    is_shaky: bool
+    is_unsteady: bool
     complexity: int
 
     @property
     def tier(self) -> tuple[bool, bool, int]:
+        """A candidate in a better tier wins, whatever it needs."""
         return self.is_unproven, self.fails, self.retries
 
 
 def score(candidate: Candidate, present: str, counts_retries: bool) -> Score:
+    """``present`` is the text of the settings that the job has now, which cost nothing to keep."""
     trial = candidate.trial
     is_new = candidate.conf != present
     return Score(
@@ -35,9 +36,10 @@ def score(candidate: Candidate, present: str, counts_retries: bool) -> Score:
         fails=not trial.passed,
         retries=trial.retries if counts_retries and trial.passed else 0,
         needs=candidate.needs,
-        is_shaky=candidate.is_steady is False,
+        is_unsteady=candidate.is_steady is False,
         # A change to the program is more trouble than any settings.
-        complexity=is_new * (1 + complexity(candidate.conf)) + 100 * (candidate.change is not None),
+        complexity=is_new * (1 + candidate.model.complexity)
+        + 100 * (candidate.change_note is not None),
     )
 
 
@@ -47,7 +49,10 @@ def worst_of(scores: Sequence[Score]) -> Score:
 
 
 def ranked(items: Iterable[Item], score_of: Callable[[Item], Score]) -> list[Item]:
-    """Best first: fit, then retries, then needs. Of near equals the steady, then the simple."""
+    """Sorts the best first: by tier, and then by need.
+
+    Among those whose needs are within 1%, a steady one goes first, and then the simplest.
+    """
     left = sorted(((score_of(item), item) for item in items), key=lambda pair: pair[0])
     order = []
     while left:
@@ -58,6 +63,6 @@ def ranked(items: Iterable[Item], score_of: Callable[[Item], Score]) -> list[Ite
             if m.tier == lead.tier and m.needs <= NEAR * lead.needs
         ]
         order.append(
-            left.pop(min(near, key=lambda i: (left[i][0].is_shaky, left[i][0].complexity)))[1]
+            left.pop(min(near, key=lambda i: (left[i][0].is_unsteady, left[i][0].complexity)))[1]
         )
     return order

@@ -1,11 +1,11 @@
-"""The search on one GPU of one trace."""
+"""The search over settings and changes to the program, on one GPU of one trace."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from allocsim import _core
+from allocsim._util.notes import Note, assumption
 from allocsim._util.sizes import format_size
 from allocsim.analysis.replay.capacity import (
     find_capacity_at_oom,
@@ -18,15 +18,7 @@ from allocsim.analysis.tune.program_changes import ProgramChange, changes_for
 from allocsim.analysis.tune.ranking import NEAR, Score, ranked, score
 from allocsim.analysis.tune.tuning import Candidate, DeviceTuning
 from allocsim.errors import InputError
-from allocsim.models.allocators import TorchModel
-from allocsim.models.allocators.torch.release import parse_release
-from allocsim.models.allocators.torch.reproduction import (
-    Reproduction,
-    as_run,
-    has_hidden_state,
-    recorded_model,
-)
-from allocsim.models.allocators.torch.search_space import EXPANDABLE, TorchSearchSpace
+from allocsim.models.allocators import Model, model_for, recorded_model
 from allocsim.models.gpus import Machine
 from allocsim.trace import DeviceTrace, Trace
 
@@ -34,7 +26,6 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 _LEADERS = 4
 _MOST_REFINING_ROUNDS = 3
-_WINDOWS_PATH = re.compile(rb"[A-Za-z]:\\|[^/]*\\[^/]*\.py$")
 
 
 @dataclass(frozen=True)
@@ -42,23 +33,20 @@ class TuneOptions:
     """What is asked of every trace."""
 
     machine: Machine
+    allocator: str | None
     conf: str | None
-    torch: str | None
-    without: frozenset[str]
+    release: str | None
+    without: tuple[str, ...]
     device: int | None
 
     @property
     def capacity(self) -> int | None:
-        """If it was given, and is not just the card's room."""
+        """The capacity if it was given, and None if it is just the card's."""
         return None if self.machine.capacity_range else self.machine.capacity
 
     @property
     def counts_retries(self) -> bool:
         return self.machine.capacity is not None
-
-
-def ran_on_windows(trace: Trace) -> bool:
-    return any(map(_WINDOWS_PATH.match, trace.stacks.strings))
 
 
 class SettingsSearch:
@@ -70,9 +58,13 @@ class SettingsSearch:
         map_: Map,
         tick: Callable[[], None],
     ) -> None:
+        """``map_`` spreads replays over threads, and ``tick`` is called before each replay."""
         self._trace, self._device_trace, self._options = trace, device_trace, options
         self.map, self._tick = map_, tick
-        self._present = recorded_model(trace, options.conf, options.torch)
+        present = self._present = model_for(trace, options.allocator, options.conf, options.release)
+        self.space = present.search_space(
+            trace, device_trace, options.without, bool(options.release)
+        )
         if device_trace.peak_requested > _core.LARGEST_BLOCK:
             asked = format_size(device_trace.peak_requested)
             raise InputError(
@@ -81,149 +73,137 @@ class SettingsSearch:
 
         self._at_oom = find_capacity_at_oom(trace, device_trace, options.machine)
         has_target = options.counts_retries or self._at_oom
-        self.target = self.machine_on(options.machine) if has_target else None
+        self._target = self.machine_on(options.machine) if has_target else None
 
-        self._known, self._own_model = None, None
-        if device_trace.recording is not None and has_hidden_state(trace, device_trace):
-            self._own_model = as_run(recorded_model(trace, options.conf), device_trace)
-            self._known = Reproduction.run(
-                device_trace, device_trace.recording, self._own_model, options.machine
+        self._reproduction = None
+        if trace.has_hidden_state(device_trace):
+            own_model = recorded_model(
+                trace, options.conf if present.name == trace.allocator else None
             )
+            own_model = own_model.for_device(device_trace)
+            self._reproduction = own_model.reproduce(trace, device_trace, options.machine)
 
     def machine_on(self, asked: Machine) -> Machine:
-        """With the room that a what-if of ``replay`` would have there."""
-        return with_capacity_at_oom(
-            self._device_trace, machine_for(self._device_trace, asked), self._at_oom
-        )
+        """That machine, with the capacity that a what-if of ``replay`` would have on it."""
+        machine = machine_for(self._device_trace, asked)
+        return with_capacity_at_oom(self._device_trace, machine, self._at_oom)
 
-    def capacity_search(
-        self, conf: str, changed: DeviceTrace | None = None, afresh: bool = False
-    ) -> CapacitySearch:
-        model = as_run(TorchModel.configure(conf, str(self._present.release)), self._device_trace)
-        what_if = WhatIf(
-            self._device_trace, model, self._options.machine, self._known, model == self._own_model
-        )
-        if changed:
-            keeps_start = changed.start is self._device_trace.start
-            what_if = what_if.for_changed(changed, keeps_start)
-        if afresh:
-            what_if = replace(what_if, same_rules=False)
-        return CapacitySearch(what_if, model.conf.memory_fraction, self._tick)
+    def _what_if(self, conf: str) -> WhatIf:
+        model = self._configure(conf).for_device(self._device_trace)
+        return WhatIf(self._device_trace, model, self._options.machine, self._reproduction)
+
+    def _configure(self, conf: str) -> Model:
+        return self._present.configure(conf, self._present.release)
+
+    def capacity_search(self, conf: str) -> CapacitySearch:
+        return CapacitySearch(self._what_if(conf), self._tick, None)
 
     def _measure(self, confs: Iterable[str]) -> list[Candidate]:
-        found = self.map(
-            lambda conf: self.capacity_search(conf).measure(conf, None, self.target), list(confs)
-        )
+        """The candidates for those of the settings that pass at some capacity."""
+        found = self.map(lambda conf: self.capacity_search(conf).measure(self._target), list(confs))
         return list(filter(None, found))
 
     def _score(self, candidate: Candidate) -> Score:
-        return score(candidate, self._present.text, self._options.counts_retries)
+        return score(candidate, self._present.conf, self._options.counts_retries)
 
     def run(self, name: str | None) -> DeviceTuning:
-        space, device_trace, now = self._space(), self._device_trace, self._present.text
-        sets_fraction = device_trace.card is not None and device_trace.card.memory_fraction < 1
-        found = self._measure([now, *space.singles(device_trace.sizes, sets_fraction)])
-        if not found or found[0].conf != now:
+        """Measures single settings, then pairs of the best, and then changes to the program."""
+        device_trace, target, now = self._device_trace, self._target, self._present.conf
+        found = self._measure([now, *self.space.singles()])
+        if not found:
             raise InputError(
                 f"the present settings let GPU {device_trace.device} pass at no capacity"
             )
-        found += self._measure(space.combined(each.conf for each in ranked(found, self._score)))
+        if found[0].conf != now:
+            found.insert(0, self.capacity_search(now).hopeless(target))
+        found += self._measure(self.space.combined(c.conf for c in ranked(found, self._score)))
         control = self._control()
         present, *others = self._refined(found, control)
-        settings = ranked([present] * space.allows_present + others, self._score)
+        settings = ranked([present] * self.space.allows_present + others, self._score)
 
         # A change goes with the present settings, unless it takes both to fit.
-        bases = [now] if settings[0].trial.passed else list(dict.fromkeys([now, settings[0].conf]))
-        program = WhatIf(device_trace, self._present, Machine(), self._known, False).program()
-        changes = list(changes_for(replace(device_trace, requests=program), self._trace.stacks))
+        best = settings[0]
+        bases = (
+            [now] if best.trial.passed and present.can_pass else [*dict.fromkeys([now, best.conf])]
+        )
+        program = replace(device_trace, requests=self._what_if(now).requests())
+        changes = list(changes_for(program, self._trace.stacks, self._present.empty_cache_call))
         tried = self.map(lambda pair: self._try(*pair), [(b, c) for b in bases for c in changes])
+        notes: tuple[Note, ...] = ()
+        if control and control.needs * NEAR < present.needs:
+            notes = (assumption("tune.fresh_start", needs=control.needs),)
         return DeviceTuning(
             trace=name,
             device=device_trace.device,
-            torch=str(self._present.release),
             floor=device_trace.peak_requested,
-            capacity=self.target.capacity if self.target else None,
-            limit=as_run(self._present, device_trace).limit(self.target) if self.target else None,
+            capacity=target.capacity if target else None,
+            limit=(present if present.can_pass else best).model.limit(target) if target else None,
             has_recorded_oom=len(device_trace.ooms) > 0,
             present=present,
             ranking=self._merged(settings, list(filter(None, tried))),
-            assumptions=tuple(_about_control(control, present)),
+            notes=notes,
         )
 
     def extended(self, tuning: DeviceTuning, confs: Collection[str]) -> DeviceTuning:
-        """With more settings, which other GPUs or ranks found good."""
+        """Adds settings that other GPUs or ranks found good."""
         known = {each.conf for each in (*tuning.candidates, tuning.present)}
-        wanted = [conf for conf in confs if conf not in known and self._is_valid(conf)]
-        added = self._measure(wanted)
+        added = self._measure(conf for conf in confs if conf not in known and self._is_valid(conf))
         control = self._control() if added else None
-        added = [_judged(each, control, self._score) for each in added]
+        added = [self._against(control, each) for each in added]
         settings = ranked([*tuning.candidates, *added], self._score)
         return replace(tuning, ranking=self._merged(settings, list(tuning.changes)))
 
     def _is_valid(self, conf: str) -> bool:
         try:
-            return bool(TorchModel.configure(conf, str(self._present.release)))
+            return bool(self._configure(conf))
         except InputError:
             return False
 
     def _merged(self, settings: list[Candidate], changes: list[Candidate]) -> tuple[Candidate, ...]:
-        """Changes take their places among the settings, whose own order stays."""
+        """One ranking of both, in which the settings keep their order among themselves."""
         order, in_turn = ranked([*settings, *changes], self._score), iter(settings)
-        return tuple(each if each.change else next(in_turn) for each in order)
-
-    def _space(self) -> TorchSearchSpace:
-        options, release = self._options, self._present.release
-        oldest = parse_release(self._trace.oldest_torch or str(release))
-        without = options.without | ({EXPANDABLE} if ran_on_windows(self._trace) else set())
-        return TorchSearchSpace(
-            self._present.text, release, release if options.torch else oldest, without
-        )
+        return tuple(each if each.change_note else next(in_turn) for each in order)
 
     def _control(self) -> Candidate | None:
-        """Other settings can't keep the recorded starting layout, and gain by losing its
-        fragmentation. So they have to beat the present ones under the same advantage."""
-        if self._known is None or self._device_trace.start.reserved == 0:
+        """For a recording that began late: the present settings, with a fresh starting layout.
+
+        Other settings can't keep the recorded layout, so they gain by losing its fragmentation.
+        They prove a gain of their own only by beating this control.
+        """
+        if self._reproduction is None or self._device_trace.start.reserved == 0:
             return None
-        now = self._present.text
-        rough = (capacity_search := self.capacity_search(now, afresh=True)).measure(
-            now, None, self.target
-        )
-        return rough and capacity_search.refine(rough, self.target)
+        afresh = replace(self._what_if(self._present.conf), may_keep_start=False)
+        rough = (search := CapacitySearch(afresh, self._tick, None)).measure(self._target)
+        return rough and search.refine(rough, self._target)
+
+    def _against(self, control: Candidate | None, candidate: Candidate) -> Candidate:
+        """Marks a candidate as unproven unless it clearly beats the control."""
+        if control is None:
+            return candidate
+        ours, theirs = self._score(candidate), self._score(control)
+        is_better = (ours.tier, ours.needs * NEAR) < (theirs.tier, theirs.needs)
+        return replace(candidate, is_unproven=not is_better)
 
     def _refined(self, found: list[Candidate], control: Candidate | None) -> list[Candidate]:
-        """The present settings, which come first, and whichever lead are measured more closely."""
+        """Measures the leaders more closely, and the present settings, which come first."""
 
         def refine(rough: Candidate) -> Candidate:
-            return self.capacity_search(rough.conf).refine(rough, self.target)
+            return self.capacity_search(rough.conf).refine(rough, self._target)
 
         def judged() -> list[Candidate]:
-            return [found[0], *(_judged(each, control, self._score) for each in found[1:])]
+            return [found[0], *(self._against(control, each) for each in found[1:])]
 
         for _ in range(_MOST_REFINING_ROUNDS):
             leaders = {each.conf for each in (found[0], *ranked(judged(), self._score)[:_LEADERS])}
-            rough = [each for each in found if each.conf in leaders and each.is_steady is None]
+            rough = [c for c in found if c.conf in leaders and c.can_pass and c.is_steady is None]
             closer = {each.conf: each for each in self.map(refine, rough)}
             found = [closer.get(each.conf, each) for each in found]
         return judged()
 
     def _try(self, conf: str, change: ProgramChange) -> Candidate | None:
-        return self.capacity_search(conf, change.apply()).measure(conf, change.words, self.target)
-
-
-def _judged(
-    candidate: Candidate, control: Candidate | None, score_of: Callable[[Candidate], Score]
-) -> Candidate:
-    if control is None:
-        return candidate
-    ours, theirs = score_of(candidate), score_of(control)
-    is_better = (ours.tier, ours.needs * NEAR) < (theirs.tier, theirs.needs)
-    return replace(candidate, is_unproven=not is_better)
-
-
-def _about_control(control: Candidate | None, present: Candidate) -> Iterator[str]:
-    if control and control.needs * NEAR < present.needs:
-        yield (
-            "With its starting blocks laid out afresh, the job would need "
-            f"{format_size(control.needs)} under the present settings too, so only settings that "
-            "beat that count. A recording from the start would settle it."
+        changed = change.apply()
+        keeps_start = changed.start is self._device_trace.start
+        what_if = replace(
+            self._what_if(conf), device_trace=changed, may_keep_start=keeps_start, is_changed=True
         )
+        return CapacitySearch(what_if, self._tick, change.note).measure(self._target)

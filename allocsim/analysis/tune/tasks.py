@@ -9,17 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from allocsim._util.notes import Note, assumption
+from allocsim.analysis.leak import Leak, cost_per_step
 from allocsim.analysis.replay import Result, replay
 from allocsim.analysis.tune.cards import about_older_cards, verdict_on
-from allocsim.analysis.tune.settings_search import SettingsSearch, TuneOptions, ran_on_windows
+from allocsim.analysis.tune.settings_search import SettingsSearch, TuneOptions
 from allocsim.analysis.tune.tuning import DeviceTuning
-from allocsim.analysis.verdict import Leak, failure_of
-from allocsim.errors import InputError
+from allocsim.analysis.verdict import failure_of
+from allocsim.errors import InputError, within
 from allocsim.models.gpus import Machine, known_gpus
 from allocsim.trace import DeviceTrace, Op, Trace
 from allocsim.trace.growth import find_growth
 from allocsim.trace.readers import load
-from allocsim.trace.readers.fields import within
 
 
 class NotSharedError(Exception):
@@ -29,6 +30,7 @@ class NotSharedError(Exception):
 class TraceFile(NamedTuple):
     path: str
     stamp: tuple[int, int] | None
+    """Its size and time of change, by which another machine knows that it has the same file."""
 
     @classmethod
     def at(cls, path: str) -> "TraceFile":
@@ -40,11 +42,12 @@ class TraceFile(NamedTuple):
 
 
 class Conclusion(NamedTuple):
+    """One GPU's answer, once the settings for the whole job are chosen."""
+
     tuning: DeviceTuning
     cards_now: list[str]
     cards_at_best: list[str]
-    ran_on_windows: bool
-    knows_release: bool
+    cautions: tuple[Note, ...]
 
 
 def _nothing() -> None:
@@ -87,50 +90,52 @@ class Task:
             leak = Leak.of(growth, cost, device_trace, stacks, capacity) if growth else None
             return failure_of(device_trace, has_oom, leak) is None
 
+        options, present, best = self.options, tuning.present, tuning.under(conf)
         machines = [search.machine_on(Machine(gpu, gpu.capacity)) for gpu in known_gpus()]
         columns = {}
-        for each in {c.conf: c for c in (tuning.present, tuning.under(conf))}.values():
-            capacity_search = search.capacity_search(each.conf)
-            cost = (
-                growth.cost_per_step(capacity_search.model, self.options.machine) if growth else 0
-            )
+        for each in {present.conf: present, conf: best}.values():
+            cost = cost_per_step(growth, each.model, options.machine) if growth else 0
             judge = partial(
                 verdict_on,
-                capacity_search=capacity_search,
+                search=search.capacity_search(each.conf),
                 with_no_limit=each.with_no_limit,
                 fits=partial(fits, cost),
             )
             columns[each.conf] = list(search.map(judge, machines))
         task = replace(self, source=trace)
-        answer = task.replay(tuning, conf)
-        asked = self.options.conf if conf == tuning.present.conf else conf
-        verdict = task._replay(
-            tuning, asked, self.options.torch, self.options.capacity
-        ).worst.verdict
-        guessed = [_GUESSED_SETTINGS] * (trace.conf_is_guess and self.options.conf is None)
-        older = (
-            [] if self.options.machine.gpu else about_older_cards(answer.worst.trace, columns[conf])
+        # The verdict is that of ``replay`` with the same options, and the chosen settings.
+        asked = options.conf if conf == present.conf else conf
+        verdict = task._replay(tuning, asked, options.release, options.capacity).worst.verdict
+        notes = [assumption("tune.settings_guessed")] * (
+            trace.conf_is_guess and options.conf is None
         )
-        assumptions = (*guessed, *answer.worst.assumptions, *tuning.assumptions, *older)
+        notes += [*task.replay(tuning, conf).worst.notes, *tuning.notes]
+        if options.machine.gpu is None:
+            notes += about_older_cards(device_trace, columns[conf])
         return Conclusion(
-            replace(tuning, assumptions=assumptions, verdict=verdict),
-            columns[tuning.present.conf],
+            replace(tuning, notes=tuple(notes), verdict=verdict),
+            columns[present.conf],
             columns[conf],
-            ran_on_windows(trace),
-            knows_release=bool(trace.torch or self.options.torch),
+            tuple(search.space.cautions(best.model)),
         )
 
     def replay(self, tuning: DeviceTuning, conf: str) -> Result:
-        """At the capacity that the candidate's figures are for."""
-        capacity = self.options.capacity if tuning.capacity else tuning.under(conf).needs
-        return self._replay(tuning, conf, tuning.torch, capacity)
+        """Replays a candidate at the capacity that its figures are for."""
+        best = tuning.under(conf)
+        capacity = self.options.capacity if tuning.capacity else best.needs
+        return self._replay(tuning, conf, best.model.release, capacity)
 
     def _replay(
-        self, tuning: DeviceTuning, conf: str | None, torch: str | None, capacity: int | None
+        self, tuning: DeviceTuning, conf: str | None, release: str | None, capacity: int | None
     ) -> Result:
-        gpu, device = self.options.machine.gpu, tuning.device
         return replay(
-            self._trace(), gpu=gpu, capacity=capacity, conf=conf, torch=torch, device=device
+            self._trace(),
+            gpu=self.options.machine.gpu,
+            capacity=capacity,
+            conf=conf,
+            torch=release,
+            allocator=self.options.allocator,
+            device=tuning.device,
         )
 
     @contextmanager
@@ -139,10 +144,13 @@ class Task:
         threads = ThreadPoolExecutor(self.threads)
         try:
             with within(self.name or "the trace"):
-                parts = self._parts(trace)
+                device_traces = self._device_traces(trace)
                 yield (
                     trace,
-                    (SettingsSearch(trace, p, self.options, threads.map, self.tick) for p in parts),
+                    (
+                        SettingsSearch(trace, p, self.options, threads.map, self.tick)
+                        for p in device_traces
+                    ),
                 )
         finally:
             threads.shutdown(cancel_futures=True)
@@ -154,22 +162,13 @@ class Task:
             raise NotSharedError
         return load(self.source.path, lambda *_: self.tick())
 
-    def _parts(self, trace: Trace) -> list[DeviceTrace]:
-        if trace.allocator != "torch":
-            raise InputError(
-                "it was not served by PyTorch's allocator, whose settings tune searches"
-            )
-        parts = trace.select(self.options.device)
+    def _device_traces(self, trace: Trace) -> list[DeviceTrace]:
+        device_traces = trace.select(self.options.device)
         active = [
             device_trace
-            for device_trace in parts
+            for device_trace in device_traces
             if device_trace.count(Op.ALLOC) or device_trace.count(Op.ATTEMPT)
         ]
         if not active:
             raise InputError("it holds no allocations to replay; 'allocsim record' captures them")
         return active
-
-
-_GUESSED_SETTINGS = (
-    "The trace doesn't record its settings. If they weren't those shown, give --conf."
-)

@@ -18,9 +18,6 @@ from allocsim.analysis.tune.tasks import Conclusion, Task, TraceFile
 from allocsim.analysis.tune.tuning import CardVerdict, DeviceTuning, Tuning
 from allocsim.analysis.tune.workers import Progress, Workers, local_cores, workers_on
 from allocsim.errors import InputError
-from allocsim.models.allocators.torch.conf import first_release_with
-from allocsim.models.allocators.torch.release import release_or_newest
-from allocsim.models.allocators.torch.search_space import EXPANDABLE, keys_ruled_out, split_conf
 from allocsim.models.gpus import GpuOrName, Machine, known_gpus
 from allocsim.trace import Trace
 from allocsim.trace.readers import TraceOrPath, load
@@ -38,12 +35,13 @@ def tune(
     capacity: Size | None = None,
     conf: str | None = None,
     torch: str | None = None,
+    allocator: str | None = None,
     without: Iterable[str] = (),
     device: int | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Tuning:
-    """Search PyTorch's allocator settings, and some changes to the program, by replaying them.
+    """Search the allocator's settings, and some changes to the program, by replaying them.
 
     With ``gpu`` or ``capacity``, the best candidate fits with the fewest retries and then the most
     headroom. Without, it is the one that needs least.
@@ -57,9 +55,8 @@ def tune(
 
     The other arguments mean what they do for ``replay``.
     """
-    ruled_out = keys_ruled_out([without] if isinstance(without, str) else without)
-    release_or_newest(torch)
-    options = TuneOptions(Machine.choose(gpu, capacity), conf, torch, ruled_out, device)
+    ruled_out = (without,) if isinstance(without, str) else tuple(without)
+    options = TuneOptions(Machine.choose(gpu, capacity), allocator, conf, torch, ruled_out, device)
     report = progress or (lambda *_: None)
     sources = list(dict.fromkeys(_expanded(traces)))
     if not sources:
@@ -109,6 +106,7 @@ class _Tuner:
         self._unreadable: dict[str, str] = {}
 
     def run(self) -> Tuning:
+        """Searches each trace, tries the leading settings on all of them, and then picks one."""
         calls = {key: (task,) for key, task in enumerate(self._tasks)}
         tunings = self._good(self._workers.run("ranks", Task.search, calls))
         shared = _shared_confs([each for found in tunings.values() for each in found])
@@ -129,6 +127,7 @@ class _Tuner:
         devices = [each.tuning for each in conclusions]
         worst = max(devices, key=lambda each: _badness(each, conf))
         home = next(k for k, found in answers.items() if any(c.tuning is worst for c in found))
+        cautions = {note.code: note for each in conclusions for note in each.cautions}
         return Tuning(
             devices=(worst, *(each for each in devices if each is not worst)),
             conf=None if self._unreadable else conf,
@@ -136,10 +135,11 @@ class _Tuner:
             cards=() if self._unreadable else _cards(conclusions),
             unreadable=self._unreadable,
             replay_best=partial(self._tasks[home].replay, worst, conf),
-            cautions=() if self._unreadable else tuple(_cautions(conf, conclusions)),
+            notes=() if self._unreadable else tuple(cautions.values()),
         )
 
     def _good(self, answers: Mapping[int, Answer | InputError]) -> dict[int, Answer]:
+        """The answers that are not errors. The errors are kept, to be reported beside them."""
         good = {key: found for key, found in answers.items() if not isinstance(found, InputError)}
         for key, error in answers.items():
             if key not in good:
@@ -172,6 +172,7 @@ def _confs_of(tuning: DeviceTuning) -> set[str]:
 
 
 def _badness(tuning: DeviceTuning, conf: str) -> tuple[bool, bool, bool, int]:
+    """A sort key by which the GPU that fares worst under these settings is the greatest."""
     candidate, fails = tuning.under(conf), tuning.verdict is not None and not tuning.verdict.fits
     return not candidate.trial.passed, fails, tuning.has_recorded_oom, candidate.needs
 
@@ -190,20 +191,3 @@ def _cards(conclusions: Sequence[Conclusion]) -> list[CardVerdict]:
     now = worst_verdicts(each.cards_now for each in conclusions)
     best = worst_verdicts(each.cards_at_best for each in conclusions)
     return list(map(CardVerdict, (gpu.name for gpu in known_gpus()), now, best))
-
-
-def _cautions(conf: str, conclusions: Sequence[Conclusion]) -> Iterator[str]:
-    settings, present = split_conf(conf), split_conf(conclusions[0].tuning.present.conf)
-    added = [key for key in settings if settings[key] != present.get(key)]
-    if any(each.ran_on_windows for each in conclusions):
-        yield "Expandable segments were not tried: the job ran on Windows, which lacks them."
-    elif EXPANDABLE in added:
-        yield (
-            "Expandable segments don't work on Windows, can crash under WSL2, and can clash with "
-            f"sharing tensors between processes (CUDA IPC). --without {EXPANDABLE} rules them out."
-        )
-    if added and not all(each.knows_release for each in conclusions):
-        yield (
-            "The trace doesn't name its release, and these settings take torch "
-            f"{max(map(first_release_with, added))} or later. --torch gives yours."
-        )

@@ -1,18 +1,18 @@
 """What a tune finds. Sizes are in bytes."""
 
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from allocsim._core import UNLIMITED
 from allocsim._util.display import Displayed
+from allocsim._util.notes import Note, as_dicts, sentences
 from allocsim.analysis.replay import Result
 from allocsim.analysis.verdict import Verdict
+from allocsim.models.allocators import Model
 from allocsim.models.gpus import Gpu
 from allocsim.models.ledger import Peak
-
-# Every release reads this name, and prefers it to the PYTORCH_ALLOC_CONF that came with 2.10.
-VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 
 
 class FailedRequest(NamedTuple):
@@ -45,9 +45,9 @@ class Trial:
 class Candidate:
     """Settings, perhaps with a change to the program."""
 
-    conf: str
-    change: str | None
-    """In words, or None for the program as it is."""
+    model: Model
+    change_note: Note | None
+    """None for the program as it is."""
     at_needs: Trial
     """At the smallest capacity that was found to pass."""
     needs_without_retries: int
@@ -61,8 +61,21 @@ class Candidate:
     """Its gain may come from laying out the starting blocks afresh, and not from its settings."""
 
     @property
+    def conf(self) -> str:
+        return self.model.conf
+
+    @property
+    def change(self) -> str | None:
+        return str(self.change_note) if self.change_note else None
+
+    @property
+    def can_pass(self) -> bool:
+        """False if the settings stop the job however large the card is."""
+        return self.at_needs.passed
+
+    @property
     def needs(self) -> int:
-        return self.at_needs.capacity or 0
+        return self.at_needs.capacity or UNLIMITED
 
     @property
     def trial(self) -> Trial:
@@ -73,8 +86,9 @@ class Candidate:
         return {
             "conf": self.conf,
             **({"change": self.change} if self.change else {}),
-            "needs": self.needs,
-            "needs_without_retries": self.needs_without_retries,
+            "needs": self.needs if self.can_pass else None,
+            "needs_without_retries": self.needs_without_retries if self.can_pass else None,
+            "notes": as_dicts(filter(None, [self.change_note])),
             **self.trial.to_dict(),
             "at_needs": self.at_needs.to_dict(),
             "steady": self.is_steady,
@@ -89,35 +103,40 @@ class DeviceTuning:
     trace: str | None
     """The file, if it came from one."""
     device: int
-    torch: str
     floor: int
     """The live tensors at their highest. No allocator can do with less."""
     capacity: int | None
-    """The one that was asked about, or else the room at the recording's OOM."""
+    """The one that was asked about, or else the one that the recording's OOM shows."""
     limit: int | None
     """What a memory fraction leaves of that."""
     has_recorded_oom: bool
     present: Candidate
     ranking: tuple[Candidate, ...]
     """Settings and changes to the program together, best first."""
-    assumptions: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    """Whatever makes the answer less than exact."""
     verdict: Verdict | None = None
     """What ``replay`` says under the settings that are best for the whole job."""
 
     @property
+    def assumptions(self) -> tuple[str, ...]:
+        return sentences(self.notes)
+
+    @property
     def candidates(self) -> tuple[Candidate, ...]:
         """The settings alone, best first."""
-        return tuple(each for each in self.ranking if each.change is None)
+        return tuple(each for each in self.ranking if each.change_note is None)
 
     @property
     def changes(self) -> tuple[Candidate, ...]:
-        return tuple(each for each in self.ranking if each.change is not None)
+        return tuple(each for each in self.ranking if each.change_note is not None)
 
     @property
     def is_too_big(self) -> bool:
         return self.limit is not None and self.floor > self.limit
 
     def under(self, conf: str) -> Candidate:
+        """The candidate with those settings, and no change to the program."""
         return next(each for each in (*self.candidates, self.present) if each.conf == conf)
 
     def to_dict(self) -> dict[str, Any]:
@@ -125,7 +144,7 @@ class DeviceTuning:
         return {
             "trace": self.trace,
             "device": self.device,
-            "torch": self.torch,
+            "torch": self.present.model.release,
             "floor": self.floor,
             "capacity": self.capacity,
             "recorded_oom": self.has_recorded_oom,
@@ -134,6 +153,7 @@ class DeviceTuning:
             "candidates": [each for each in ranked if "change" not in each],
             "changes": [each for each in ranked if "change" in each],
             "assumptions": list(self.assumptions),
+            "notes": as_dicts(self.notes),
         }
 
 
@@ -156,9 +176,17 @@ class Tuning(Displayed):
     unreadable: Mapping[str, str]
     """By file, why."""
     replay_best: Callable[[], Result] = field(repr=False, compare=False)
-    """Replays the worst GPU under the best settings."""
-    cautions: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     """What the best settings clash with, and what was left out of the search."""
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return sentences(self.notes)
+
+    @cached_property
+    def best_replay(self) -> Result:
+        """Of the worst GPU under the best settings. It is computed on first use."""
+        return self.replay_best()
 
     @property
     def worst(self) -> DeviceTuning:
@@ -187,9 +215,7 @@ class Tuning(Displayed):
         """None where there is nothing to change, or no change would do."""
         if self.conf is None or self.is_already_best or not self.passes:
             return None
-        if not self.conf:
-            return f"unset {VARIABLE} PYTORCH_ALLOC_CONF"
-        return f"export {VARIABLE}={shlex.quote(self.conf)}"
+        return self.worst.under(self.conf).model.shell_line
 
     def to_dict(self) -> dict[str, Any]:
         """What ``allocsim tune --json`` prints."""
@@ -200,6 +226,7 @@ class Tuning(Displayed):
             "fits": self.fits,
             "already_best": self.is_already_best,
             "cautions": list(self.cautions),
+            "notes": as_dicts(self.notes),
             "cards": [verdict._asdict() for verdict in self.cards],
             "unreadable": [{"trace": path, "error": why} for path, why in self.unreadable.items()],
             "devices": [device.to_dict() for device in self.devices],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim._util.display import Displayed
 from allocsim._util.files import PROFILE, write_atomically
 from allocsim.errors import InputError
 from allocsim.models.gpus import Gpu
@@ -33,7 +34,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Fit(Displayed):
     profile: Gpu
     fitted: Accuracy
     """On the readings that the profile was fitted to."""

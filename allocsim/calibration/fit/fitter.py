@@ -15,12 +15,11 @@ from allocsim.calibration.fit.fit_result import Accuracy, Fit
 from allocsim.calibration.fit.rule_search import RuleSearch
 from allocsim.calibration.fit.series import Rules, Series, address_order
 from allocsim.calibration.readings import Readings
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.models.gpus import Figure, Gpu, GpuOrName, Machine, find_gpu
 from allocsim.models.gpus.profile import Figures, format_profile, parse_profile
 from allocsim.trace import Trace
 from allocsim.trace.readers import json_file, read_trace
-from allocsim.trace.readers.fields import within
 from allocsim.trace.readers.source import open_source
 
 _FEWEST_FOR_A_HOLDOUT = 40

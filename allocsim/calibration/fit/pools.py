@@ -33,7 +33,7 @@ def pool_accuracies(readings: Readings, profile: Gpu) -> dict[str, Accuracy]:
     for name in ("async", "cupy"):
         rights, changes = [], []
         for experiment in _of(readings, name):
-            allocator = choose_model(name, None, None).build(machine.new_driver(), machine)
+            allocator = choose_model(name).build(machine.new_driver(), machine)
             outcome = _core.run_requests(allocator, as_bytes(experiment.requests), True)
             predicted = outcome.take_timeline().view(row_dtype("sample"))["reserved"][1:]
             measured = np.array(experiment.runs[0].pool_reserved)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator
 
 from allocsim._util.sizes import KiB, MiB
-from allocsim.calibration.readings import Experiment, ProbeCall
+from allocsim.calibration.readings import Experiment, ProbeCall, ProbedAllocator, ProbeOp
 
 MOST_REQUESTED = 96 * MiB
 """No sequence has more than this in use at once."""
@@ -33,7 +33,7 @@ class _Sequence:
     def together(self, *sizes: int) -> None:
         self.free(*map(self.alloc, sizes))
 
-    def call(self, op: str) -> None:
+    def call(self, op: ProbeOp) -> None:
         self.steps.append(ProbeCall(op))
 
 
@@ -83,7 +83,7 @@ def _placement(sequence: _Sequence) -> None:
 
 
 def _random(
-    seed: int, calls: int, most_live: int, *extra_ops: str, least_power: int = 0
+    seed: int, calls: int, most_live: int, *extra_ops: ProbeOp, least_power: int = 0
 ) -> Callable[[_Sequence], None]:
     def write(sequence: _Sequence) -> None:
         rng = random.Random(seed)
@@ -126,7 +126,7 @@ def _stream_ordered_pool(sequence: _Sequence) -> None:
     sequence.call("empty_cache")
 
 
-_SEQUENCES: tuple[tuple[str, str, Callable[[_Sequence], None]], ...] = (
+_SEQUENCES: tuple[tuple[str, ProbedAllocator, Callable[[_Sequence], None]], ...] = (
     ("alignment", "none", _alignment),
     ("size_classes", "none", _size_classes),
     ("chunk_size", "none", _chunk_size),

@@ -8,7 +8,7 @@ from allocsim._inject.estimate.job import Job
 from allocsim.launch.estimate.job_run import JobRun
 from allocsim.models.gpus import Gpu, known_gpus
 
-_USABLE_SHARE = 0.88  # Of the room, as the allocator wastes some.
+_USABLE_SHARE = 0.88  # Of the capacity, as the allocator wastes some.
 _MOST_GPUS = 1024
 _OLDEST_CAPABILITY = 7.5  # That torch's wheels for CUDA 13 run on.
 
@@ -31,8 +31,8 @@ def proposals(whole: JobRun, parts: dict[str, int], gpu: Gpu, capacity: int) -> 
         share = (usable - state) / max(needed - state, 1)
         batch = min(max(int(job.batch * share), 1), job.batch - 1)
         yield Proposal(f"--batch {batch}", replace(job, batch=batch), gpu)
-    if needed < capacity and "expandable_segments" not in job.conf:
-        conf = ",".join(filter(None, (job.conf, "expandable_segments:True")))
+    if needed < capacity and (setting := whole.result.model.setting_against_fragmentation):
+        conf = ",".join(filter(None, (job.conf, setting)))
         yield Proposal(f"--conf {conf}", replace(job, conf=conf), gpu)
     if not (job.generate or job.quantize or job.optimizer in ("adamw8bit", "adafactor")):
         yield from _more_shards(whole, parts, gpu, usable)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from allocsim._inject.estimate.job import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
 from allocsim._util.display import Displayed
+from allocsim._util.notes import Note, assumption, risk
 from allocsim.analysis.replay import DeviceResult, Result
 from allocsim.launch.estimate.job_run import JobRun
 
@@ -55,23 +56,14 @@ class Estimate(Displayed):
     def device(self) -> DeviceResult:
         """The whole job's peaks and ledger, with the card's OOM if it had one."""
         whole, on_card = self.whole.result.worst, self.result.worst
-        assumptions = (*self._doubts(), *whole.assumptions)
-        return replace(
-            whole, verdict=on_card.verdict, machine=on_card.machine, assumptions=assumptions
-        )
+        notes = (*self._assumptions(), *whole.notes)
+        return replace(whole, verdict=on_card.verdict, machine=on_card.machine, notes=notes)
 
-    def _doubts(self) -> Iterator[str]:
-        job = self.job
-        if job.shortest and not job.generate:
-            yield (
-                f"{STEPS_FOR_A_RANGE} batches of random lengths were run, the longest last. Over "
-                "thousands, reserved memory can creep higher."
-            )
-        if (job.generate or 0) > MOST_TOKENS_ONE_BY_ONE:
-            yield (
-                f"Only the last {MOST_TOKENS_ONE_BY_ONE} tokens were made one at a time, so the "
-                "cache's size is exact and its fragmentation is not."
-            )
+    def _assumptions(self) -> Iterator[Note]:
+        if self.job.shortest and not self.job.generate:
+            yield risk("virtual.random_lengths", batches=STEPS_FOR_A_RANGE)
+        if (self.job.generate or 0) > MOST_TOKENS_ONE_BY_ONE:
+            yield assumption("virtual.tokens_at_once", tokens=MOST_TOKENS_ONE_BY_ONE)
 
     def to_dict(self) -> dict[str, Any]:
         return {

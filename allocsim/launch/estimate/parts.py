@@ -7,68 +7,61 @@ import numpy as np
 
 from allocsim.launch.estimate.job_run import JobRun
 from allocsim.trace import Op
+from allocsim.trace.attribution import live_blocks
 
-PARTS = {
-    "weights": "",
-    "gradients": "",
-    "optimizer_state": "",
-    "activations": "kept for the backward pass",
-    "temporaries": "logits, and the rest",
-    "communication": "gathered weights, and buckets",
-    "kv_cache": "keys and values",
-    "cache": "reserved, but not in a tensor",
-}
+PARTS = (
+    *("weights", "gradients", "optimizer_state", "activations"),
+    *("temporaries", "communication", "kv_cache"),
+)
+IDLE = "cache"
+"""The key of what is reserved and holds no tensor. Reports call it idle."""
 
 _COMMUNICATING = re.compile(r"torch/(distributed/|nn/parallel/)")
 # FSDP makes its buffers from inside these.
-_GO_BETWEENS = re.compile(r"torch/(_ops|_tensor|_compile|utils/_|_dynamo/eval_frame|_library/)")
+_PLUMBING = re.compile(r"torch/(_ops|_tensor|_compile|utils/_|_dynamo/eval_frame|_library/)")
 _RECOMPUTING = re.compile(r"torch/utils/checkpoint\.py")
 _CACHING = re.compile(r"transformers/cache_utils\.py")
 
 
 def parts_of(job_run: JobRun) -> dict[str, int]:
-    """When the live tensors peak. With the cache, they add up to the peak of reserved memory."""
+    """The live tensors at their peak, by part. With ``IDLE`` they add up to the reserved peak."""
     device, stacks = job_run.result.worst, job_run.result.trace.stacks
-    requests = device.trace.requests
+    requests, is_free = device.trace.requests, device.trace.is_free
     is_alloc = requests["op"] == Op.ALLOC
-    is_free = np.isin(requests["op"], (Op.FREE, Op.FREE_LATER))
     names, starts = zip(*job_run.marks, strict=True)
     phases = np.searchsorted(starts, np.cumsum(is_alloc | is_free) - 1, "right") - 1
-    deaths = np.full(len(device.trace.alloc_events), len(requests))
-    deaths[requests["block"][is_free]] = np.flatnonzero(is_free)
-    peak = int(np.argmax(device.trace.live_after_each_request))
+    names += ("end",)  # The phase -1, for a block that is never freed.
+    made_in, freed_in = np.full((2, len(device.trace.alloc_events)), -1)
+    made_in[requests["block"][is_alloc]] = phases[is_alloc]
+    freed_in[requests["block"][is_free]] = phases[is_free]
+    peak = int(requests["event"][np.argmax(device.trace.live_after_each_request)])
 
     @cache
     def files(stack: int) -> list[str]:
-        return [
-            frame.filename for frame in stacks[stack] if not _GO_BETWEENS.search(frame.filename)
-        ]
+        return [frame.filename for frame in stacks[stack] if not _PLUMBING.search(frame.filename)]
 
     parts = dict.fromkeys(PARTS, 0)
-    for birth in np.flatnonzero(
-        is_alloc[: peak + 1] & (deaths[requests["block"]][: peak + 1] > peak)
-    ):
-        request, death = requests[birth], deaths[requests["block"][birth]]
-        died = names[phases[death]] if death < len(requests) else "end"
-        parts[_part(names[phases[birth]], died, files(int(request["stack"])))] += int(
-            request["size"]
-        )
-    return parts | {"cache": device.peak.reserved - sum(parts.values())}
+    for block, size, stack in live_blocks(device.trace, peak)[["block", "size", "stack"]].tolist():
+        parts[_part(names[made_in[block]], names[freed_in[block]], files(stack))] += size
+    return parts | {IDLE: device.peak.reserved - sum(parts.values())}
 
 
-def _part(born: str, died: str, files: list[str]) -> str:
+def _part(made: str, freed: str, files: list[str]) -> str:
+    """A block's part, by the phases in which it was made and freed, and its stack's files."""
     innermost = files[0] if files else ""
-    if died == "zero_grad":
+    if freed == "zero_grad":
         return "gradients"
-    if born == "build":
-        return "temporaries" if died == "build" else "weights"
-    if born == "step":
-        return "optimizer_state" if died == "end" else "temporaries"
-    if born == "wrap" or _COMMUNICATING.search(innermost):
+    if made == "build":
+        return "temporaries" if freed == "build" else "weights"
+    if made == "step":
+        return "optimizer_state" if freed == "end" else "temporaries"
+    if made == "wrap" or _COMMUNICATING.search(innermost):
         return "communication"
-    if born == "generate":
+    if made == "generate":
         return "kv_cache" if _CACHING.search(innermost) else "temporaries"
-    is_recomputed = born == "backward" and any(map(_RECOMPUTING.search, files[1:]))
+    is_recomputed = made == "backward" and any(map(_RECOMPUTING.search, files[1:]))
     return (
-        "activations" if is_recomputed or (born, died) == ("forward", "backward") else "temporaries"
+        "activations"
+        if is_recomputed or (made, freed) == ("forward", "backward")
+        else "temporaries"
     )

@@ -5,15 +5,14 @@ from dataclasses import asdict, dataclass
 from decimal import Decimal
 from typing import Any
 
+from allocsim._util.display import Displayed
+from allocsim._util.notes import risk
 from allocsim._util.text import quote
 from allocsim.errors import InputError
 from allocsim.launch.estimate.job_checks import choice
 from allocsim.models.gpus import Gpu, GpuOrName, find_gpu
 
-CAVEAT = (
-    "This is a rough figure, and it can be several times too low: activations depend on the "
-    "model's shape and its input. 'allocsim estimate MODEL' and 'allocsim run' run the real thing."
-)
+CAVEAT = risk("virtual.rough")
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 # For each parameter: the values that it keeps, and those that PyTorch's default step adds a while.
@@ -25,7 +24,7 @@ _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 
 
 @dataclass(frozen=True)
-class RoughEstimate:
+class RoughEstimate(Displayed):
     parameters: int
     precision: str
     optimizer: str
@@ -39,7 +38,7 @@ class RoughEstimate:
 
     @property
     def is_surely_too_big(self) -> bool:
-        """The weights, gradients and optimizer state alone are more than the card has room for."""
+        """The weights, gradients and optimizer state alone are more than the card can hold."""
         certain = self.total - self.parts["activations"] - self.parts["temporaries"]
         return bool(self.gpu and self.gpu.capacity_range and certain > self.gpu.capacity_range.high)
 
@@ -50,7 +49,8 @@ class RoughEstimate:
             "parts": self.parts,
             "total": self.total,
             "nvidia_smi": asdict(context.plus(self.total)) if context else None,
-            "assumptions": [CAVEAT],
+            "assumptions": [str(CAVEAT)],
+            "notes": [CAVEAT.to_dict()],
         }
         job = {"precision": self.precision, "optimizer": self.optimizer, "batch": self.batch}
         gpu = self.gpu.name if self.gpu else None

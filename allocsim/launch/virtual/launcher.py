@@ -5,6 +5,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from allocsim._util.scratch import is_full, scratch_folder
 from allocsim._util.text import quote
 from allocsim.errors import InputError
 from allocsim.launch.record import mark_incomplete, recording_environment
-from allocsim.launch.virtual.run_result import Run, answers
+from allocsim.launch.virtual.run_result import Run, replay_each
 from allocsim.launch.virtual.sandbox import Sandbox, SandboxReport, sandboxed_environment
 from allocsim.launch.virtual.virtual_gpu import PROCESS_TABLE, virtual_card, without_limit
+from allocsim.models.allocators.torch.conf import VARIABLES, parse_conf
+from allocsim.models.allocators.torch.release import NEWEST
 from allocsim.models.gpus import GpuOrName, find_gpu
 from allocsim.trace.readers import load
 
-_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MOST_GPUS = 1 << 16
 _NO_TRACE = (
     "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
@@ -47,7 +49,6 @@ def run(
     lag: int = virtual.DEFAULT_LAG,
     unprotected: bool = False,
     online: bool = False,
-    tracks_values: bool = True,
     limitless: bool = False,
     max_events: int = MAX_EVENTS,
     stdout: int | None = None,
@@ -58,7 +59,7 @@ def run(
     Args:
         command: Such as ``["python", "train.py"]``. That Python needs a CUDA build of torch.
         gpu: A card's name, a profile or a profile's path.
-        gpus: How many ranks the job has. The first is played.
+        gpus: How many ranks the job has. Only the first one runs.
         steps: Stop after so many optimizer steps, or with 0 run to the end. Left out, it is 3,
             and more while memory grows.
         output: Where to save the trace.
@@ -66,8 +67,7 @@ def run(
         lag: How many kernel launches pass before a recorded event completes.
         unprotected: Let the command change real files. Only Python's HTTP clients are then checked.
         online: Let it reach any server, with any request.
-        tracks_values: With False, every value on the device reads as 0.
-        limitless: Give the card room for anything. The trace still names its true size.
+        limitless: Lift the card's limit. The trace still names its true size.
         max_events: How many of the latest events the trace keeps.
         stdout, stderr: Descriptors for the command's output.
     """
@@ -75,48 +75,47 @@ def run(
     card = without_limit(true_card) if limitless else true_card
     _check(command, gpus, steps or 0, lag, output)
     with (
-        virtual_card(card, gpus=gpus, lag=lag, preloaded=True) as settings,
+        virtual_card(card, gpus=gpus, lag=lag) as settings,
         scratch_folder() as folder,
     ):
-        open_to_all = folder / "open"
-        (traces := open_to_all / "traces").mkdir(parents=True)
+        shared = folder / "open"
+        (traces := shared / "traces").mkdir(parents=True)
         run_config = RunConfig(
-            str(open_to_all / "journal"),
+            str(shared / "journal"),
             card.name,
             card.compute_capability or 0,
             steps,
             gpus,
             lag,
             online,
-            tracks_values,
             true_card.total if limitless else None,
         )
         environment = {
-            **sandboxed_environment(os.environ, open_to_all, online),
+            **sandboxed_environment(os.environ, shared, online),
             **settings,
-            **recording_environment(traces / "trace.pickle", open_to_all, max_events),
+            **recording_environment(traces / "trace.pickle", shared, max_events),
             **_ranks(gpus, command),
-            **({} if conf is None else dict.fromkeys(_CONF_VARIABLES, conf)),
+            **({} if conf is None else dict.fromkeys(VARIABLES, conf)),
             virtual.VARIABLE: json.dumps(run_config._asdict()),
         }
         _check_backend(environment)
-        own_folders = [open_to_all, Path(settings[PROCESS_TABLE]).parent]
+        own_folders = [shared, Path(settings[PROCESS_TABLE]).parent]
         sandbox = None if unprotected else Sandbox(folder, own_folders, online)
         words = sandbox.around(command) if sandbox else command
         status = run_in_foreground(words, environment, stdout, stderr).status
 
         has_no_space = is_full(folder)
-        told = _read_journal(Path(run_config.journal))
-        report = sandbox.finish(told["kept"]) if sandbox else SandboxReport()
-        problem = next(iter(told["problem"]), None)
-        is_cut_short = problem or (status and not told["stopped"]) or not any(traces.iterdir())
+        journal = _read_journal(Path(run_config.journal))
+        report = sandbox.finish(journal["kept"]) if sandbox else SandboxReport()
+        problem = next(iter(journal["problem"]), None)
+        is_cut_short = problem or (status and not journal["stopped"]) or not any(traces.iterdir())
         if is_cut_short and (has_no_space or report.ran_out_of_space):
             problem = _NO_SPACE.format(folder.parent)
-        status = 2 if problem else 0 if told["stopped"] else status
-        has_failed, paths = bool(status or told["failed"]), sorted(traces.glob("trace*"))
+        status = 2 if problem else 0 if journal["stopped"] else status
+        has_failed, paths = bool(status or journal["failed"]), sorted(traces.glob("trace*"))
         for path in paths if has_failed else ():
             mark_incomplete(path)
-        results = dict(zip(paths, answers(list(map(load, paths)), card), strict=True))
+        results = dict(zip(paths, replay_each(list(map(load, paths)), card), strict=True))
         order = sorted(results, key=lambda p: (results[p].fits, -results[p].worst.peak.committed))
         if not order and (problem or not status):
             refused = f". The run refused {', '.join(report.refusals)}; --online allows that"
@@ -127,7 +126,7 @@ def run(
             problem=problem,
             diverted=report.changes,
             has_failed=has_failed,
-            blocked=tuple(dict.fromkeys([*told["blocked"], *report.refusals])),
+            blocked=tuple(dict.fromkeys([*journal["blocked"], *report.refusals])),
             traces=_save(order, Path(output)) if output else (),
             processes=len(order),
         )
@@ -149,8 +148,11 @@ def _check(
 
 
 def _check_backend(environment: Mapping[str, str]) -> None:
-    settings = (environment.get(name, "") for name in _CONF_VARIABLES)
-    if "cudaMallocAsync" in "".join(settings):
+    backends = set()
+    for name in VARIABLES:
+        with suppress(InputError):  # The user's torch may be newer, and has the last word.
+            backends.add(parse_conf(environment.get(name, ""), NEWEST).backend)
+    if backends - {"native"}:
         raise InputError(
             "PyTorch records nothing with that backend. Run without it and with -o TRACE, and "
             "replay with --conf backend:cudaMallocAsync"
@@ -167,12 +169,12 @@ def _ranks(gpus: int, command: Sequence[str]) -> Mapping[str, str]:
 
 
 def _read_journal(path: Path) -> dict[str, list[Any]]:
-    told: dict[str, list[Any]] = defaultdict(list)
+    journal: dict[str, list[Any]] = defaultdict(list)
     # A full disk may have cut the last line short.
     for line in path.read_text("utf-8").split("\n")[:-1] if path.exists() else ():
         kind, value = json.loads(line)
-        told[kind].append(value)
-    return told
+        journal[kind].append(value)
+    return journal
 
 
 def _save(traces: Sequence[Path], output: Path) -> tuple[Path, ...]:

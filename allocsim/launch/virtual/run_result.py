@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from allocsim._util.sizes import format_size
+from allocsim._util.display import Displayed
+from allocsim._util.notes import Note, risk
 from allocsim.analysis.replay import Result, replay
 from allocsim.launch.virtual.sandbox import FileChange
 from allocsim.models.gpus import Gpu
@@ -18,7 +19,7 @@ _LARGEST_WORKSPACE_FACTOR = 4
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Displayed):
     status: int
     """The command's, but 1 if it succeeded and does not fit. A stop after enough steps counts as
     success, and one with a ``problem`` is 2."""
@@ -67,15 +68,15 @@ class Run:
         }
 
 
-def answers(traces: Sequence[Trace], gpu: Gpu) -> list[Result]:
-    """For each process. The job has trained if any of them has."""
+def replay_each(traces: Sequence[Trace], gpu: Gpu) -> list[Result]:
+    """Replays the trace of each process. The job has trained if any of them has."""
     steps = max(
         (t.devices[0].virtual_run.steps for t in traces if t.devices[0].virtual_run), default=0
     )
-    return [_answer(trace, gpu, steps) for trace in traces]
+    return [_replay(trace, gpu, steps) for trace in traces]
 
 
-def _answer(trace: Trace, gpu: Gpu, steps: int) -> Result:
+def _replay(trace: Trace, gpu: Gpu, steps: int) -> Result:
     virtual_run = trace.devices[0].virtual_run
     assert virtual_run is not None
     device_trace = replace(
@@ -83,11 +84,12 @@ def _answer(trace: Trace, gpu: Gpu, steps: int) -> Result:
     )
     result = replay(replace(trace, devices=(device_trace,)), gpu=gpu)
     device = result.worst
-    assumptions = (*device.assumptions, *_about_workspaces(trace, virtual_run))
-    return replace(result, devices=(replace(device, assumptions=assumptions),))
+    notes = (*device.notes, *_about_workspaces(trace, virtual_run))
+    return replace(result, devices=(replace(device, notes=notes),))
 
 
-def _about_workspaces(trace: Trace, virtual_run: VirtualRunInfo) -> Iterator[str]:
+def _about_workspaces(trace: Trace, virtual_run: VirtualRunInfo) -> Iterator[Note]:
+    """Replays the trace with smaller and larger workspaces, to show how much they matter."""
     device_trace = trace.devices[0]
     is_workspace = np.isin(device_trace.requests["size"], virtual_run.workspaces)
     if not is_workspace.any():
@@ -98,8 +100,6 @@ def _about_workspaces(trace: Trace, virtual_run: VirtualRunInfo) -> Iterator[str
         requests["size"][is_workspace] = np.maximum(requests["size"][is_workspace] * factor, 1)
         other = replace(device_trace, requests=requests, recording=None, card=None)
         peaks.append(replay(replace(trace, devices=(other,))).worst.peak.reserved)
-    yield (
-        "The workspaces of cuDNN and cuFFT come from a model. With none, and with up to "
-        f"{_LARGEST_WORKSPACE_FACTOR} times its sizes, reserved memory peaks between "
-        f"{format_size(min(peaks))} and {format_size(max(peaks))}."
+    yield risk(
+        "virtual.workspaces", factor=_LARGEST_WORKSPACE_FACTOR, low=min(peaks), high=max(peaks)
     )

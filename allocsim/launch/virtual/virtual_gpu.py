@@ -17,7 +17,6 @@ _ENOUGH_FOR_ANYTHING = 8 << 40
 PROCESS_TABLE = "ALLOCSIM_VIRTUAL_PROCESS_TABLE"
 """Names the file through which processes share the card."""
 _DRIVER = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
-_LIBRARIES = ("libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9")
 # For a profile that lacks them. All but the first are an A100's.
 _OPTIONAL_FIGURES = {
     "driver_reserve": 0,
@@ -29,13 +28,11 @@ _OPTIONAL_FIGURES = {
 
 
 @contextmanager
-def virtual_card(
-    gpu: Gpu, *, gpus: int = 1, lag: int = 0, preloaded: bool = False
-) -> Iterator[dict[str, str]]:
+def virtual_card(gpu: Gpu, *, gpus: int = 1, lag: int = 0) -> Iterator[dict[str, str]]:
     """The environment variables under which processes find this card, and share it.
 
-    PyTorch brings NVIDIA's libraries along, so for it the stand-in must be ``preloaded``. The whole
-    context is then charged from the start, as a replay does.
+    PyTorch brings NVIDIA's libraries along, so the stand-in is preloaded to come before them. The
+    whole context is charged from the start, as a replay does.
     """
     if not LIBRARY.exists():
         raise InputError(
@@ -43,14 +40,14 @@ def virtual_card(
             "A container or WSL will do"
         )
     with scratch_folder() as folder:
-        if preloaded and {" ", ":"} & set(str(folder)):
+        if {" ", ":"} & set(str(folder)):
             raise InputError("the virtual GPU needs a TMPDIR with no space or colon in its path")
-        for library in _DRIVER if preloaded else (*_DRIVER, *_LIBRARIES):
+        for library in _DRIVER:
             (folder / library).symlink_to(LIBRARY)
-        settings = _settings(gpu, preloaded) | {"gpus": gpus, "lag": lag}
+        settings = _settings(gpu) | {"gpus": gpus, "lag": lag}
         yield {
             **first_in("LD_LIBRARY_PATH", str(folder)),
-            **(first_in("LD_PRELOAD", str(folder / _DRIVER[0])) if preloaded else {}),
+            **first_in("LD_PRELOAD", str(folder / _DRIVER[0])),
             "TRITON_LIBCUDA_PATH": str(folder),
             PROCESS_TABLE: str(folder / "process-table"),
             **{f"ALLOCSIM_VIRTUAL_{key.upper()}": _text(value) for key, value in settings.items()},
@@ -62,14 +59,13 @@ def without_limit(gpu: Gpu) -> Gpu:
     return replace(gpu, figures={**gpu.figures, "card": card})
 
 
-def _settings(gpu: Gpu, whole_context: bool) -> dict[str, object]:
+def _settings(gpu: Gpu) -> dict[str, object]:
     card = {name: figure.value for name, figure in gpu.figures["card"].items()}
     needed = ("cuda_total", "compute_capability", "multiprocessors", "threads_per_multiprocessor")
     missing = [f"card.{name}" for name in needed if name not in card]
     if missing or gpu.context is None:
         lacks = ", ".join(missing) or "the context"
         raise InputError(f"the virtual GPU needs more than this profile holds: {lacks}")
-    bare = gpu.context.expected if whole_context else gpu.context.low
     major, _, minor = card["compute_capability"].partition(".")
     return {
         **{name: figure.value for name, figure in gpu.figures["driver"].items()},
@@ -78,8 +74,8 @@ def _settings(gpu: Gpu, whole_context: bool) -> dict[str, object]:
         "name": gpu.name,
         "capability_major": major,
         "capability_minor": minor,
-        "bare_context": bare,
-        "libraries": gpu.context.expected - bare,
+        "bare_context": gpu.context.expected,
+        "libraries": 0,
         "communicator": COMMUNICATOR.expected,
     }
 

@@ -1,38 +1,49 @@
-"""The allocator models, by the name that ``--allocator`` takes."""
-
-from collections.abc import Callable
+"""The allocator models. Each has a folder, and the rest of allocsim knows it only as a Model."""
 
 from allocsim._util.text import quote
-from allocsim.errors import InputError
-from allocsim.models.allocators.cuda_async.model import StreamOrderedModel
-from allocsim.models.allocators.cuda_malloc.model import PlainModel
+from allocsim.errors import InputError, within
+from allocsim.models.allocators.cuda_async.model import CudaAsyncModel
+from allocsim.models.allocators.cuda_malloc.model import CudaMallocModel
 from allocsim.models.allocators.cupy.model import CupyModel
 from allocsim.models.allocators.interface import Model
-from allocsim.models.allocators.torch.conf import parse_conf
 from allocsim.models.allocators.torch.model import TorchModel
-from allocsim.models.allocators.torch.release import release_or_newest
+from allocsim.trace import Trace
 
-__all__ = ["MODELS", "Model", "TorchModel", "choose_model"]
+__all__ = ["MODELS", "Model", "choose_model", "model_for", "recorded_model"]
 
-
-def _torch_backend(conf: str | None, torch: str | None) -> Model:
-    is_native = parse_conf(conf or "", release_or_newest(torch)).backend == "native"
-    return (TorchModel if is_native else StreamOrderedModel).configure(conf, torch)
-
-
-# Each takes the text of the settings and the PyTorch release, either of which may be None.
-MODELS: dict[str, Callable[[str | None, str | None], Model]] = {
-    "torch": _torch_backend,
-    "cupy": CupyModel.configure,
-    "async": StreamOrderedModel.configure,
-    "none": PlainModel("none").configure,
+MODELS: dict[str, type[Model]] = {
+    kind.name: kind for kind in (TorchModel, CupyModel, CudaAsyncModel, CudaMallocModel)
 }
+"""By the name that ``--allocator`` takes."""
 
 
-def choose_model(name: str, conf: str | None, torch: str | None) -> Model:
-    configure = MODELS.get(name.lower())
-    if configure is None:
+def _model_named(name: str) -> type[Model]:
+    if name.lower() not in MODELS:
         raise InputError(
             f"no allocator model is named {quote(name)}; there are {', '.join(MODELS)}"
         )
-    return configure(conf, torch)
+    return MODELS[name.lower()]
+
+
+def choose_model(name: str, conf: str | None = None, release: str | None = None) -> Model:
+    """The model of that name, or the one that its settings switch to, with those settings."""
+    return MODELS[_model_named(name).backend(conf, release)].configure(conf, release)
+
+
+def recorded_model(trace: Trace, conf: str | None = None, release: str | None = None) -> Model:
+    """The allocator that served a trace. The settings and release default to the trace's own."""
+    kind, release = MODELS[trace.allocator], release or trace.release
+    if conf is not None:
+        return kind.configure(conf, release)
+    kind.configure(None, release)  # A bad release is the caller's fault, and not the recording's.
+    with within("the recording's own settings can't be used"):
+        return kind.configure(kind.recorded_conf(trace, release), release)
+
+
+def model_for(trace: Trace, name: str | None, conf: str | None, release: str | None) -> Model:
+    """The model that the options ``--allocator``, ``--conf`` and ``--torch`` ask for."""
+    if name and name.lower() != trace.allocator:
+        return choose_model(name, conf, release)
+    if conf is None:
+        return recorded_model(trace, None, release)
+    return choose_model(trace.allocator, conf, release or trace.release)

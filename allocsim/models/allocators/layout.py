@@ -12,10 +12,10 @@ from allocsim.trace import DeviceTrace, Rows
 @dataclass(frozen=True, eq=False)
 class Layout:
     blocks: Rows
-    """By address: ``address``, ``segment``, ``size``, ``use``, ``block``, ``stream``, ``pool``,
-    and ``idle``, the part of a free piece that could go back to the driver."""
+    """Used and free, by address. The columns are ``address``, ``segment``, ``size``, ``use``,
+    ``block``, ``stream``, ``pool``, and ``releasable``: the part that the driver could get."""
     alloc_events: Rows
-    """For each piece in use, the request that made it."""
+    """For each block in use, the request that made it."""
 
     @classmethod
     def of(cls, blocks: Rows, device_trace: DeviceTrace) -> "Layout":
@@ -33,8 +33,9 @@ class Layout:
 
     @property
     def segment_starts(self) -> NDArray[np.intp]:
-        """The position of each segment's first piece."""
+        """The index of each segment's first block."""
         return np.flatnonzero(self.blocks["address"] == self.blocks["segment"])
 
     def by_segment(self, amounts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Adds up a figure of each block, for each segment."""
         return np.add.reduceat(amounts, self.segment_starts) if len(self) else amounts

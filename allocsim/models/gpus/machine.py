@@ -1,6 +1,6 @@
 """The card that a replay runs on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim import _core
+from allocsim._util.notes import Note, assumption
 from allocsim._util.sizes import Size, parse_memory
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.models.gpus.catalog import GpuOrName, find_gpu, profile_of
 from allocsim.models.gpus.nccl import with_communicators
 from allocsim.models.gpus.profile import Figures, Gpu, driver_family
@@ -36,13 +37,11 @@ class Machine:
         profile = None if gpu is None else find_gpu(gpu)
         if capacity is None:
             return cls(profile, profile.capacity if profile else None)
-        try:
-            capacity = parse_memory(capacity)
-        except InputError as error:
-            raise InputError(f"capacity: {error}") from None
-        if capacity == 0:
-            raise InputError("capacity: it must be above 0")
-        return cls(profile, capacity)
+        with within("capacity"):
+            size = parse_memory(capacity)
+            if size == 0:
+                raise InputError("it must be above 0")
+        return cls(profile, size)
 
     @classmethod
     def as_recorded(
@@ -97,13 +96,12 @@ class Machine:
         """Whether it depends on the context, which is an estimate, that so much fits the card."""
         return self.capacity_range is not None and committed > self.capacity_range.low
 
-    def assumptions_about(self, sizes: NDArray[np.int64]) -> list[str]:
+    def assumptions_about(self, sizes: NDArray[np.int64]) -> Iterator[Note]:
         """What is uncertain in the cost of passing these sizes to cudaMalloc."""
         figures = self.driver_figures
         any_small = (sizes <= figures["small_limit"].value).any()
         if any_small and any(figures[rule].provenance == "inferred" for rule in _SMALL_RULES):
-            return ["How the driver packs small allocations into its chunks is partly a guess."]
-        return []
+            yield assumption("replay.driver_packing")
 
     def rules(self) -> _core.DriverRules:
         values = {name: figure.value for name, figure in self.driver_figures.items()}

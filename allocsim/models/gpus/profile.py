@@ -12,7 +12,7 @@ from typing import Any
 from allocsim._core import UNLIMITED
 from allocsim._util.sizes import GiB, parse_size
 from allocsim._util.text import printable, quote
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.models.ledger import Range
 
 FORMAT = 1
@@ -201,10 +201,8 @@ def driver_family(name: str) -> Figures:
 
 
 def _checked(place: str, check: Callable[[Any], Any], value: Any) -> Any:
-    try:
+    with within(place):
         return check(value)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _refuse_unknown(table: Mapping[str, Any], known: Any, place: str) -> None:

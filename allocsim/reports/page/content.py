@@ -1,19 +1,26 @@
 """What the page says for each kind of result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import singledispatch
 
-from allocsim.analysis.explain import Account, AccountLine, Explanation
+from allocsim._util.notes import phrase
+from allocsim.analysis.account import Account, AccountLine, lines_of
+from allocsim.analysis.explain import Explanation
 from allocsim.analysis.replay import DeviceResult, Result
-from allocsim.analysis.replay.inspection import inspect
-from allocsim.analysis.replay.summary import headline
+from allocsim.analysis.replay.inspection import Inspection
 from allocsim.analysis.tune import Tuning
-from allocsim.launch.estimate import Estimate
-from allocsim.launch.estimate.parts import PARTS
-from allocsim.models.ledger import Ledger, meanings
-from allocsim.reports import estimate, explain, replay, tune
+from allocsim.analysis.verify import Verification
+from allocsim.calibration.fit import Fit
+from allocsim.calibration.readings import Readings
+from allocsim.launch.estimate import Estimate, RoughEstimate
+from allocsim.launch.record import Recorded
+from allocsim.launch.virtual import Run
+from allocsim.models.ledger import Ledger
+from allocsim.reports import estimate, explain, fit, probe, record, replay, run, tune, verify
+from allocsim.reports.terminal import prose
 
-_MOST_OTHERS = 200
+_LONGEST_LIST = 200
 
 
 @dataclass(frozen=True)
@@ -41,66 +48,71 @@ class Content:
     """Its worst GPU is drawn."""
     lists: list[tuple[str, Sequence[str]]] = field(default_factory=list)
     assumptions: Sequence[str] = ()
+    text: Sequence[str] = ()
+    """The terminal's lines, for a result that has no page of its own."""
 
 
-Answer = Result | Tuning | Explanation | Estimate
+@singledispatch
+def content_of(result: object) -> Content:
+    raise TypeError(f"there is no page for {type(result).__name__}")
 
 
-def content_of(subject: Answer) -> Content:
-    if isinstance(subject, Estimate):
-        return _of_estimate(subject)
-    if isinstance(subject, Result):
-        return _of_replay(subject)
-    return _of_tuning(subject) if isinstance(subject, Tuning) else _of_explanation(subject)
-
-
-def _account(title: str, ledger: Ledger, device: DeviceResult) -> Account:
-    is_torch = device.model.to_dict()["torch"] is not None
-    lines = [
-        AccountLine(
-            sign, name, getattr(ledger, name), meaning if is_torch or "torch" not in meaning else ""
-        )
-        for sign, name, meaning in meanings(ledger)
-    ]
+def _account(heading: str, ledger: Ledger, device: DeviceResult) -> Account:
+    lines = lines_of(ledger, device.model)
     if context := device.machine.nvidia_smi(0):
-        bounds = f"estimated: {context.low >> 20:,} to {context.high >> 20:,} MiB"
-        lines.append(AccountLine("+", "context", context.expected, bounds, True))
-        lines.append(
-            AccountLine(
-                "=", "nvidia_smi", ledger.committed + context.expected, "this process's row", True
-            )
+        bounds = phrase("ledger.context_estimate", low=context.low, high=context.high)
+        row = ledger.committed + context.expected
+        lines += (
+            AccountLine("+", "context", context.expected, bounds, True),
+            AccountLine("=", "nvidia_smi", row, phrase("ledger.row"), True),
         )
-    return Account(title, tuple(lines))
+    return Account(phrase(heading), lines)
 
 
 def _accounts(device: DeviceResult) -> list[Account]:
-    at_oom = [_account("At the OOM", device.oom.ledger, device)] if device.oom else []
-    return [*at_oom, _account("At the peak", device.ledger, device)]
+    at_oom = [_account("ledger.at_oom", device.oom.ledger, device)] if device.oom else []
+    return [*at_oom, _account("ledger.at_peak", device.ledger, device)]
 
 
+def _details(inspection: Inspection) -> list[tuple[str, Sequence[str]]]:
+    return [(title, items[:_LONGEST_LIST]) for title, items in explain.details(inspection)]
+
+
+@content_of.register
 def _of_replay(result: Result) -> Content:
     device = result.worst
-    others = [replay.summary(other) for other in result.devices if other is not device]
+    others = [replay.in_brief(other) for other in result.devices if other is not device]
     return Content(
         "replay",
-        headline(result, device),
+        prose(result.summary),
         not result.fits,
         lead=[replay.circumstances(result, device), *replay.measurements(device)],
-        next_steps=list(filter(None, [" ".join(replay.advice(result, device))])),
+        next_steps=[prose(result.advice)] if result.advice else [],
         accounts=_accounts(device),
         result=result,
-        lists=[*explain.details(inspect(result.trace, device)), ("Other GPUs", others)],
+        lists=[*_details(result.inspection), ("Other GPUs", others)],
         assumptions=device.assumptions,
     )
 
 
+@content_of.register
+def _of_run(done: Run) -> Content:
+    if done.result is None or done.fits is None:
+        return _as_text("run", run.report(done), is_bad=True)
+    return replace(_of_replay(done.result), command="run")
+
+
+@content_of.register
 def _of_estimate(found: Estimate) -> Content:
     parts = [
-        AccountLine("+", name, size, PARTS[name]) for name, size in found.parts.items() if size
+        AccountLine("+", name, size, phrase("ledger.text", text=estimate.MEANINGS.get(name, "")))
+        for name, size in estimate.shown_parts(found).items()
     ]
     whole = replace(found.device, verdict=found.whole.result.worst.verdict)
     about_limit = ["The figures and charts are of a run without a limit."] * (not found.fits)
-    by_part = Account("By part", (*parts, AccountLine("=", "reserved", found.device.peak.reserved)))
+    by_part = Account(
+        phrase("ledger.by_part"), (*parts, AccountLine("=", "reserved", found.device.peak.reserved))
+    )
     return Content(
         "estimate",
         estimate.verdict(found),
@@ -113,6 +125,7 @@ def _of_estimate(found: Estimate) -> Content:
     )
 
 
+@content_of.register
 def _of_tuning(tuning: Tuning) -> Content:
     content = Content("tune", tune.verdict(tuning), not tuning.fits, shell_line=tuning.shell_line)
     content.next_steps = list(tune.cautions(tuning))
@@ -127,7 +140,7 @@ def _of_tuning(tuning: Tuning) -> Content:
         content.tables.append(
             PageTable("Which card?", tune.card_rows(tuning, everything=True), "<<<")
         )
-        content.result = tuning.replay_best()
+        content.result = tuning.best_replay
         content.accounts = _accounts(content.result.worst)
         content.lead = [f"The charts show {content.result.model.describe()}."]
         content.assumptions = tuning.worst.assumptions
@@ -137,25 +150,41 @@ def _of_tuning(tuning: Tuning) -> Content:
     return content
 
 
+@content_of.register
 def _of_explanation(explanation: Explanation) -> Content:
     first, *others = explanation.findings
     inspection = next((each.inspection for each in explanation.findings if each.inspection), None)
-    steps = [step.partition(": export ") for step in first.next_steps]
+    steps = list(explain.next_steps(first))
     beside = [each for each in others if first.cause and each.cause is None and not each.inspection]
     return Content(
         "explain",
         explain.headline(first),
         first.cause is not None,
         lead=[*([f"Cause: {first.cause}."] * bool(first.cause)), *first.arithmetic],
-        shell_line=next((f"export {setting}" for _, _, setting in steps if setting), None),
-        next_steps=[words + "." * bool(setting) for words, _, setting in steps],
+        shell_line=next((line for _, line in steps if line), None),
+        next_steps=[words + "." * bool(line) for words, line in steps],
         accounts=[
             account for each in (first, *beside[:8]) for account in each.accounts if account.lines
         ],
         result=explanation.replay,
         lists=[
-            *(explain.details(inspection) if inspection else ()),
-            ("Also", list(map(explain.headline, others[:_MOST_OTHERS]))),
+            *(_details(inspection) if inspection else ()),
+            ("Also", list(map(explain.headline, others[:_LONGEST_LIST]))),
         ],
         assumptions=first.assumptions,
     )
+
+
+def _as_text(command: str, report: Iterable[str], is_bad: bool = False) -> Content:
+    """A terminal's report as a page, with its first paragraph as the verdict."""
+    verdict, _, rest = "\n".join(report).strip().partition("\n\n")
+    return Content(command, " ".join(verdict.split()), is_bad, text=rest.splitlines())
+
+
+content_of.register(Verification, lambda v: _as_text("verify", verify.report(v), not v.exact))
+content_of.register(Fit, lambda fitted: _as_text("fit", fit.report(fitted, None)))
+content_of.register(Readings, lambda readings: _as_text("probe", probe.report(readings, None)))
+content_of.register(Recorded, lambda r: _as_text("record", record.report(r), not r.traces))
+content_of.register(
+    RoughEstimate, lambda r: _as_text("estimate", estimate.rough_report(r), r.is_surely_too_big)
+)

@@ -13,8 +13,8 @@ import jinja2
 
 from allocsim._util.sizes import format_size, rough_size
 from allocsim._util.text import printable
-from allocsim.analysis.explain import Account, AccountLine
-from allocsim.reports.page.content import Answer, content_of
+from allocsim.analysis.account import Account, AccountLine
+from allocsim.reports.page.content import content_of
 from allocsim.reports.page.drawings import drawings
 
 
@@ -51,8 +51,8 @@ def _packed_charts() -> str:
     return _packed((files("plotly") / "package_data" / "plotly.min.js").read_bytes())
 
 
-def render(subject: Answer) -> str:
-    content, own = content_of(subject), files(__package__)
+def render(result: object) -> str:
+    content, own = content_of(result), files(__package__)
     data = drawings(content.result.worst, content.result.trace) if content.result else None
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

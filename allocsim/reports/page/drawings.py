@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim.analysis.replay import DeviceResult, Layout
+from allocsim.analysis.replay import DeviceResult
+from allocsim.models.allocators.layout import Layout
 from allocsim.models.ledger import Ledger, Timeline
 from allocsim.trace import Trace
 
@@ -82,7 +83,7 @@ def _map(
     alloc_events, shown = layout.alloc_events[chosen], blocks[chosen]
 
     # The ledger's line for each piece. A free piece of an expandable segment may be partly idle.
-    is_idle = shown["idle"] * 2 > shown["size"]
+    is_idle = shown["releasable"] * 2 > shown["size"]
     kinds = np.select(
         [shown["use"] > 0, is_idle & shown["is_held"], is_idle],
         [shown["use"].astype(int) - 1, 3, 4],
@@ -106,7 +107,7 @@ def _map(
 def _stack(trace: Trace, stack: int) -> dict[str, Any]:
     frames = trace.stacks[stack]
     python = [frame for frame in frames if frame.is_python]
-    own = trace.stacks.users_frame(stack)
+    own = trace.stacks.call_site(stack)
     # Where a stack is long, the libraries' plumbing goes before the user's own lines do.
     shown = (
         python

@@ -3,7 +3,7 @@
 import os
 import re
 
-from allocsim.errors import InputError
+from allocsim.errors import within
 from allocsim.trace import Trace
 from allocsim.trace.readers import json_file, snapshot, wrong_files
 from allocsim.trace.readers.csv_table import has_header, read_table
@@ -34,11 +34,8 @@ def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trac
     ``progress`` is called now and then with the bytes read so far and the file's size.
     Raises InputError, naming the cause and the place, for a file that can't be used.
     """
-    try:
-        with open_source(path, progress) as source:
-            return read_trace(source)
-    except InputError as error:
-        raise InputError(f"{os.fspath(path)}: {error}") from None
+    with within(os.fspath(path)), open_source(path, progress) as source:
+        return read_trace(source)
 
 
 def read_trace(source: Source) -> Trace:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allocsim._util.sizes import MiB, format_size, round_up
+from allocsim._util.notes import assumption
+from allocsim._util.sizes import MiB, round_up
 from allocsim.trace import DeviceTrace, InitialState, Op, Rows, new_rows, row_dtype
 
 ALIGNMENT = 512
@@ -81,17 +82,12 @@ def device_from_log(device: int, entries: Sequence[LogEntry]) -> DeviceTrace:
         unseen.become(total, event)
     blocks = sorted([*unseen.blocks(), *seen], key=lambda block: block.born)
 
-    assumptions = []
-    if unseen.came_later:
-        assumptions.append(
-            f"The log has gaps. {format_size(unseen.came_later)} that appeared in them is taken to "
-            "be a few large blocks."
-        )
+    has_gaps = unseen.came_later > 0
     return DeviceTrace(
         device=device,
         requests=_requests(blocks, entries),
         start=_start([block.size for block in blocks if block.born < 0]),
-        assumptions=tuple(assumptions),
+        assumptions=(assumption("reader.gaps", size=unseen.came_later),) * has_gaps,
     )
 
 

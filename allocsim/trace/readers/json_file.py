@@ -7,7 +7,7 @@ from typing import Any
 from allocsim._util.text import decode
 from allocsim.errors import InputError
 from allocsim.trace import Trace
-from allocsim.trace.readers import cupy_recording, profiler, snapshot
+from allocsim.trace.readers import snapshot
 from allocsim.trace.readers.source import Source
 
 
@@ -18,6 +18,8 @@ def recognises(head: bytes) -> bool:
 
 
 def read(source: Source) -> Trace:
+    from allocsim.trace.readers import cupy_recording, profiler  # They are slow to import.
+
     content = parse(source)
     if isinstance(content, dict) and "traceEvents" in content:
         return profiler.read(content)
@@ -32,7 +34,8 @@ def parse(source: Source) -> Any:
     frames: dict[tuple[object, ...], dict[str, Any]] = {}
 
     def slimmed(record: dict[str, Any]) -> dict[str, Any] | None:
-        if profiler.is_irrelevant(record):
+        # Nearly all of a profiler's events time operators and kernels, and can be dropped at once.
+        if "ph" in record and record.get("name") not in ("[memory]", "[OutOfMemory]"):
             return None
         key = (record.get("filename"), record.get("name"), record.get("line"))
         is_frame = len(record) == len(key) and tuple(map(type, key)) == (str, str, int)

@@ -1,103 +1,123 @@
-"""What ``allocsim record`` adds to a recording, under the key ``allocsim``."""
+"""What ``allocsim record`` and ``allocsim run`` add to a recording, under the key ``allocsim``."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from allocsim._inject.record import FORMAT
-from allocsim.errors import InputError
+from allocsim._util.notes import Note, assumption, risk
+from allocsim.errors import within
 from allocsim.trace import DeviceTrace, Op, RecordedGpu, VirtualRunInfo, new_rows
-from allocsim.trace.readers import fields
-from allocsim.trace.readers.virtual_run import assumptions_about, read_virtual_run
+from allocsim.trace.readers.schema import Amount, PositiveAmount, check_format, convert
 
+_Event = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _BY_THE_PROGRAM = (Op.ALLOC, Op.ATTEMPT, Op.FREE, Op.FREE_LATER)
 
 
-@dataclass(frozen=True)
-class DeviceNotes:
-    card: RecordedGpu | None = None
-    empty_cache: tuple[int, ...] = ()
-    """For each call, the next of the program's events."""
-    reserved_at_start: int = 0
-    free_at_failure: int | None = None
-    fraction_changed: bool = False
-    rejections: int = 0
-    step_ends: tuple[int, ...] = ()
+class DeviceMetadata(msgspec.Struct):
+    """docs/formats.md describes each key."""
+
+    device: Amount
+    name: str
+    total: PositiveAmount
+    nvidia_smi: Amount | None = None
+    is_whole_cards_change: bool = False
+    context: Amount | None = None
+    capacity: Amount | None = msgspec.field(default=None, name="room")
+    memory_fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    memory_fraction_changed: bool = False
+    empty_cache: tuple[_Event, ...] = ()
+    steps: tuple[_Event, ...] = ()
+    reserved_at_start: Amount = 0
+    free_at_failure: Amount | None = None
+    rejections: Amount = 0
 
 
-@dataclass(frozen=True)
-class Notes:
+class _InventedReads(msgspec.Struct):
+    chosen: tuple[str, ...]
+    guessed: tuple[str, ...]
+    zero: tuple[str, ...]
+
+
+class _VirtualRun(msgspec.Struct):
+    steps: Amount
+    was_stopped: bool
+    gpus: Amount
+    lag: Amount
+    communicators: Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
+    workspaces: tuple[Amount, ...]
+    invented: _InventedReads
+    planned_steps: Amount | None = None
+    nccl_ran_out: bool = False
+    optional_workspaces: tuple[Amount, ...] = ()
+
+
+class Metadata(msgspec.Struct):
     version: str
     conf: str
-    sees_every_empty_cache: bool
-    is_complete: bool
-    devices: Mapping[int, DeviceNotes]
-    virtual_run: VirtualRunInfo | None
+    devices: list[DeviceMetadata]
+    virtual: bool = False
+    sees_every_empty_cache: bool = False
+    is_complete: bool = False
+    run: _VirtualRun | None = msgspec.field(default=None, name="played")
 
-    def of(self, device: int) -> DeviceNotes:
-        return self.devices.get(device, DeviceNotes())
+    def of(self, device: int) -> DeviceMetadata | None:
+        return next((each for each in self.devices if each.device == device), None)
 
-
-def read_notes(content: Any) -> Notes:
-    record = fields.checked(content, dict, "'allocsim'")
-    fields.check_format(record, FORMAT, "this recording")
-    with fields.within("allocsim"):
-        devices = (
-            fields.checked(d, dict, "a device") for d in fields.field(record, "devices", list)
-        )
-        is_virtual = bool(fields.optional(record, "virtual", bool))
-        virtual_run = fields.optional(record, "played", dict)
-        return Notes(
-            version=fields.field(record, "version", str),
-            conf=fields.field(record, "conf", str),
-            sees_every_empty_cache=bool(fields.optional(record, "sees_every_empty_cache", bool)),
-            is_complete=bool(fields.optional(record, "is_complete", bool)),
-            devices={fields.amount(d, "device"): _device(d, is_virtual) for d in devices},
-            virtual_run=read_virtual_run(virtual_run) if virtual_run else None,
+    def card(self, own: DeviceMetadata) -> RecordedGpu:
+        return RecordedGpu(
+            own.name,
+            own.total,
+            own.nvidia_smi,
+            own.is_whole_cards_change,
+            own.context,
+            own.capacity,
+            own.memory_fraction,
+            self.virtual,
         )
 
 
-def _device(record: Mapping[str, Any], is_virtual: bool) -> DeviceNotes:
-    fraction = record.get("memory_fraction", 1.0)
-    if type(fraction) not in (int, float) or not 0 <= fraction <= 1:
-        raise InputError("'memory_fraction' does not lie from 0 to 1")
-    card = RecordedGpu(
-        name=fields.field(record, "name", str),
-        total=fields.amount(record, "total", least=1),
-        nvidia_smi=fields.optional_amount(record, "nvidia_smi"),
-        is_whole_cards_change=bool(fields.optional(record, "is_whole_cards_change", bool)),
-        context=fields.optional_amount(record, "context"),
-        capacity=fields.optional_amount(record, "room"),
-        memory_fraction=fraction,
-        is_virtual=is_virtual,
+def read_metadata(content: Any) -> Metadata:
+    check_format(content, FORMAT, "this recording")
+    with within("allocsim"):
+        return convert(content, Metadata)
+
+
+def with_metadata(device_trace: DeviceTrace, metadata: Metadata) -> DeviceTrace:
+    """A snapshot's GPU, with all that the metadata says of it."""
+    card, notes, run = None, [], None
+    if own := metadata.of(device_trace.device):
+        assert device_trace.recording is not None
+        card = metadata.card(own)
+        if own.memory_fraction_changed:
+            if device_trace.recording.highest_reserved > card.memory_fraction * card.total:
+                card = replace(card, memory_fraction=1.0)
+            notes.append(risk("reader.fraction_changed", fraction=card.memory_fraction))
+        device_trace = _with_empty_cache(device_trace, own.empty_cache)
+        device_trace = replace(device_trace, step_ends=own.steps, rejections=own.rejections)
+    if metadata.run:
+        fields = msgspec.structs.asdict(metadata.run)
+        fields["invented"] = msgspec.structs.asdict(metadata.run.invented)
+        run = VirtualRunInfo(**fields)
+        notes += _about_virtual_run(run, device_trace)
+    return replace(
+        device_trace,
+        card=card,
+        virtual_run=run,
+        is_complete=metadata.is_complete,
+        assumptions=tuple(notes),
+        has_every_empty_cache=metadata.sees_every_empty_cache,
     )
-    return DeviceNotes(
-        card,
-        _events(record, "empty_cache", "an empty_cache call"),
-        fields.optional_amount(record, "reserved_at_start") or 0,
-        fields.optional_amount(record, "free_at_failure"),
-        bool(fields.optional(record, "memory_fraction_changed", bool)),
-        fields.optional_amount(record, "rejections") or 0,
-        _events(record, "steps", "a step"),
-    )
 
 
-def _events(record: Mapping[str, Any], key: str, what: str) -> tuple[int, ...]:
-    events = fields.optional(record, key, list) or []
-    return tuple(fields.bounded(event, what, most=2**32 - 1) for event in events)
-
-
-def with_notes(device_trace: DeviceTrace, notes: Notes) -> DeviceTrace:
-    """Add the card, and the empty_cache() calls that released nothing and so left no event."""
-    own, recording, requests = (
-        notes.of(device_trace.device),
-        device_trace.recording,
-        device_trace.requests,
-    )
+def _with_empty_cache(device_trace: DeviceTrace, next_events: tuple[int, ...]) -> DeviceTrace:
+    """Adds the calls that released nothing, and so left no event in the snapshot."""
+    recording, requests = device_trace.recording, device_trace.requests
     assert recording is not None
-    events = np.unique(np.array(own.empty_cache, np.int64))
+    events = np.unique(np.array(next_events, np.int64))
     by_program = np.flatnonzero(np.isin(requests["op"], _BY_THE_PROGRAM))
     # Each call lies between two of the program's requests, and may already be known from there.
     gaps = np.searchsorted(requests["event"][by_program], events)
@@ -110,28 +130,21 @@ def with_notes(device_trace: DeviceTrace, notes: Notes) -> DeviceTrace:
     calls, failures = recording.calls.copy(), recording.failures.copy()
     for rows in (calls, failures):
         rows["request"] += np.searchsorted(places, rows["request"], "right").astype(np.uint32)
-    card = own.card
-    assumptions: tuple[str, ...] = ()
-    if card and own.fraction_changed:
-        if recording.highest_reserved > card.memory_fraction * card.total:
-            card = replace(card, memory_fraction=1.0)
-        assumptions = (
-            "The program changed its memory fraction in mid-run. A replay has one all through, "
-            f"here {card.memory_fraction:g}.",
-        )
     addresses = np.insert(recording.addresses, places, 0)
-    return replace(
-        device_trace,
-        requests=np.insert(requests, places, added),
-        recording=replace(recording, addresses=addresses, calls=calls, failures=failures),
-        card=card,
-        virtual_run=notes.virtual_run,
-        is_complete=notes.is_complete,
-        step_ends=own.step_ends,
-        rejections=own.rejections,
-        assumptions=(
-            *assumptions,
-            *(assumptions_about(notes.virtual_run, device_trace) if notes.virtual_run else ()),
-        ),
-        has_every_empty_cache=notes.sees_every_empty_cache,
-    )
+    recording = replace(recording, addresses=addresses, calls=calls, failures=failures)
+    return replace(device_trace, requests=np.insert(requests, places, added), recording=recording)
+
+
+def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterator[Note]:
+    if run.was_stopped:
+        yield risk("virtual.stopped", steps=run.steps)
+    if run.gpus > 1:
+        yield risk("virtual.first_rank", ranks=run.gpus, groups=run.communicators)
+    if device_trace.count(Op.FREE_LATER):
+        yield assumption("virtual.lag", launches=run.lag)
+    if lines := run.invented["chosen"]:
+        yield assumption("virtual.chosen", lines=lines)
+    if lines := run.invented["guessed"]:
+        yield risk("virtual.guessed", lines=lines)
+    if lines := run.invented["zero"]:
+        yield risk("virtual.zero", lines=lines)

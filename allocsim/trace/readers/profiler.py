@@ -1,88 +1,100 @@
 """The Chrome traces that ``torch.profiler`` exports."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from math import inf
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from allocsim._core import LARGEST_BLOCK
+from allocsim._util.notes import assumption, risk
 from allocsim._util.sizes import GiB, MiB, round_up
-from allocsim.errors import InputError
+from allocsim.errors import InputError, within
 from allocsim.trace import DeviceTrace, Op, RecordedGpu, Trace
-from allocsim.trace.readers import fields
 from allocsim.trace.readers.event_log import LogEntry, device_from_log
 from allocsim.trace.readers.log_totals import totals_of_cache, with_empty_cache
+from allocsim.trace.readers.schema import (
+    LARGEST_FAILED_REQUEST,
+    Address,
+    Amount,
+    PositiveAmount,
+    convert,
+)
 
 _MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
 _CUDA, _ROCM = 1, 6
-_LARGEST_FAILED_REQUEST = 1 << 60
-# Room for a context and its libraries, beyond which a card can't have been too full to grow.
+# With more than this outside the allocator's reserved memory, the card can't have been full.
 _MOST_OUTSIDE_THE_ALLOCATOR = 4 * GiB
 
 
-def is_irrelevant(record: Mapping[str, Any]) -> bool:
-    """Nearly all events time operators and kernels, and can be dropped as they are parsed."""
-    return "ph" in record and record.get("name") not in (_MEMORY, _OUT_OF_MEMORY)
+class _Arguments(msgspec.Struct):
+    device_type: int = msgspec.field(name="Device Type")
+    device: Annotated[int, msgspec.Meta(ge=0, le=1023)] = msgspec.field(name="Device Id")
+    size: int = msgspec.field(name="Bytes")
+    address: Address | None = msgspec.field(default=None, name="Addr")
+    allocated: Amount | None = msgspec.field(default=None, name="Total Allocated")
+    reserved: Amount | None = msgspec.field(default=None, name="Total Reserved")
+
+
+class _MemoryEvent(msgspec.Struct):
+    name: str
+    # Microseconds since 1970 can be too many digits for a float to keep.
+    ts: int | Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+    args: _Arguments
+
+
+class _DeviceProperties(msgspec.Struct):
+    id: Amount
+    name: str
+    total: PositiveAmount = msgspec.field(name="totalGlobalMem")
+
+
+class _ChromeTrace(msgspec.Struct, rename="camel"):
+    trace_events: list[Any]
+    device_properties: list[_DeviceProperties] | None = None
 
 
 def read(content: Mapping[str, Any]) -> Trace:
     logs: defaultdict[int, list[tuple[float, LogEntry]]] = defaultdict(list)
     is_rocm = on_cpu = False
-    for index, event in enumerate(fields.field(content, "traceEvents", list)):
-        if not isinstance(event, dict) or event.get("name") not in (_MEMORY, _OUT_OF_MEMORY):
+    file = convert(content, _ChromeTrace)
+    for index, record in enumerate(file.trace_events):
+        if not isinstance(record, dict) or record.get("name") not in (_MEMORY, _OUT_OF_MEMORY):
             continue
-        with fields.within(f"traceEvents[{index}]"):
-            arguments = fields.field(event, "args", dict)
-            kind = fields.amount(arguments, "Device Type")
-            on_cpu |= kind not in (_CUDA, _ROCM)
-            if kind in (_CUDA, _ROCM):
-                is_rocm |= kind == _ROCM
-                device = fields.amount(arguments, "Device Id", most=1023)
-                logs[device].append((_time(event), _entry(event["name"], arguments)))
+        with within(f"traceEvents[{index}]"):
+            if convert(record.get("args"), dict).get("Device Type") not in (_CUDA, _ROCM):
+                on_cpu = True
+                continue
+            event = convert(record, _MemoryEvent)
+            is_rocm |= event.args.device_type == _ROCM
+            logs[event.args.device].append((event.ts, _entry(event)))
     if not logs:
         raise InputError(
             "this profiler trace has memory events, but none on a GPU"
             if on_cpu
             else "this profiler trace has no memory events; record it with profile_memory=True"
         )
-    cards = _cards(content)
-    parts = (
+    cards = {each.id: RecordedGpu(each.name, each.total) for each in file.device_properties or ()}
+    devices = (
         _device(device, [entry for _, entry in sorted(log, key=lambda e: e[0])], cards, is_rocm)
         for device, log in sorted(logs.items())
     )
-    return Trace(devices=tuple(parts), conf_is_guess=True)
+    return Trace(devices=tuple(devices), conf_is_guess=True)
 
 
-def _time(event: Mapping[str, Any]) -> float:
-    time = event.get("ts")
-    if not isinstance(time, int | float) or not -inf < time < inf:
-        raise InputError("'ts' is not a number")
-    return time
-
-
-def _entry(name: str, arguments: Mapping[str, Any]) -> LogEntry:
-    failed = name == _OUT_OF_MEMORY
-    least, most = (0, _LARGEST_FAILED_REQUEST) if failed else (-LARGEST_BLOCK, LARGEST_BLOCK)
-    size = fields.amount(arguments, "Bytes", least, most)
+def _entry(event: _MemoryEvent) -> LogEntry:
+    size, failed = event.args.size, event.name == _OUT_OF_MEMORY
+    if not (0 <= size <= LARGEST_FAILED_REQUEST if failed else abs(size) <= LARGEST_BLOCK):
+        raise InputError("'Bytes' is absurd")
     return LogEntry(
         op=None if size == 0 else Op.ATTEMPT if failed else Op.ALLOC if size > 0 else Op.FREE,
-        address=0 if failed else fields.optional_amount(arguments, "Addr", fields.HIGHEST_ADDRESS),
+        address=0 if failed else event.args.address,
         size=abs(size),
-        allocated=fields.optional_amount(arguments, "Total Allocated"),
-        reserved=fields.optional_amount(arguments, "Total Reserved"),
+        allocated=event.args.allocated,
+        reserved=event.args.reserved,
     )
-
-
-def _cards(content: Mapping[str, Any]) -> dict[int, RecordedGpu]:
-    with fields.within("deviceProperties"):
-        records = fields.optional(content, "deviceProperties", list) or []
-        return {
-            fields.amount(card, "id"): RecordedGpu(
-                fields.field(card, "name", str), fields.amount(card, "totalGlobalMem", least=1)
-            )
-            for card in (fields.checked(record, dict, "an entry") for record in records)
-        }
 
 
 def _device(
@@ -90,19 +102,16 @@ def _device(
 ) -> DeviceTrace:
     card = cards.get(device)
     has_totals = all(None not in entry for entry in entries if entry.op is not None)
-    assumptions = ["The profiler's sizes are already rounded, and it names no streams or segments."]
+    assumptions = [assumption("reader.profiler_sizes")]
     if rocm:
-        assumptions.append("This is an AMD card, and the driver's rules used for it are NVIDIA's.")
+        assumptions.append(assumption("reader.amd_card"))
     if not has_totals:
         device_trace = device_from_log(
             device, [entry._replace(allocated=None) for entry in entries]
         )
-        assumptions.append(
-            "This profiler trace has no totals, so memory that was allocated before it began and "
-            "outlived it, such as the model's weights, is missing from every figure."
-        )
+        assumptions.append(risk("reader.no_totals"))
         if any(entry.address is None for entry in entries):
-            assumptions.append("It has no addresses, so a free ends the newest block of its size.")
+            assumptions.append(assumption("reader.no_addresses"))
         return replace(
             device_trace,
             card=card,
@@ -119,9 +128,9 @@ def _device(
     first = entries[0]
     is_very_first = (first.op, first.allocated) == (Op.ALLOC, first.size)
     at_start = first.reserved or 0
-    if is_very_first and at_start <= _segment_for(first.size):
+    if is_very_first and at_start <= default_segment_size(first.size):
         at_start = 0
-    entries = list(with_empty_cache(entries, at_start, _segment_for, least_capacity))
+    entries = list(with_empty_cache(entries, at_start, default_segment_size, least_capacity))
     device_trace = device_from_log(device, entries)
     totals = totals_of_cache(device_trace, entries, "torch.profiler's totals", at_start)
     return replace(
@@ -133,5 +142,6 @@ def _device(
     )
 
 
-def _segment_for(size: int) -> int:
+def default_segment_size(size: int) -> int:
+    """The segment that PyTorch makes for a request, under its default settings."""
     return 2 * MiB if size <= MiB else 20 * MiB if size < 10 * MiB else round_up(size, 2 * MiB)

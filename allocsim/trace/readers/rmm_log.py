@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from allocsim._util.notes import risk
 from allocsim._util.text import quote
 from allocsim.errors import InputError
 from allocsim.trace import Op, Trace
@@ -12,10 +13,6 @@ from allocsim.trace.readers.log_totals import totals_without_cache
 
 _ACTIONS = {"allocate": Op.ALLOC, "free": Op.FREE, "allocate failure": Op.ATTEMPT}
 _POINTER = re.compile(r"(0x)?0*[0-9a-f]{1,15}")
-_RESOURCE_IS_UNKNOWN = (
-    "RMM's log doesn't name the resource that served it. Its default is plain cudaMalloc, "
-    "--allocator async stands for its async resource, and its pool and arena have no model."
-)
 
 
 class RmmLog(CsvTable):
@@ -88,8 +85,8 @@ class RmmLog(CsvTable):
         device_trace = replace(
             device_trace, totals=totals_without_cache(device_trace, self._entries, "RMM's log")
         )
-        assumptions = [_RESOURCE_IS_UNKNOWN]
+        assumptions = [risk("reader.rmm_resource")]
         if self._cut_line:
-            assumptions.append(f"The log is cut off in line {self._cut_line:,}, which is left out.")
+            assumptions.append(risk("reader.cut_off", line=self._cut_line))
         device_trace = replace(device_trace, assumptions=(*device_trace.assumptions, *assumptions))
         return Trace(devices=(device_trace,), streams=tuple(self._streams), allocator="none")

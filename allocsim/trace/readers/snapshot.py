@@ -1,4 +1,4 @@
-"""PyTorch's memory snapshots. The core does the reading; this dates the file and wraps its rows."""
+"""PyTorch's memory snapshots. The core reads them, and this finds the release that wrote them."""
 
 import io
 import pickle
@@ -13,7 +13,6 @@ from allocsim import _core
 from allocsim.errors import InputError, PickleNeedsCodeError
 from allocsim.trace import DeviceTrace, InitialState, Recording, Stacks, Trace, row_dtype
 from allocsim.trace.readers import wrong_files
-from allocsim.trace.readers.metadata import Notes, read_notes, with_notes
 from allocsim.trace.readers.source import Source
 from allocsim.trace.readers.workspaces import with_workspaces
 
@@ -65,6 +64,9 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
 
     devices = tuple(_device(number, rows) for number, rows in content["devices"].items())
     stacks, settings = content["stacks"], content["settings"]
+    text = (settings or {}).get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if not isinstance(text, str):
+        raise InputError("allocator_settings: 'PYTORCH_CUDA_ALLOC_CONF' is not text")
     trace = Trace(
         devices=devices,
         stacks=Stacks(
@@ -74,28 +76,30 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
             bounds=stacks["bounds"].view(np.int64),
         ),
         streams=tuple(map(str, content["streams"])),
-        torch=(release := _release(set(content["keys"]))),
-        oldest_torch=_SAME_KEYS_SINCE.get(release),
-        conf=_conf(settings or {"expandable_segments": any(map(_expands, devices))}),
+        release=(release := _release(set(content["keys"]))),
+        oldest_release=_SAME_KEYS_SINCE.get(release),
+        conf=text.strip().removesuffix(","),
+        settings_in_force=settings or {"expandable_segments": any(map(_expands, devices))},
         conf_is_guess=not settings,
         events_name_pools=b"pool_id" in content["keys"],
     )
-    if "notes" in content:
-        trace = _with_notes(trace, read_notes(content["notes"]))
+    if "metadata" in content:
+        trace = _with_metadata(trace, content["metadata"])
     return replace(trace, devices=tuple(with_workspaces(d, trace.stacks) for d in trace.devices))
 
 
-def _with_notes(trace: Trace, notes: Notes) -> Trace:
-    release = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", notes.version)
-    is_known = release is not None and (2, 0) <= (int(release[1]), int(release[2])) <= _NEWEST_KNOWN
-    return replace(
-        trace,
-        devices=tuple(with_notes(device_trace, notes) for device_trace in trace.devices),
-        torch=release[0] if release and is_known else trace.torch,
-        oldest_torch=None,
-        conf=notes.conf if trace.conf_is_guess else trace.conf,
-        conf_is_guess=False,
-    )
+def _with_metadata(trace: Trace, content: Any) -> Trace:
+    # Imported here, so that a plain snapshot doesn't wait for msgspec.
+    from allocsim.trace.readers.metadata import read_metadata, with_metadata
+
+    metadata = read_metadata(content)
+    release = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", metadata.version)
+    if release and (2, 0) <= (int(release[1]), int(release[2])) <= _NEWEST_KNOWN:
+        trace = replace(trace, release=release[0])
+    if trace.conf_is_guess:
+        trace = replace(trace, conf=metadata.conf, settings_in_force={}, conf_is_guess=False)
+    devices = tuple(with_metadata(each, metadata) for each in trace.devices)
+    return replace(trace, devices=devices, oldest_release=None)
 
 
 def _device(number: int, rows: Mapping[str, Any]) -> DeviceTrace:
@@ -133,23 +137,3 @@ def _release(keys: set[bytes]) -> str:
         return _NEWEST if b"is_expandable" in keys else "2.0"  # A bare list of segments.
     release = next((release for key, release in _RELEASE_BY_KEY if key in keys), "1.13")
     return release if b"action" in keys else _RELEASE_WITHOUT_EVENTS.get(release, release)
-
-
-def _conf(settings: Mapping[str, object]) -> str:
-    """The text of the recorded settings, corrected by the values that were in force.
-
-    The text is only the last that PyTorch parsed: expandable segments may have been switched on by
-    an earlier one, and on Windows they are off whatever it says.
-    """
-    text = settings.get("PYTORCH_CUDA_ALLOC_CONF") or ""
-    if not isinstance(text, str):
-        raise InputError("allocator_settings: 'PYTORCH_CUDA_ALLOC_CONF' is not text")
-    parts = [text.strip().removesuffix(",")]
-    expandable = settings.get("expandable_segments")
-    stated = re.findall(r"expandable_segments:(\w*)", "".join(text.split()))
-    if isinstance(expandable, bool) and expandable != (stated[-1:] == ["True"]):
-        parts.append(f"expandable_segments:{expandable}")
-    limit = settings.get("max_split_size")
-    if isinstance(limit, int) and limit > 0 and "max_split_size_mb" not in text:
-        parts.append(f"max_split_size_mb:{limit >> 20}")
-    return ",".join(filter(None, parts))

@@ -23,7 +23,7 @@ struct BlockInfo {
   Address address = 0;
   Address segment = 0;  // Where that begins.
   Bytes size = 0;
-  Bytes idle = 0;  // Of a free piece: the part that could go back to the driver.
+  Bytes releasable = 0;  // Of a free block: the part that could go back to the driver.
   BlockId block = 0;
   StreamId stream = 0;
   PoolId pool = kDefaultPool;

@@ -9,7 +9,8 @@ import pytest
 
 import allocsim
 from tests.support.cards import card_with
-from tests.support.commands import assert_one_screen, flowing
+from tests.support.commands import flowing
+from tests.support.notes import codes, figures
 
 MiB = 1 << 20
 
@@ -171,7 +172,7 @@ def test_a_summary_and_the_table_are_reconciled_line_by_line():
         "free": 5572,
         "total": 15360,
     }
-    assert "set_device" in " ".join(finding.next_steps)
+    assert figures(finding.notes, "nvidia_smi.sibling_contexts")["size"] == 110 * MiB
     assert other_card.figures.device == 1
 
 
@@ -189,23 +190,21 @@ def test_a_trace_and_nvidia_smi(pytestconfig):
     assert (found["committed"], found["unexplained"]) == (11760, 12500 - 11760 - 255)
 
 
-def test_what_is_left_over_is_never_folded_into_the_context(command_line):
-    command = ("explain", "--reserved", "8466MiB", "--nvidia-smi", "9719MiB")
-    text = command_line(*command, stdin=subprocess.DEVNULL)
-    assert text.startswith("nvidia-smi shows 1,253 MiB more than is reserved.")
-    assert "eagerly" in text
-    assert_one_screen(text)
+def test_what_is_left_over_is_never_folded_into_the_context():
     (finding,) = allocsim.explain(reserved="8466MiB", nvidia_smi="9719MiB", gpu="t4").findings
     assert lines(finding.accounts[0])["unexplained"] == 1253 - 255
+    assert "nvidia_smi.eager_loading" in codes(finding.notes)
     (finding,) = allocsim.explain(reserved="8466MiB", nvidia_smi="8000MiB").findings
     assert lines(finding.accounts[0])["unexplained"] == -466
 
 
 @pytest.mark.parametrize(
-    "given", [{"allocated": "1GiB"}, {"reserved": "1GiB"}, {"nvidia_smi": "2GiB"}]
+    ("given", "step"),
+    [("allocated", "add_row"), ("reserved", "add_row"), ("nvidia_smi", "add_reserved")],
 )
-def test_one_figure_alone_says_what_to_add(given):
-    assert allocsim.explain(**given).findings[0].next_steps[0].startswith("Add --")
+def test_one_figure_alone_says_what_to_add(given, step):
+    (finding,) = allocsim.explain(**{given: "2GiB"}).findings
+    assert codes(finding.notes, "next_step") == [f"nvidia_smi.{step}"]
 
 
 def test_standard_input_and_a_message_as_the_argument(command_line, pytestconfig):
@@ -261,7 +260,7 @@ def test_this_process_is_the_nearest_on_any_card(kind):
     table = table.replace("101      C  ", f"101    {kind}")
     first = allocsim.explain(table, reserved="8000MiB").findings[0]
     assert (first.figures.device, first.figures.process) == (1, 8200 * MiB)
-    assert "Process 101 is taken to be this one" in first.assumptions[0]
+    assert figures(first.notes, "nvidia_smi.process_by_size") == {"pid": 101}
 
 
 def test_device_and_pid_choose_the_card():

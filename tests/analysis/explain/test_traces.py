@@ -3,19 +3,21 @@ import pytest
 import allocsim
 from allocsim.reports.explain import report
 from tests.support import planted
-from tests.support.commands import flowing
+from tests.support.notes import codes, figures
 from tests.support.planted import MiB
 from tests.support.recordings import CASES
 
 
 def explained(program, tmp_path, gpu=None, **options):
-    explanation = allocsim.explain(program.snapshot(tmp_path / "trace", **options), gpu=gpu)
-    return explanation.findings[0], flowing(" ".join(report(explanation)))
+    return allocsim.explain(program.snapshot(tmp_path / "trace", **options), gpu=gpu).findings[0]
 
 
 def test_a_planted_leak_is_named_with_the_steps_that_are_left(tmp_path):
-    finding, text = explained(planted.training(leak=30 * MiB), tmp_path, gpu="k10")
-    assert "It grows by 30 MiB a step, most at train.py:22 in step." in finding.verdict
+    finding = explained(planted.training(leak=30 * MiB), tmp_path, gpu="k10")
+    assert figures(finding.notes, "trace.grows") == {
+        "per_step": 30 * MiB,
+        "site": "train.py:22 in step",
+    }
     (growth,) = finding.inspection.growth
     assert (growth.per_step, finding.inspection.steps) == (30 * MiB, 10)
 
@@ -25,23 +27,24 @@ def test_a_planted_leak_is_named_with_the_steps_that_are_left(tmp_path):
 
     left = finding.inspection.steps_left
     assert (fits(left - 2), fits(left + 1)) == (True, False)
-    assert f"within {left + 1} more steps" in text
+    assert figures(finding.notes, "trace.find_leak")["within"] == left + 1
 
 
 def test_a_healthy_program_has_no_growth_and_its_holders_are_its_own_lines(tmp_path):
-    finding, text = explained(planted.training(), tmp_path)
+    finding = explained(planted.training(), tmp_path)
     assert (finding.cause, finding.inspection.growth) == (None, ())
     sites = [holder.site for holder in finding.inspection.holders]
     assert sites[:3] == ["train.py:10 in step", "train.py:21 in step", "cuBLAS workspaces"]
-    assert "8.1 MiB of cuBLAS workspaces that are never freed" in text
+    assert finding.inspection.cublas_workspaces == 8_519_680
 
 
 def test_a_planted_pin_is_named_with_the_setting_that_helps(tmp_path):
-    finding, text = explained(planted.pinning(), tmp_path, capacity="1500MiB")
+    finding = explained(planted.pinning(), tmp_path, capacity="1500MiB")
     assert finding.cause == "fragmentation"
-    assert "2 MiB from train.py:31 in step strands 1,022 MiB in 1 segment" in text
+    (pin,) = finding.inspection.pins
+    assert (pin.site, pin.size, pin.stranded) == ("train.py:31 in step", 2 * MiB, 1022 * MiB)
     assert finding.inspection.survives_empty_cache == 1024 * MiB
-    conf = text.partition("PYTORCH_CUDA_ALLOC_CONF=")[2].split()[0]
+    conf = figures(finding.notes, "trace.setting_gets_past")["shell_line"].partition("=")[2]
     assert allocsim.replay(tmp_path / "trace", conf=conf).fits
 
 
@@ -59,21 +62,21 @@ def test_a_planted_pin_is_named_with_the_setting_that_helps(tmp_path):
     ],
 )
 def test_other_causes(tmp_path, options, gpu, cause):
-    assert explained(planted.pinning(), tmp_path, gpu, **options)[0].cause == cause
+    assert explained(planted.pinning(), tmp_path, gpu, **options).cause == cause
 
 
 def test_a_first_failure_by_a_little_is_no_near_miss_if_more_follows(load):
     last = allocsim.find_gpu("t4").capacity - 14000 * MiB - 1024
     rows = f"alloc,a,{14000 * MiB - 2048}\nalloc,b,{last}\nalloc,c,12GiB"
     (finding,) = allocsim.explain(load(f"op,id,size\n{rows}"), gpu="t4").findings
-    assert (finding.cause, "Later on" in finding.verdict) == ("too_big", True)
+    assert (finding.cause, "trace.too_big_later" in codes(finding.notes)) == ("too_big", True)
 
 
 def test_idle_memory_by_stream(tmp_path):
     program = planted.Program()
     program.free(program.alloc(1, 40 * MiB), program.alloc(2, 60 * MiB, stream=1))
     program.alloc(3, 200 * MiB)
-    assert explained(program, tmp_path)[0].inspection.idle_by_stream == {
+    assert explained(program, tmp_path).inspection.idle_by_stream == {
         "1": 60 * MiB,
         "0": 40 * MiB,
     }

@@ -7,6 +7,7 @@ import pytest
 import allocsim
 from tests.support import snapshots as make
 from tests.support.agreement import assert_counters_agree
+from tests.support.notes import codes, figures
 from tests.support.recordings import CASES, case
 from tests.support.snapshots import MiB, event, idle, segment, snapshot, used
 
@@ -72,13 +73,13 @@ def test_it_goes_on_past_an_oom_and_reports_the_last(load):
     assert device.to_dict()["oom"] == {"event": last, "requested": events[last]["size"]}
     assert device.verdict.caught[0].event == first
     assert device.timeline.event[-1] > last
-    assert "ran out of memory" in device.assumptions[0]
+    assert figures(device.notes, "replay.recorded_oom") == {"event": last}
 
 
 @pytest.mark.parametrize("name", ["late", "wrapped", "expandable-late"])
 def test_a_late_start_is_owned_up_to(load, name):
     (device,) = allocsim.replay(load(case(name).snapshot)).devices
-    assert "began late or wrapped" in device.assumptions[0]
+    assert figures(device.notes, "replay.late_start") == {"reserved": device.trace.start.reserved}
     assert (device.timeline.event[0], device.timeline.reserved[0]) == (
         -1,
         device.trace.start.reserved,
@@ -88,7 +89,7 @@ def test_a_late_start_is_owned_up_to(load, name):
 def test_segments_alone(load):
     (device,) = allocsim.replay(load(snapshot([segment(0, used(4 * MiB), idle(16 * MiB))]))).devices
     assert (device.ledger.allocated, device.ledger.stranded) == (4 * MiB, 16 * MiB)
-    assert "no events" in device.assumptions[0]
+    assert codes(device.notes) == ["replay.no_events"]
 
 
 def test_gpus_stay_apart_and_the_one_that_failed_comes_first(load):
@@ -126,8 +127,7 @@ def test_where_the_model_is_wrong_the_recording_is_followed(load):
         load({k: v for k, v in data.items() if k != "allocator_settings"})
     ).devices
     assert wrong.peak.reserved == right.peak.reserved
-    assert "doesn't record its settings" in wrong.assumptions[0]
-    assert any("differs from the recording" in note for note in wrong.assumptions)
+    assert {"replay.settings_guessed", "torch.differs"} <= set(codes(wrong.notes))
 
 
 def test_every_failed_request_is_marked(load):

@@ -7,14 +7,15 @@ import pytest
 
 import allocsim
 from tests.support import snapshots as make
+from tests.support.notes import codes
 from tests.support.recordings import CASES, case
 from tests.support.snapshots import MiB, event, frames, free, segment, snapshot, used
 
 WHAT_IFS = [(case, other) for case in CASES for other in case.what_ifs]
 
 
-def says(device, words):
-    return any(words in note for note in device.assumptions)
+def says(device, code):
+    return code in codes(device.notes)
 
 
 @pytest.mark.parametrize(("recorded", "real"), WHAT_IFS, ids=lambda v: repr(v)[:24])
@@ -76,7 +77,7 @@ HIGHER_EARLIER = release_between(200, 30, [])["device_traces"][0][:5]
 def test_the_cause_of_a_release(load, data, retries, emptied, guessed):
     (device,) = allocsim.replay(load(data)).devices
     assert (device.retries, device.trace.count(allocsim.Op.EMPTY_CACHE)) == (retries, emptied)
-    assert says(device, "is unknown: a retry is assumed") == guessed
+    assert says(device, "replay.release_guessed") == guessed
 
 
 def test_a_retrys_releases_stay_out_of_it(load):
@@ -98,12 +99,12 @@ def test_the_capacity_comes_from_a_recorded_oom(load, device_free, capacity):
     data = snapshot([segment(0, used(30 * MiB))], [*events, make.oom(50 * MiB, device_free * MiB)])
     (device,) = allocsim.replay(load(data), conf="").devices
     assert (device.capacity, device.oom.event) == (capacity * MiB, 2)
-    assert says(device, "taken from the recording's OOM")
-    assert says(device, "memory fraction or another process") == (device_free == 5000)
+    assert says(device, "replay.capacity_from_oom")
+    assert says(device, "replay.limit_estimated") == (device_free == 5000)
 
     (ample,) = allocsim.replay(load(data), capacity="1GiB").devices
     assert (ample.oom, ample.peak.allocated) == (None, 80 * MiB)
-    assert says(ample, "may need more")
+    assert says(ample, "replay.recorded_oom")
 
 
 @pytest.mark.parametrize("name", ["late", "wrapped", "expandable-late"])
@@ -111,10 +112,10 @@ def test_a_late_start_keeps_its_layout_under_its_own_settings(load, name):
     trace = load(case(name).snapshot)
     (same,) = allocsim.replay(trace, capacity="80GiB").devices
     assert same.peak == allocsim.replay(trace).worst.peak
-    assert not says(same, "afresh")
+    assert not says(same, "replay.start_rebuilt")
 
     (other,) = allocsim.replay(trace, conf="max_split_size_mb:64").devices
-    assert says(other, "afresh")
+    assert says(other, "replay.start_rebuilt")
     assert other.timeline.requested.tolist() == same.timeline.requested.tolist()
 
 
@@ -123,24 +124,24 @@ def test_a_starting_state_that_does_not_fit(load):
     assert (device.oom.event, len(device.timeline), list(device.costs())) == (-1, 1, [])
 
 
-@pytest.mark.parametrize(("torch", "doubted"), [("2.11", True), ("2.14", False)])
-def test_ties_that_depend_on_addresses(load, torch, doubted):
+@pytest.mark.parametrize(("torch", "is_noted"), [("2.11", True), ("2.14", False)])
+def test_ties_that_depend_on_addresses(load, torch, is_noted):
     trace = load("op,id,size\nalloc,a,30MiB\nalloc,b,30MiB\nfree,a\nfree,b\nalloc,c,30MiB")
-    assert says(allocsim.replay(trace, torch=torch).worst, "break ties (1 here)") == doubted
+    assert says(allocsim.replay(trace, torch=torch).worst, "replay.ties") == is_noted
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "code"),
     [
-        ({"conf": "per_process_memory_fraction:0.5"}, "no card or capacity"),
-        ({"conf": "garbage_collection_threshold:0.5"}, "needs a memory fraction"),
-        ({"gpu": "t4"}, "With the least, the job runs out of memory"),
-        ({"allocator": "none"}, "partly a guess"),
+        ({"conf": "per_process_memory_fraction:0.5"}, "replay.fraction_without_card"),
+        ({"conf": "garbage_collection_threshold:0.5"}, "torch.collection_needs_fraction"),
+        ({"gpu": "t4"}, "replay.context_decides"),
+        ({"allocator": "none"}, "replay.driver_packing"),
     ],
 )
-def test_other_assumptions(load, options, words):
+def test_other_assumptions(load, options, code):
     assert says(
-        allocsim.replay(load("op,id,size\nalloc,a,14900MiB\nalloc,b,1"), **options).worst, words
+        allocsim.replay(load("op,id,size\nalloc,a,14900MiB\nalloc,b,1"), **options).worst, code
     )
 
 
@@ -173,7 +174,7 @@ def test_recorded_retries_are_not_carried_to_more_room_in_silence(load):
     trace = load(case("tight").snapshot)
     device = allocsim.replay(trace, gpu="h100").worst
     assert (device.what_if, device.retries) == (True, 0)
-    assert says(allocsim.replay(trace, conf="").worst, "has no limit")
+    assert says(allocsim.replay(trace, conf="").worst, "replay.no_limit")
 
 
 def test_only_the_gpu_that_failed_has_a_known_capacity(load):
@@ -182,7 +183,7 @@ def test_only_the_gpu_that_failed_has_a_known_capacity(load):
         load(snapshot(segments, [], [make.oom(50 * MiB, 0)])), conf=""
     ).devices
     assert (failed.capacity, other.capacity) == (30 * MiB, None)
-    assert says(other, "no limit here")
+    assert says(other, "replay.no_limit_on_this_gpu")
 
 
 def test_recorded_settings_that_cannot_be_read_can_be_replaced(load):

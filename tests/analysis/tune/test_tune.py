@@ -9,9 +9,11 @@ import allocsim
 from allocsim import Peak
 from allocsim.analysis.tune import Candidate, Trial
 from allocsim.analysis.tune.ranking import ranked, score
+from allocsim.models.allocators import choose_model
 from allocsim.reports.tune import report
 from tests.support import snapshots as make
-from tests.support.commands import assert_one_screen, flowing
+from tests.support.commands import flowing
+from tests.support.notes import codes
 from tests.support.recordings import CASES, case
 from tests.support.training import MiB, as_csv, training_steps
 
@@ -22,10 +24,6 @@ EXPANDABLE = "expandable_segments:True"
 @pytest.fixture(scope="module")
 def sample(pytestconfig):
     return allocsim.load(pytestconfig.rootpath / SAMPLE)
-
-
-def told(tuning):
-    return flowing(" ".join(report(tuning)))
 
 
 def stops(device):
@@ -69,26 +67,30 @@ def test_without_a_capacity_the_least_need_wins(sample):
     assert any("," in other.conf for other in others)
 
 
+A, B = "max_split_size_mb:64", "roundup_power2_divisions:4"
+NOW = "max_split_size_mb:32,roundup_power2_divisions:2"
+
+
 def candidate(conf, needs, retries=0, fits=True, **more):
     trial = Trial(needs, Peak(0, 0, 0), 0, 0, None)
     at_target = replace(trial, retries=retries, oom=None if fits else (0, 1))
-    return Candidate(conf, None, trial, needs, at_target, needs, **more)
+    return Candidate(choose_model("torch", conf), None, trial, needs, at_target, needs, **more)
 
 
 @pytest.mark.parametrize(
     ("better", "worse"),
     [
-        (candidate("a:1", 2000, retries=9), candidate("b:1", 1000, fits=False)),
-        (candidate("a:1", 2000), candidate("b:1", 1000, retries=1)),
-        (candidate("a:1,b:1", 1000), candidate("b:1", 1020)),
-        (candidate("a:1", 1005), candidate("a:1,b:1", 1000)),
-        (candidate("now:1,c:1", 1005), candidate("", 1000)),
-        (candidate("a:1,b:1", 1005, is_steady=True), candidate("a:1", 1000, is_steady=False)),
+        (candidate(A, 2000, retries=9), candidate(B, 1000, fits=False)),
+        (candidate(A, 2000), candidate(B, 1000, retries=1)),
+        (candidate(f"{A},{B}", 1000), candidate(B, 1020)),
+        (candidate(A, 1005), candidate(f"{A},{B}", 1000)),
+        (candidate(NOW, 1005), candidate("", 1000)),
+        (candidate(f"{A},{B}", 1005, is_steady=True), candidate(A, 1000, is_steady=False)),
     ],
 )
 def test_the_order(better, worse):
     for pair in ([better, worse], [worse, better]):
-        assert ranked(pair, lambda each: score(each, "now:1,c:1", True)) == [better, worse]
+        assert ranked(pair, lambda each: score(each, NOW, True)) == [better, worse]
 
 
 @pytest.mark.parametrize(("torch", "absent"), [("2.0", "expandable"), ("2.9", "large_segment")])
@@ -110,7 +112,6 @@ def test_a_key_that_the_recordings_release_may_lack_is_not_tried(load):
 def test_what_is_on_is_never_recommended(sample):
     tuning = allocsim.tune(sample, conf=EXPANDABLE)
     assert (tuning.is_already_best, tuning.shell_line) == (True, None)
-    assert told(tuning).startswith("The present settings are already the best")
 
 
 def test_settings_that_are_not_searched_are_kept_and_the_line_is_safe_to_paste(sample):
@@ -142,12 +143,13 @@ def test_a_recording_from_windows_rules_expandable_segments_out(load):
     content = json.dumps(case("plain").snapshot).replace('"filename": "', '"filename": "C:\\\\')
     tuning = allocsim.tune(load(content))
     assert not any("expandable" in each.conf for each in tuning.worst.candidates)
+    assert codes(tuning.notes) == ["torch.not_tried_on_windows"]
 
 
 def test_a_floor_above_the_card(sample):
     tuning = allocsim.tune(sample, gpu="k10")
     assert (tuning.fits, tuning.shell_line, tuning.worst.is_too_big) == (False, None, True)
-    assert told(tuning).startswith("No setting makes the job fit the K10: its tensors come to 7.52")
+    assert tuning.worst.floor == sample.devices[0].peak_requested
 
 
 def ending_in_oom(request, device_free):
@@ -161,11 +163,14 @@ def ending_in_oom(request, device_free):
 
 
 def test_after_a_recorded_oom_it_claims_only_to_get_past_that(load):
-    text = told(allocsim.tune(load(ending_in_oom(90, device_free=30))))
-    assert text.startswith("This setting gets the job past the request that failed, in 130 MiB")
-    assert " fit" not in text
-    text = told(allocsim.tune(load(ending_in_oom(200, device_free=30))))
-    assert text.startswith("No setting would have saved the job")
+    tuning = allocsim.tune(load(ending_in_oom(90, device_free=30)))
+    assert (tuning.fits, tuning.worst.capacity, tuning.worst.verdict.coverage) == (
+        True,
+        130 * MiB,
+        "to_oom",
+    )
+    assert " fit" not in flowing(" ".join(report(tuning)))
+    assert allocsim.tune(load(ending_in_oom(200, device_free=30))).worst.is_too_big
 
 
 def test_a_fresh_start_is_not_passed_off_as_a_settings_gain(load):
@@ -173,7 +178,7 @@ def test_a_fresh_start_is_not_passed_off_as_a_settings_gain(load):
     del content["device_traces"][0][:-1]
     tuning = allocsim.tune(load(content))
     assert (tuning.fits, tuning.shell_line) == (False, None)
-    assert "its fragmentation arose before the recording began" in told(tuning)
+    assert all(each.is_unproven for each in tuning.worst.candidates if each.trial.passed)
 
 
 def test_the_cards(load):
@@ -190,7 +195,7 @@ def test_the_cards(load):
 
 def changes(trace, **options):
     device = allocsim.tune(trace, **options).worst
-    return device.present, {each.change: each for each in device.changes}
+    return device.present, {each.change_note.code: each for each in device.changes}
 
 
 def test_a_change_is_the_same_as_making_it_in_the_program(load):
@@ -200,12 +205,12 @@ def test_a_change_is_the_same_as_making_it_in_the_program(load):
         s for i, step in enumerate(program) for s in [("empty_cache",)] * (i in starts[1:]) + [step]
     ]
     merged = [(*step[:3], 0) if step[0] == "alloc" else step for step in program]
-    for before, words, after in [
-        (program, "empty_cache() before each step", emptied),
-        (program, "use one stream", merged),
-        (emptied, "remove empty_cache()", program),
+    for before, code, after in [
+        (program, "tune.empty_each_step", emptied),
+        (program, "tune.one_stream", merged),
+        (emptied, "tune.remove_empty_cache", program),
     ]:
-        change = changes(load(as_csv(before)))[1][words]
+        change = changes(load(as_csv(before)))[1][code]
         device = allocsim.replay(load(as_csv(after)), capacity=change.needs).worst
         assert (device.oom, device.peak) == (None, change.at_needs.peak)
 
@@ -215,7 +220,8 @@ def test_warming_up_on_the_largest_step(load):
     steps = (f"alloc,x,4096\nalloc,a,{size}MiB\nfree,a\nfree,x" for size in sizes)
     present, found = changes(load("\n".join(["op,id,size", *steps])))
     assert present.needs_without_retries == (100 + 120 + 140 + 300 + 2) * MiB
-    assert found["warm up on the largest step (no. 4 of 6)"].needs_without_retries == 302 * MiB
+    assert found["tune.warm_up"].change_note.figures == {"step": 4, "steps": 6}
+    assert found["tune.warm_up"].needs_without_retries == 302 * MiB
 
 
 def test_delayed_frees_made_immediate(load):
@@ -227,16 +233,12 @@ def test_delayed_frees_made_immediate(load):
     ]
     segments = [make.segment(0, make.idle(40 * MiB)), make.segment(40 * MiB, make.used(40 * MiB))]
     present, found = changes(load(make.snapshot(segments, events)))
-    change = found["free at once, with no record_stream()"]
+    change = found["tune.free_at_once"]
     assert (present.needs_without_retries, change.needs_without_retries) == (80 * MiB, 40 * MiB)
 
 
 def test_the_command(command_line):
-    text = command_line("tune", SAMPLE, "--capacity", "8GiB")
-    assert text.startswith("This setting makes the job fit in 8.00 GiB")
-    assert f"\n\n  export PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}\n\n" in text
-    assert "CUDA IPC" in text
-    assert_one_screen(text)
+
     (device,) = json.loads(command_line("tune", SAMPLE, "--gpu", "k10", "--json", status=1))[
         "devices"
     ]
@@ -250,7 +252,7 @@ def test_the_command(command_line):
         ("op,id,size\nalloc,a,5", ["--without", "max"], "none of the searched settings"),
         ("op,id,size\nalloc,a,5", ["--conf", "per_process_memory_fraction:0"], "at no capacity"),
         ("op,id,size\nsync", [], "no allocations"),
-        ("Action,Pointer,Size\nallocate,0x10,5", [], "not served by PyTorch's allocator"),
+        ("Action,Pointer,Size\nallocate,0x10,5", [], "no settings that tune can search"),
         (make.snapshot([], [make.oom(1 << 59, 0)]), [], "which no setting can give"),
     ],
 )

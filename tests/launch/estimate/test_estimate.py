@@ -1,4 +1,5 @@
 import json
+import pickle
 import textwrap
 
 import pytest
@@ -135,7 +136,9 @@ def test_a_job_that_does_not_fit_gets_changes_that_were_tried(model, tmp_path):
     assert not allocsim.replay(tmp_path / "trace").fits
     holders = allocsim.explain(tmp_path / "trace").findings[0].inspection.holders
     assert holders[0].site.startswith("modeling_llama.py")
-    assert "does not fit the T4" in next(report(found))
+    assert "cache" in found.to_dict()["devices"][0]["parts"]
+    assert any(line.startswith("+  idle") for line in report(found))
+    assert pickle.loads(pickle.dumps(found)).to_dict() == found.to_dict()
     assert "optimizer_state" in found.to_html()
 
 

@@ -222,7 +222,7 @@ def test_only_the_latest_events_are_kept(record_cupy, tmp_path):
     assert "only the last 9 events" in done.stderr
     device = allocsim.replay(tmp_path / "trace.out").worst
     assert (device.peak.allocated, device.peak.reserved) == (51 * MiB, 51 * MiB)
-    assert "began late" in device.assumptions[0]
+    assert device.notes[0].code == "replay.late_log"
 
 
 def test_a_python_without_allocsim_or_numpy_can_load_the_recorder(record, plug_in):

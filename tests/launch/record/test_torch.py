@@ -10,6 +10,7 @@ import pytest
 import allocsim
 from allocsim import Op
 from tests.support.cards import card_with
+from tests.support.notes import codes, figures
 from tests.support.programs import MiB
 from tests.support.torch_python import PYTHON, needs_torch
 
@@ -43,12 +44,12 @@ def test_training_replays_exactly_with_no_assumptions(record_torch, tmp_path):
     """)
     allocated, reserved, version = done.stdout.split()
     trace = allocsim.load(tmp_path / "trace.out")
-    assert (trace.conf, version.startswith(trace.torch + ".")) == ("max_split_size_mb:64", True)
+    assert (trace.conf, version.startswith(trace.release + ".")) == ("max_split_size_mb:64", True)
     assert allocsim.verify(trace).exact
     for options in ({}, {"conf": trace.conf}):
         device = allocsim.replay(trace, **options).worst
         assert (device.peak.allocated, device.peak.reserved) == (int(allocated), int(reserved))
-        assert [line for line in device.assumptions if "Before torch 2.12" not in line] == []
+        assert set(codes(device.notes)) <= {"replay.ties"}
         assert device.capacity == trace.devices[0].card.total
 
     viewer = [PYTHON, "-m", "torch.cuda._memory_viz"]
@@ -116,7 +117,7 @@ def test_a_fraction_that_came_late_is_not_applied_to_what_came_before(record_tor
     record_torch("new(2048); torch.cuda.set_per_process_memory_fraction(0.01)")
     result = allocsim.replay(tmp_path / "trace.out", conf="expandable_segments:True")
     assert result.fits
-    assert "changed its memory fraction in mid-run" in result.worst.assumptions[0]
+    assert figures(result.worst.notes, "reader.fraction_changed") == {"fraction": 1}
 
 
 def test_a_rejected_request_is_noted(record_torch, tmp_path):

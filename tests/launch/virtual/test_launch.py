@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -28,6 +29,8 @@ def test_the_script_runs_out_of_memory_where_the_card_would(run_script, folder):
     assert printed == [f"T4 7 5 40 {15095 * MiB}"]
     assert (done.status, done.fits, done.result.worst.oom.requested) == (1, False, 512)
     assert allocsim.replay(folder / "trace.pickle.gz", gpu="a10g").fits
+    assert pickle.loads(pickle.dumps(done)).to_dict() == done.to_dict()
+    assert '<header class="bad">' in done.to_html()
 
 
 @needs_torch

@@ -1,5 +1,7 @@
+import allocsim
 from allocsim import Op
-from tests.support.torch_python import needs_torch
+from tests.support.notes import figures
+from tests.support.torch_python import PYTHON, needs_torch
 
 pytestmark = needs_torch
 
@@ -18,7 +20,7 @@ GPT2_STEPS = """
     optimizer = torch.optim.AdamW(model.parameters())
     # With a mask of four dimensions nothing is read back, so both runs take one path.
     mask = torch.ones(4, 1, 128, 128, dtype=torch.bool, device="cuda").tril()
-    while True:
+    for _ in range(3):
         tokens = torch.randint(50257, (4, 128)).cuda()
         with torch.autocast("cuda", torch.bfloat16):
             model(tokens, attention_mask=mask, labels=tokens).loss.backward()
@@ -26,18 +28,19 @@ GPT2_STEPS = """
 """
 
 
-def test_tracking_leaves_a_gpt2_steps_allocations_unchanged(run_script):
-    def allocations(tracks):
+def test_tracking_leaves_a_gpt2_steps_allocations_unchanged(run_script, plug_in, folder):
+    def allocations(trace):
         """Each with what is live then. Autocast frees its cache in no fixed order."""
-        trace = run_script(GPT2_STEPS, tracks_values=tracks)[0].result.worst.trace
         rows = zip(
             trace.requests[["op", "size"]].tolist(), trace.live_after_each_request, strict=True
         )
         return [(size, live) for (op, size), live in rows if op == Op.ALLOC]
 
-    tracked = allocations(True)
+    tracked = allocations(run_script(GPT2_STEPS)[0].result.worst.trace)
+    plug_in(allocsim.find_gpu("a100-40gb"), preloaded=True)
+    (path,) = allocsim.record_command([PYTHON, "program.py"], folder / "untracked").traces
     assert len(tracked) > 500
-    assert tracked == allocations(False)
+    assert tracked == allocations(allocsim.load(path).devices[0])
 
 
 def test_invented_values_take_the_most_memory_and_are_listed(run_script):
@@ -59,7 +62,10 @@ def test_invented_values_take_the_most_memory_and_are_listed(run_script):
         "guessed": {"program.py:3", "program.py:5"},
         "zero": set(),
     }
-    assert "program.py:4" in " ".join(done.result.worst.assumptions)
+    assert (
+        figures(done.result.worst.notes, "virtual.chosen")["lines"]
+        == done.virtual_run.invented["chosen"]
+    )
 
 
 def test_a_loop_that_cannot_end_is_stopped(run_script):

@@ -3,8 +3,7 @@
 import pytest
 
 import allocsim
-from allocsim.reports.run import report
-from tests.support.commands import flowing
+from tests.support.notes import codes
 from tests.support.programs import MiB
 from tests.support.torch_python import needs_torch
 
@@ -22,14 +21,10 @@ for step in range({}):
 """
 
 
-def first_words(done):
-    return flowing(" ".join(report(done)))
-
-
 def test_a_leak_does_not_fit_and_its_saved_trace_says_so_too(run_script, folder):
     done, _ = run_script(LOOP.format(None, 10**6, 1024), gpu="t4", steps=3, output="trace")
     assert (done.fits, done.status, done.steps_left) == (False, 1, 11)
-    assert first_words(done).startswith("The job does not fit the T4: it grows by 1.00 GiB a step")
+    assert done.result.summary[0].code == "verdict.leak"
     assert allocsim.replay(folder / "trace").worst.verdict == done.result.worst.verdict
 
 
@@ -105,7 +100,7 @@ def test_an_optimizer_on_the_host_is_no_training(run_script):
     """
     done, printed = run_script(program)
     assert (printed, done.fits, done.status, done.to_dict()["complete"]) == (["end"], True, 0, True)
-    assert first_words(done).startswith("The script ended with no training step on the GPU.")
+    assert codes(done.result.summary) == ["verdict.no_training"]
 
 
 def test_nccl_can_run_out_too(run_script):

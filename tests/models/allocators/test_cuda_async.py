@@ -4,6 +4,7 @@ import pytest
 
 import allocsim
 from allocsim import Simulator
+from tests.support.notes import codes
 from tests.support.programs import MiB
 
 BACKEND = "backend:cudaMallocAsync"
@@ -71,4 +72,4 @@ def test_the_backend_setting_chooses_it_for_a_snapshot(pytestconfig):
     result = allocsim.replay(trace, conf=BACKEND)
     assert result.to_dict()["allocator"] == "async"
     assert result.worst.peak == allocsim.replay(trace, allocator="async").worst.peak
-    assert any("not been checked against a GPU" in line for line in result.worst.assumptions)
+    assert "cuda_async.unchecked" in codes(result.worst.notes)

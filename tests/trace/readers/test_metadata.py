@@ -13,8 +13,8 @@ import allocsim
 from allocsim import Op
 from allocsim.reports.replay import report
 from tests.support import snapshots as make
-from tests.support.commands import flowing
 from tests.support.damage import JUNK, places_in
+from tests.support.notes import codes, figures
 from tests.support.snapshots import MiB
 
 CARD = {"device": 0, "name": "NVIDIA H100 80GB HBM3", "total": 81000 * MiB}
@@ -73,8 +73,7 @@ def test_the_release_and_the_card_come_from_the_file(load):
         633 * MiB,
         700 * MiB,
     )
-    text = flowing(" ".join(report(result)))
-    assert "nvidia-smi peaked at 700 MiB. Of that, 660 MiB lay outside the allocator" in text
+    assert result.worst.trace.card.context == 660 * MiB
 
 
 @pytest.mark.parametrize("card", [{"name": "Another"}, {"total": 10 << 30}])
@@ -109,10 +108,10 @@ def test_damage_gets_a_message_or_a_ledger_that_adds_up(load, data, sample, junk
 
 
 @pytest.mark.parametrize(("gpu", "is_told"), [("t4", True), ("a10g", False), (None, False)])
-def test_a_card_with_other_kernels_is_a_doubt(load, gpu, is_told):
-    assumptions = allocsim.replay(load(recorded()), gpu=gpu).worst.assumptions
-    assert ("can need far more" in "".join(assumptions)) == is_told
+def test_a_card_with_other_kernels_is_an_assumption(load, gpu, is_told):
+    notes = allocsim.replay(load(recorded()), gpu=gpu).worst.notes
+    assert ("replay.other_kernels" in codes(notes)) == is_told
 
 
 def test_so_is_an_older_card_in_tunes_table(load):
-    assert "can need far more" in "".join(allocsim.tune(load(recorded())).worst.assumptions)
+    assert figures(allocsim.tune(load(recorded())).worst.notes, "replay.other_kernels")["is_older"]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import allocsim
 from allocsim import Op
 from tests.support.damage import JUNK, places_in
+from tests.support.notes import codes
 from tests.support.programs import MiB, random_program
 
 
@@ -58,7 +59,7 @@ def test_the_totals_are_reproduced_and_a_what_if_comes_close(load, seed, window,
     assert device.timeline.allocated[in_file].tolist() == [ledger.allocated for ledger in ledgers]
     assert device.timeline.reserved[in_file].tolist() == [ledger.reserved for ledger in ledgers]
     assert min(device.ledger.to_dict().values()) >= 0
-    assert not any("gaps" in line for line in device.assumptions)
+    assert "reader.gaps" not in codes(device.notes)
     what_if = allocsim.replay(trace, conf=conf).worst
     assert what_if.peak.allocated == pytest.approx(device.peak.allocated, rel=0.02)
 
@@ -81,7 +82,7 @@ def test_a_gap_keeps_the_peak(load):
     assert device.trace.peak_requested == pytest.approx(
         allocsim.replay(trace).worst.peak.allocated, rel=0.02
     )
-    assert any("gaps" in line for line in device.assumptions)
+    assert "reader.gaps" in codes(device.notes)
 
 
 def test_events_are_put_in_time_order(load):
@@ -99,7 +100,7 @@ def test_gpus_are_kept_apart_and_the_cpu_is_left_out(load):
     first, second = allocsim.replay(trace).devices
     assert [(d.device, d.peak.allocated) for d in (first, second)] == [(0, MiB), (3, MiB)]
     assert (first.capacity, second.capacity) == (None, 1 << 30)
-    assert any("AMD card" in line for line in second.assumptions)
+    assert "reader.amd_card" in codes(second.notes)
 
 
 def test_an_oom_is_reproduced(load):
@@ -115,9 +116,7 @@ def test_without_addresses_or_totals_the_assumptions_are_stated(load):
         load(chrome(event(1024), event(512), event(-4096), event(-1024)))
     ).worst
     assert device.timeline.allocated.tolist() == [4096, 5120, 5632, 1536, 512]
-    text = " ".join(device.assumptions)
-    assert "no totals" in text
-    assert "no addresses" in text
+    assert {"reader.no_totals", "reader.no_addresses"} <= set(codes(device.notes))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +125,7 @@ def test_without_addresses_or_totals_the_assumptions_are_stated(load):
         (chrome(), "profile_memory=True"),
         ('[{"ph": "X", "name": "mm"}]', "profile_memory=True"),
         (chrome(event(5, kind=0)), "none on a GPU"),
-        (chrome(event("5")), "traceEvents[1]: 'Bytes' is not a whole number"),
+        (chrome(event("5")), "traceEvents[1]: Expected `int`, got `str` - at `$.args.Bytes`"),
         (chrome(event(2**60)), "'Bytes' is absurd"),
         (chrome(event(512))[:-9], "cut off"),
     ],

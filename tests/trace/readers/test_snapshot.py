@@ -6,6 +6,7 @@ import pytest
 
 import allocsim
 from allocsim import Op
+from allocsim.models.allocators import recorded_model
 from tests.support import snapshots as make
 from tests.support.recordings import CASES, case
 from tests.support.snapshots import MiB, event, free, idle, segment, snapshot, used
@@ -33,8 +34,8 @@ def test_every_form_gives_the_same_answer(load, form):
 @pytest.mark.parametrize("recorded", CASES, ids=repr)
 def test_the_release_and_the_settings_are_read_off_the_file(load, recorded):
     trace = load(recorded.snapshot)
-    assert trace.torch == {"2.6": "2.7"}.get(recorded.torch, recorded.torch)
-    assert trace.conf == recorded.conf
+    assert trace.release == {"2.6": "2.7"}.get(recorded.torch, recorded.torch)
+    assert recorded_model(trace).conf == recorded.conf
 
 
 @pytest.mark.parametrize(
@@ -46,9 +47,8 @@ def test_the_release_and_the_settings_are_read_off_the_file(load, recorded):
     ],
 )
 def test_the_value_in_force_beats_the_text(load, text, in_force, conf):
-    assert (
-        load(snapshot([], PYTORCH_CUDA_ALLOC_CONF=text, expandable_segments=in_force)).conf == conf
-    )
+    trace = load(snapshot([], PYTORCH_CUDA_ALLOC_CONF=text, expandable_segments=in_force))
+    assert recorded_model(trace).conf == conf
 
 
 def test_stacks(load):

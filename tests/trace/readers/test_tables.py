@@ -3,6 +3,7 @@
 import pytest
 
 import allocsim
+from tests.support.notes import figures
 from tests.support.programs import MiB
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
@@ -41,7 +42,7 @@ def test_a_block_from_before_the_log_began_is_counted_from_the_start(load):
 def test_a_log_that_stops_in_mid_row_loses_that_row_only(load):
     device = allocsim.replay(load(LOG + "7,00:00:01.000000,allocate,0x7f0000800000,90")).worst
     assert device.timeline.requested[-1] == 700
-    assert any("cut off in line 7" in line for line in device.assumptions)
+    assert figures(device.notes, "reader.cut_off") == {"line": 7}
 
 
 def test_a_buffer_ends_just_before_its_upper_time(load):

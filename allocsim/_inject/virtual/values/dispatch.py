@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from .. import cuda_stubs
-from ..journal import run_config
 from .collectives import COLLECTIVES, mirror
 from .operator_call import Operator
 from .reads import note_unanswered_read
@@ -52,7 +51,7 @@ def track_values() -> None:
 
 
 def watch_torchvision(_: Any) -> None:
-    if run_config().tracks_values and hasattr(torch.ops.torchvision, "nms"):
+    if hasattr(torch.ops.torchvision, "nms"):
         _watch("torchvision", ["torchvision::nms"])
 
 

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from allocsim.analysis.explain.explanation import AccountLine
-from allocsim.models.ledger import MEANINGS
+from allocsim._util.notes import phrase
+from allocsim.analysis.account import AccountLine
+from allocsim.models.allocators import choose_model
 
 _TITLE = re.compile(r"PyTorch CUDA memory summary, device ID (\d{1,4})")
 _CELL = r" *\| *(\d{1,18}) *([KMGTP]?)i?B"
 _ROW = re.compile(rf"(Allocated|Active|Requested|GPU reserved|Non-releasable) memory{_CELL}{_CELL}")
 _RETRIES = re.compile(r"cudaMalloc retries: *(\d{1,18})")
 _LONGEST_TABLE = 20_000
-_MEANING_OF = {name: meaning for _, name, meaning in MEANINGS}
 
 
 def _line(sign: str, name: str, size: int) -> AccountLine:
-    return AccountLine(sign, name, size, _MEANING_OF[name])
+    return AccountLine(sign, name, size, choose_model("torch").meaning_of(name))
 
 
 class MemorySummary(NamedTuple):
@@ -50,10 +50,10 @@ class MemorySummary(NamedTuple):
         if stranded := min(now.get("Non-releasable", 0), idle - awaiting):
             yield _line("+", "stranded", stranded)
             yield AccountLine(
-                "+", "releasable", idle - awaiting - stranded, "or held by private pools"
+                "+", "releasable", idle - awaiting - stranded, phrase("ledger.releasable_or_held")
             )
         else:
-            yield AccountLine("+", "idle", idle - awaiting, "reserved, but not allocated")
+            yield AccountLine("+", "idle", idle - awaiting, phrase("ledger.idle"))
         yield _line("=", "reserved", allocated + idle)
 
 

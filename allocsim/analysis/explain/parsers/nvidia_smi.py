@@ -65,8 +65,8 @@ def _table(lines: Iterable[str]) -> Iterator[CardState]:
             card = latest[int(row[1])] = CardState(int(row[1]), row[2])
             found.append(card)
         elif row := _SLICE_ROW.search(line):
-            piece = MigSlice(int(row[2]), _amount(row[4]), _amount(row[3]))
-            _add_slice(card_numbered(row[1]), piece)
+            mig_slice = MigSlice(int(row[2]), _amount(row[4]), _amount(row[3]))
+            _add_slice(card_numbered(row[1]), mig_slice)
         elif card and (cell := _MEMORY_CELL.search(line)):
             card.used, card.total = _amount(cell[1]), _amount(cell[2])
             card = None
@@ -76,10 +76,10 @@ def _table(lines: Iterable[str]) -> Iterator[CardState]:
     return iter(found)
 
 
-def _add_slice(card: CardState, piece: MigSlice) -> None:
+def _add_slice(card: CardState, mig_slice: MigSlice) -> None:
     """Compute instances share their GPU instance's memory, and each repeats its figures."""
-    if not card.slices or card.slices[-1].instance != piece.instance:
-        card.slices.append(piece)
+    if not card.slices or card.slices[-1].instance != mig_slice.instance:
+        card.slices.append(mig_slice)
 
 
 def _query(lines: Iterable[str]) -> Iterator[CardState]:

@@ -1,66 +1,65 @@
-"""The driver's pool behind cudaMallocAsync, on its own or as PyTorch's backend."""
+"""The pool on its own, or as the backend that PyTorch's settings can choose."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
 
 from allocsim import _core
-from allocsim.models.allocators.torch.conf import parse_conf
-from allocsim.models.allocators.torch.release import Release, release_or_newest
+from allocsim._util.notes import Note, assumption, risk
+from allocsim.models.allocators.interface import Model
+from allocsim.models.allocators.torch.model import TorchModel, parse_settings
 from allocsim.models.gpus import Machine
 from allocsim.trace import DeviceTrace, Op
 
 
 @dataclass(frozen=True)
-class StreamOrderedModel:
-    release: Release | None = None
-    """PyTorch's, where it drives the pool."""
-    memory_fraction: float = 1.0
-    text: str = field(default="", compare=False)
-    name: str = "async"
-    ties: str = ""
+class CudaAsyncModel(Model):
+    name = "async"
+
+    torch: TorchModel | None = None
+    """PyTorch's release and settings, where it drives the pool."""
 
     @classmethod
-    def configure(cls, conf: str | None, torch: str | None) -> "StreamOrderedModel":
-        if not conf and not torch:
+    def configure(cls, conf: str | None, release: str | None) -> Self:
+        if not conf and not release:
             return cls()
-        release = release_or_newest(torch)
-        return cls(release, parse_conf(conf or "", release).memory_fraction, (conf or "").strip())
+        torch = parse_settings(conf, release)
+        return cls(torch, conf=torch.conf)
+
+    @property
+    def title(self) -> str:
+        return self.torch.title if self.torch else "cudaMallocAsync's pool"
+
+    @property
+    def release(self) -> str | None:
+        return self.torch.release if self.torch else None
+
+    @property
+    def memory_fraction(self) -> float:
+        return self.torch.memory_fraction if self.torch else 1.0
 
     def describe(self) -> str:
-        if self.release is None:
-            return "cudaMallocAsync's pool"
-        return f"torch {self.release}, {self.text or 'backend:cudaMallocAsync'}"
+        return super().describe() + ", backend:cudaMallocAsync" * bool(self.torch and not self.conf)
 
-    def to_dict(self) -> dict[str, str | None]:
-        return {"conf": self.text, "torch": str(self.release) if self.release else None}
+    def meaning_of(self, line: str) -> Note | None:
+        return self.torch.meaning_of(line) if self.torch else super().meaning_of(line)
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.Allocator:
+        total = machine.total
         settings = _core.StreamOrderedSettings(
             alignment=machine.driver_figures["alignment"].value,
             step=machine.driver_figures["pool_step"].value,
-            release_threshold=_core.UNLIMITED if self.release else 0,
-            live_limit=int(self.memory_fraction * machine.total)
-            if machine.total
-            else _core.UNLIMITED,
+            release_threshold=_core.UNLIMITED if self.torch else 0,
+            live_limit=int(self.memory_fraction * total) if total else _core.UNLIMITED,
         )
         return _core.StreamOrderedPool(driver, settings)
 
-    def limit(self, machine: Machine) -> int | None:
-        return machine.share_of_capacity(self.memory_fraction)
-
-    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> list[str]:
-        assumptions = [
-            "The model of cudaMallocAsync's pool has not been checked against a GPU. How it places "
-            "blocks and remaps pages is a guess."
-        ]
+    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> Iterator[Note]:
+        requests = device_trace.requests
+        yield risk("cuda_async.unchecked")
         if self.memory_fraction < 1 and machine.total is None:
-            assumptions.append(
-                "The memory fraction has no effect, as no card or capacity was given."
-            )
-        if device_trace.requests["stream"][device_trace.requests["op"] == Op.ALLOC].any():
-            assumptions.append(
-                "Streams share freed memory only after a sync or when memory runs out. "
-                "The driver may see sooner that it is safe, and so reserve less."
-            )
+            yield assumption("replay.fraction_without_card")
+        if requests["stream"][requests["op"] == Op.ALLOC].any():
+            yield assumption("cuda_async.streams")
         if len(device_trace.pools) > 1:
-            assumptions.append("Private pools' blocks are put in the one pool.")
-        return assumptions
+            yield assumption("replay.pools_merged")

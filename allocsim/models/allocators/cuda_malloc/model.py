@@ -1,38 +1,34 @@
-"""The models that have no settings, which the core lists."""
+"""The model in which every request goes straight to the driver."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from allocsim import _core
 from allocsim.errors import InputError
+from allocsim.models.allocators.interface import Model
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace
 
 
 @dataclass(frozen=True)
-class PlainModel:
-    name: str
-    ties: str = ""
+class CudaMallocModel(Model):
+    name = "none"
+    framework = "rmm"  # Only RMM's log is replayed with it by default.
 
-    def configure(self, conf: str | None, torch: str | None) -> "PlainModel":
-        if conf or torch:
+    @classmethod
+    def configure(cls, conf: str | None, release: str | None) -> Self:
+        if conf or release:
             raise InputError(
-                f"PyTorch's settings and release mean nothing to the allocator '{self.name}'; "
+                f"PyTorch's settings and release mean nothing to the allocator '{cls.name}'; "
                 "for them, give --allocator torch"
             )
-        return self
+        return cls()
 
-    def describe(self) -> str:
+    @property
+    def title(self) -> str:
         return "plain cudaMalloc"
 
     def to_dict(self) -> dict[str, str | None]:
-        return {"conf": None, "torch": None}
+        return super().to_dict() | {"conf": None}
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.Allocator:
-        alignment = machine.driver_figures["alignment"].value
-        return _core.CudaMalloc(driver, alignment)
-
-    def limit(self, machine: Machine) -> int | None:
-        return machine.capacity
-
-    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> list[str]:
-        return machine.assumptions_about(device_trace.sizes)
+        return _core.CudaMalloc(driver, machine.driver_figures["alignment"].value)

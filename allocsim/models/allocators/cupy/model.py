@@ -1,14 +1,19 @@
-"""CuPy's memory pool."""
+"""The pool's one setting, which is a limit, and its checks against a recording."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from allocsim import _core
+from allocsim._util.notes import Note, assumption, caution, next_step, phrase, risk
 from allocsim._util.sizes import parse_size
 from allocsim._util.text import quote
 from allocsim.errors import InputError
+from allocsim.models.allocators.comparison import DeviceVerification
+from allocsim.models.allocators.interface import Model, SearchSpace
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace
+from allocsim.trace import DeviceTrace, Trace, as_bytes
 
 _VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 _SETTING = re.compile(
@@ -17,22 +22,23 @@ _SETTING = re.compile(
 
 
 @dataclass(frozen=True)
-class CupyModel:
-    text: str = ""
+class CupyModel(Model):
+    name = framework = "cupy"
+    empty_cache_call = "free_all_blocks()"
+
     limit_size: int = 0
     limit_fraction: float = 0.0
     """As in CuPy, 0 means no limit."""
-    name: str = "cupy"
-    ties: str = "CuPy chooses arbitrarily among equal free chunks"
 
     @classmethod
-    def configure(cls, conf: str | None, torch: str | None) -> "CupyModel":
+    def configure(cls, conf: str | None, release: str | None) -> Self:
         text = (conf or "").strip()
         setting = _SETTING.fullmatch(text)
-        if torch or (text and setting is None):
+        if release or (text and setting is None):
             raise InputError(
-                f"CuPy's pool has one setting, such as {_VARIABLE}=50%, and {quote(torch or text)} "
-                "is not that; for PyTorch's settings and releases add --allocator torch"
+                f"CuPy's pool has one setting, such as {_VARIABLE}=50%, and "
+                f"{quote(release or text)} is not that; for PyTorch's settings and releases add "
+                "--allocator torch"
             )
         if setting is None:
             return cls()
@@ -43,13 +49,17 @@ class CupyModel:
             )
         if float(setting["percent"] or 0) > 100:
             raise InputError(f"{_VARIABLE} can't be above 100%")
-        return cls(text, parse_size(setting["size"] or 0), float(setting["percent"] or 0) / 100)
+        return cls(
+            parse_size(setting["size"] or 0), float(setting["percent"] or 0) / 100, conf=text
+        )
 
-    def describe(self) -> str:
-        return "CuPy's pool" + (f", {self.text}" if self.text else "")
+    @property
+    def title(self) -> str:
+        return "CuPy's pool"
 
-    def to_dict(self) -> dict[str, str | None]:
-        return {"conf": self.text, "torch": None}
+    @property
+    def memory_fraction(self) -> float:
+        return self.limit_fraction or 1.0
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.Allocator:
         return _core.CupyPool(driver, self._own_limit(machine) or _core.UNLIMITED)
@@ -60,10 +70,60 @@ class CupyModel:
     def _own_limit(self, machine: Machine) -> int:
         return self.limit_size or int(self.limit_fraction * (machine.total or 0))
 
-    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> list[str]:
-        assumptions = ["The model of CuPy's pool has not been checked against a GPU."]
+    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> Iterator[Note]:
+        yield risk("cupy.unchecked")
         if self.limit_fraction and machine.total is None:
-            assumptions.append("The limit has no effect, as no card or capacity was given.")
+            yield assumption("cupy.limit_without_card")
         if len(device_trace.pools) > 1:
-            assumptions.append("Private pools' blocks are put in the one pool.")
-        return assumptions + machine.assumptions_about(device_trace.sizes)
+            yield assumption("replay.pools_merged")
+        yield from super().assumptions(machine, device_trace)
+
+    @property
+    def cause_of_ties(self) -> Note:
+        return phrase("cupy.ties")
+
+    @property
+    def shell_line(self) -> str:
+        return f"export {''.join(self.conf.split())}" if self.conf else f"unset {_VARIABLE}"
+
+    def search_space(
+        self,
+        trace: Trace,
+        device_trace: DeviceTrace,
+        without: Sequence[str],
+        is_release_given: bool,
+    ) -> SearchSpace:
+        for name in without:
+            if name.strip().upper() != _VARIABLE:
+                raise InputError(f"{quote(name)} is not CuPy's one setting, {_VARIABLE}")
+        return _WithoutLimit(bool(self.limit_size or self.limit_fraction), bool(without))
+
+    def verify(self, trace: Trace, device_trace: DeviceTrace) -> DeviceVerification:
+        totals, requests = device_trace.totals, device_trace.requests
+        if totals is None or trace.allocator != self.name:
+            return super().verify(trace, device_trace)
+        if totals.states["reserved"][0]:
+            raise InputError(
+                "this recording began late or wrapped, and CuPy doesn't say which chunks its pool "
+                "held then; record it from the start, with a larger --max-events if need be"
+            )
+        after_each = totals.states[requests["event"] + 1]
+        found = _core.verify_cupy(as_bytes(requests), as_bytes(after_each))
+        notes = [assumption("cupy.ties_followed")]
+        if found.differences:
+            notes += [assumption("cupy.stopped_at_difference"), next_step("cupy.other_pools")]
+        return DeviceVerification.from_core(found, trace, device_trace, notes)
+
+
+class _WithoutLimit(SearchSpace):
+    """A limit never lowers what a job needs, so the only change worth trying is to lift it."""
+
+    def __init__(self, has_limit: bool, is_ruled_out: bool) -> None:
+        self._has_limit = has_limit
+        self.allows_present = not (has_limit and is_ruled_out)
+
+    def singles(self) -> Iterable[str]:
+        return [""] * self._has_limit
+
+    def cautions(self, best: Model) -> Iterable[Note]:
+        return [caution("cupy.set_limit")] * self._has_limit

@@ -2,8 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from allocsim._core import LARGEST_BLOCK, UNLIMITED
@@ -11,6 +11,9 @@ from allocsim._util.sizes import MiB
 from allocsim._util.text import quote
 from allocsim.errors import InputError
 from allocsim.models.allocators.torch.release import OLDEST, Release
+
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+"""Every release reads the first, and prefers it to the second, which came with 2.10."""
 
 _INTERVALS = 16
 _DEFAULT_LARGE_SEGMENT = 20 * MiB
@@ -34,6 +37,8 @@ class Conf:
     throw_on_cudamalloc_oom: bool = False
     graph_capture_record_stream_reuse: bool = False
     backend: str = "native"
+    written: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Every key in the text with its value as written, also those that leave the device alone."""
 
 
 class _Tokens:
@@ -42,6 +47,7 @@ class _Tokens:
         self.rewritten = release >= _REWRITE
         text = re.sub(r"[ \t\n\r\f\v]" if self.rewritten else " ", "", text)
         self._unread: list[str] = re.findall(r"[,:\[\]]|[^,:\[\]]+", text)[::-1]
+        self.taken: list[str] = []
         self.large_segment_size = _DEFAULT_LARGE_SEGMENT
 
     def __bool__(self) -> bool:
@@ -53,7 +59,8 @@ class _Tokens:
     def take(self) -> str:
         if not self._unread:
             raise InputError("its value is missing or cut short")
-        return self._unread.pop()
+        self.taken.append(self._unread.pop())
+        return self.taken[-1]
 
     def skip(self, mark: str) -> None:
         if (token := self.take()) != mark and not self.rewritten:
@@ -204,6 +211,10 @@ def parse_conf(text: str, release: Release) -> Conf:
     )
 
 
+def format_conf(settings: Mapping[str, str]) -> str:
+    return ",".join(f"{key}:{value}" for key, value in settings.items())
+
+
 def first_release_with(key: str) -> Release:
     return _KEYS[key].since
 
@@ -211,13 +222,15 @@ def first_release_with(key: str) -> Release:
 def _read(text: str, release: Release, large_segment_size: int) -> dict[str, Any]:
     tokens = _Tokens(text, release)
     tokens.large_segment_size = large_segment_size
-    values = {}
+    values: dict[str, Any] = {"written": {}}
     while tokens:
         name = tokens.take()
         key = _find_key(name, release)
         try:
             tokens.skip(":")
+            start = len(tokens.taken)
             value = key.read(tokens)
+            values["written"][name] = "".join(tokens.taken[start:])
             if tokens:
                 tokens.skip(",")
         except InputError as error:

@@ -1,89 +1,161 @@
-"""PyTorch's caching allocator, under one release's rules and one set of settings."""
+"""The caching allocator under one release's rules and one set of settings."""
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from allocsim import _core
+from allocsim._util.notes import Note, assumption, phrase
+from allocsim._util.sizes import MiB
 from allocsim.errors import InputError
-from allocsim.models.allocators.torch.conf import Conf, parse_conf
+from allocsim.models.allocators.comparison import DeviceVerification
+from allocsim.models.allocators.interface import Model, PreparedRun, SearchSpace
+from allocsim.models.allocators.torch.conf import VARIABLES, Conf, parse_conf
 from allocsim.models.allocators.torch.release import Release, release_or_newest
+from allocsim.models.allocators.torch.reproduction import TorchReproduction
+from allocsim.models.allocators.torch.search_space import TorchSearchSpace
+from allocsim.models.allocators.torch.snapshot_export import as_snapshot
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, Op
+from allocsim.trace import DeviceTrace, Op, Trace
+
+
+def parse_settings(conf: str | None, release: str | None) -> "TorchModel":
+    """Unlike ``configure``, this accepts any backend."""
+    rules = release_or_newest(release)
+    return TorchModel(parse_conf(conf or "", rules), rules, conf=(conf or "").strip())
 
 
 @dataclass(frozen=True)
-class TorchModel:
-    conf: Conf
-    release: Release
-    text: str = field(compare=False)
-    """The settings as they were written."""
-    name: str = "torch"
-    ties: str = "Before torch 2.12 the driver's addresses break ties"
+class TorchModel(Model):
+    name = "torch"
+    framework = "pytorch"
+    headline_figure = "reserved"
+
+    settings: Conf
+    rules: Release
 
     @classmethod
-    def configure(cls, conf: str | None, torch: str | None) -> "TorchModel":
-        release = release_or_newest(torch)
-        parsed = parse_conf(conf or "", release)
-        if parsed.backend != "native":
-            raise InputError(
-                f"a snapshot can't come from backend:{parsed.backend}, which records none"
-            )
-        return cls(parsed, release, (conf or "").strip())
+    def configure(cls, conf: str | None, release: str | None) -> "TorchModel":
+        model = parse_settings(conf, release)
+        if (backend := model.settings.backend) != "native":
+            raise InputError(f"a snapshot can't come from backend:{backend}, which records none")
+        return model
 
-    def with_program_fraction(self, fraction: float) -> Self:
+    @classmethod
+    def backend(cls, conf: str | None, release: str | None) -> str:
+        return cls.name if parse_settings(conf, release).settings.backend == "native" else "async"
+
+    @classmethod
+    def recorded_conf(cls, trace: Trace, release: str | None) -> str:
+        """A snapshot holds only the last text that PyTorch parsed, so its values correct that.
+
+        An earlier text may have switched expandable segments on, and on Windows they stay off.
+        """
+        parts, stated = [trace.conf], parse_settings(trace.conf, release).settings
+        expands = trace.settings_in_force.get("expandable_segments")
+        if isinstance(expands, bool) and expands != stated.expandable_segments:
+            parts.append(f"expandable_segments:{expands}")
+        limit = trace.settings_in_force.get("max_split_size")
+        if isinstance(limit, int) and limit > 0 and "max_split_size_mb" not in stated.written:
+            parts.append(f"max_split_size_mb:{limit // MiB}")
+        return ",".join(filter(None, parts))
+
+    def for_device(self, device_trace: DeviceTrace) -> Self:
         """A call to ``set_per_process_memory_fraction()`` overrides the settings."""
-        return replace(self, conf=replace(self.conf, memory_fraction=fraction))
+        card = device_trace.card
+        if card is None or card.memory_fraction == 1:
+            return self
+        return replace(self, settings=replace(self.settings, memory_fraction=card.memory_fraction))
+
+    @property
+    def title(self) -> str:
+        return f"torch {self.rules}"
+
+    @property
+    def release(self) -> str:
+        return str(self.rules)
+
+    @property
+    def memory_fraction(self) -> float:
+        return self.settings.memory_fraction
+
+    @property
+    def may_refuse_early(self) -> bool:
+        return super().may_refuse_early or "large_segment_size_mb" in self.settings.written
 
     def describe(self) -> str:
-        return f"torch {self.release}, {self.text or 'default settings'}"
+        return f"{self.title}, {self.conf or 'default settings'}"
 
-    def to_dict(self) -> dict[str, str | None]:
-        return {"conf": self.text, "torch": str(self.release)}
-
-    def settings(self) -> _core.TorchSettings:
+    def core_settings(self) -> _core.TorchSettings:
         settings = _core.TorchSettings()
-        settings.max_split_size = self.conf.max_split_size
-        settings.max_non_split_rounding_size = self.conf.max_non_split_rounding_size
-        settings.large_segment_size = self.conf.large_segment_size
-        settings.roundup_power2_divisions = list(self.conf.roundup_power2_divisions)
-        settings.roundup_bypass_threshold = self.conf.roundup_bypass_threshold
-        settings.garbage_collection_threshold = self.conf.garbage_collection_threshold
-        settings.memory_fraction = self.conf.memory_fraction
-        settings.expandable_segments = self.conf.expandable_segments
-        settings.throw_on_cudamalloc_oom = self.conf.throw_on_cudamalloc_oom
-
-        if self.release < (2, 12):
+        for name, value in vars(self.settings).items():
+            if hasattr(settings, name):
+                setattr(settings, name, value)
+        if self.rules < (2, 12):
             settings.tie_break = _core.TieBreak.ADDRESS_ONLY
-        elif self.release == (2, 12):
+        elif self.rules == (2, 12):
             settings.tie_break = _core.TieBreak.OLDEST_BLOCK
-        settings.rounds_fraction = self.release >= (2, 13)
-        settings.retries_in_pools = self.release >= (2, 13)
+        settings.rounds_fraction = settings.retries_in_pools = self.rules >= (2, 13)
         return settings
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.CachingAllocator:
-        return _core.CachingAllocator(driver, self.settings())
+        return _core.CachingAllocator(driver, self.core_settings())
 
-    def limit(self, machine: Machine) -> int | None:
-        return machine.share_of_capacity(self.conf.memory_fraction)
+    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> Iterator[Note]:
+        if self.memory_fraction < 1 and machine.total is None:
+            yield assumption("replay.fraction_without_card")
+        if self.settings.garbage_collection_threshold and self.memory_fraction == 1:
+            yield assumption("torch.collection_needs_fraction")
+        delays_frees = device_trace.count(Op.BEGIN_CAPTURE) and device_trace.count(Op.FREE_LATER)
+        if self.settings.graph_capture_record_stream_reuse and delays_frees:
+            yield assumption("torch.reuse_in_capture")
 
-    def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> list[str]:
-        assumptions = []
-        if self.conf.memory_fraction < 1 and machine.total is None:
-            assumptions.append(
-                "The memory fraction has no effect, as no card or capacity was given."
-            )
-        if self.conf.garbage_collection_threshold and self.conf.memory_fraction == 1:
-            assumptions.append(
-                "Garbage collection needs a memory fraction below 1, so it never ran here. "
-                "Only 'allocsim record' notes a call to set_per_process_memory_fraction()."
-            )
-        if (
-            self.conf.graph_capture_record_stream_reuse
-            and device_trace.count(Op.BEGIN_CAPTURE)
-            and device_trace.count(Op.FREE_LATER)
-        ):
-            assumptions.append(
-                "graph_capture_record_stream_reuse depends on each graph's shape, which no trace "
-                "holds, so blocks are reused just when they were in the recording."
-            )
-        return assumptions
+    @property
+    def cause_of_ties(self) -> Note:
+        return phrase("torch.ties")
+
+    def meaning_of(self, line: str) -> Note:
+        return super().meaning_of(line) or phrase("torch.total", line=line)
+
+    def to_snapshot(self, runs: Sequence[PreparedRun], trace: Trace) -> dict[str, Any]:
+        return as_snapshot(runs, trace, self, self.settings.expandable_segments)
+
+    @property
+    def setting_against_fragmentation(self) -> str | None:
+        can_expand = self.rules >= (2, 1) and not self.settings.expandable_segments
+        return "expandable_segments:True" if can_expand else None
+
+    @property
+    def shell_line(self) -> str:
+        if not self.conf:
+            return f"unset {' '.join(VARIABLES)}"
+        return f"export {VARIABLES[0]}={shlex.quote(self.conf)}"
+
+    @property
+    def complexity(self) -> int:
+        """A list of divisions counts as more than one setting."""
+        written = self.settings.written
+        return len(written) + written.get("roundup_power2_divisions", "").startswith("[")
+
+    def search_space(
+        self,
+        trace: Trace,
+        device_trace: DeviceTrace,
+        without: Sequence[str],
+        is_release_given: bool,
+    ) -> SearchSpace:
+        return TorchSearchSpace(
+            self.settings, self.rules, trace, device_trace, without, is_release_given
+        )
+
+    def reproduce(
+        self, trace: Trace, device_trace: DeviceTrace, machine: Machine
+    ) -> TorchReproduction | None:
+        if device_trace.recording is None:
+            return None
+        return TorchReproduction(self, trace, device_trace, machine)
+
+    def verify(self, trace: Trace, device_trace: DeviceTrace) -> DeviceVerification:
+        reproduction = self.reproduce(trace, device_trace, Machine())
+        return reproduction.verification() if reproduction else super().verify(trace, device_trace)

@@ -1,109 +1,112 @@
-"""Running the model beside a recording."""
+"""Running the caching allocator's model beside a snapshot."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from allocsim import _core
-from allocsim.errors import InputError
-from allocsim.models.allocators import Model, TorchModel
-from allocsim.models.allocators.torch.release import parse_release
+from allocsim._util.notes import Note, assumption, next_step, risk
+from allocsim.errors import within
+from allocsim.models.allocators.comparison import Choice, DeviceVerification, Difference
+from allocsim.models.allocators.interface import Reproduction
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, Recording, Trace, as_bytes
+from allocsim.trace import DeviceTrace, Trace, as_bytes
 
-AnyModel = TypeVar("AnyModel", bound=Model)
-
-
-def recorded_model(trace: Trace, conf: str | None = None, torch: str | None = None) -> TorchModel:
-    """PyTorch's allocator as the trace describes it, except where told otherwise."""
-    release = trace.torch if torch is None else str(parse_release(torch))
-    if conf is not None:
-        return TorchModel.configure(conf, release)
-    try:
-        return TorchModel.configure(trace.conf, release)
-    except InputError as error:
-        raise InputError(f"the recording's own settings can't be used: {error}") from None
+if TYPE_CHECKING:
+    from allocsim.models.allocators.torch.model import TorchModel
 
 
-@dataclass(frozen=True)
-class Reproduction:
-    """The model's run beside a recording, with what the file leaves open settled."""
+class TorchReproduction(Reproduction):
+    model: "TorchModel"
 
-    recorded_run: _core.RecordedRun
-    hidden_state: _core.HiddenState
-    outcome: _core.Outcome
-    comparison: _core.Comparison
-    run_until: Callable[[int | None], _core.RecordedRun]
-
-    @classmethod
-    def run(
-        cls, device_trace: DeviceTrace, recording: Recording, model: TorchModel, machine: Machine
-    ) -> "Reproduction":
-        run_until = partial(_recorded_run, device_trace, recording, model, machine)
-        recorded_run = run_until(None)
-        try:
-            hidden_state = recorded_run.first_guess()
-            followed = recorded_run.follow(hidden_state, keep_timeline=False)
+    def __init__(
+        self, model: "TorchModel", trace: Trace, device_trace: DeviceTrace, machine: Machine
+    ) -> None:
+        assert device_trace.recording is not None
+        self.model, self._trace, self._machine = model, trace, machine
+        self._device_trace, self._recording = device_trace, device_trace.recording
+        self._run = self._run_until(None)
+        with within(f"the recording of GPU {device_trace.device} is damaged"):
+            # Inferring the hidden state takes many replays, and the first guess is mostly right.
+            self._hidden_state = self._run.first_guess()
+            followed = self._run.follow(self._hidden_state, keep_timeline=False)
             if followed.comparison.differences:
-                hidden_state = recorded_run.infer()
-                followed = recorded_run.follow(hidden_state, keep_timeline=False)
-        except InputError as error:
-            raise InputError(
-                f"the recording of GPU {device_trace.device} is damaged: {error}"
-            ) from None
-        return cls(recorded_run, hidden_state, followed.outcome, followed.comparison, run_until)
+                self._hidden_state = self._run.infer()
+                followed = self._run.follow(self._hidden_state, keep_timeline=False)
+        self.outcome, self._comparison = followed.outcome, followed.comparison
+        self.emptied_before = self._comparison.emptied_before
 
-    def in_detail(self, until: int | None) -> _core.Outcome:
-        """With the timeline and the layout, of so many requests or else of all."""
-        return self.run_until(until).follow(self.hidden_state, keep_timeline=True).outcome
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The core's objects can't be pickled, so unpickling makes the run again."""
+        return type(self), (self.model, self._trace, self._device_trace, self._machine)
 
-
-def _recorded_run(
-    device_trace: DeviceTrace,
-    recording: Recording,
-    model: TorchModel,
-    machine: Machine,
-    until: int | None = None,
-) -> _core.RecordedRun:
-    final_blocks = recording.final_blocks if until is None else recording.final_blocks[:0]
-    columns = (
-        *(
+    def _run_until(self, until: int | None) -> _core.RecordedRun:
+        device_trace, recording = self._device_trace, self._recording
+        columns = (
             device_trace.requests[:until],
             device_trace.pools,
             device_trace.start.segments,
             device_trace.start.blocks,
-        ),
-        *(recording.addresses[:until], recording.calls, final_blocks),
-    )
-    return _core.RecordedRun(model.settings(), machine.rules(), *map(as_bytes, columns))
+            recording.addresses[:until],
+            recording.calls,
+            recording.final_blocks[: None if until is None else 0],
+        )
+        settings, rules = self.model.core_settings(), self._machine.rules()
+        return _core.RecordedRun(settings, rules, *map(as_bytes, columns))
 
+    def rerun(self, until: int | None) -> _core.Outcome:
+        return self._run_until(until).follow(self._hidden_state, keep_timeline=True).outcome
 
-def hides_pools(trace: Trace, device_trace: DeviceTrace) -> bool:
-    """Whether a segment that was released may have been a private pool's, unbeknown to us."""
-    if device_trace.recording is None or trace.events_name_pools:
-        return False
-    return len(device_trace.recording.releases) > 0
+    def restore_start(self, allocator: _core.Allocator, driver: _core.Driver) -> bool:
+        assert isinstance(allocator, _core.CachingAllocator)
+        return self._run.restore_start(self._hidden_state, allocator, driver)
 
+    def is_no_split(self, pool: int) -> bool:
+        return self._hidden_state.no_split(pool)
 
-def has_hidden_state(trace: Trace, device_trace: DeviceTrace) -> bool:
-    """Whether the file leaves out things that only the recorded choices can reveal or bear out."""
-    if device_trace.recording is None:
-        return False
-    return (
-        len(device_trace.start.segments) > 0
-        or len(device_trace.pools) > 1
-        or bool(device_trace.recording.calls["guessed"].any())
-        or hides_pools(trace, device_trace)
-    )
+    def assumptions(self, for_what_if: bool) -> Iterator[Note]:
+        if not for_what_if:
+            yield from self._unchecked_steps()
+        if steps := self._comparison.differences:
+            yield risk("torch.poor_match") if for_what_if else risk("torch.differs", steps=steps)
+        yield from self._hidden_pools()
 
+    def _unchecked_steps(self) -> Iterator[Note]:
+        if count := self._comparison.collections:
+            yield assumption("torch.collections_followed", count=count)
+        if count := self._comparison.reservation_changes:
+            yield assumption("torch.growth_followed", count=count)
 
-def as_run(model: AnyModel, device_trace: DeviceTrace) -> AnyModel:
-    """The model with the memory fraction that the program itself set on this GPU."""
-    if (
-        isinstance(model, TorchModel)
-        and device_trace.card
-        and device_trace.card.memory_fraction < 1
-    ):
-        return model.with_program_fraction(device_trace.card.memory_fraction)
-    return model
+    def _hidden_pools(self) -> Iterator[Note]:
+        if self._comparison.differences and self._trace.may_hide_pools(self._device_trace):
+            yield assumption("torch.hidden_pools")
+
+    def verification(self) -> DeviceVerification:
+        device_trace, start, notes = self._device_trace, self._device_trace.start, []
+        if start.reserved and len(device_trace.requests):
+            notes.append(assumption("torch.start_inferred", reserved=start.reserved))
+            if self._comparison.differences and start.segments["expandable"].any():
+                notes.append(assumption("torch.start_ranges_guessed"))
+        notes += [*self._unchecked_steps(), *self._hidden_pools()]
+        at_start = self._wrong_kind_of_segment()
+        if at_start or self._comparison.differences:
+            notes.append(next_step("torch.other_settings"))
+        found = DeviceVerification.from_core(self._comparison, self._trace, device_trace, notes)
+        return replace(
+            found,
+            differences=found.differences + (at_start is not None),
+            first_difference=found.first_difference or at_start,
+        )
+
+    def _wrong_kind_of_segment(self) -> Difference | None:
+        """If a recording never grows, only its starting segments show whether it expands them."""
+        segments = self._device_trace.start.segments
+        expands = self.model.settings.expandable_segments
+        kinds = segments["expandable"][segments["pool"] == 0]
+        if len(kinds) == 0 or expands in kinds:
+            return None
+        growth = _core.AllocatorAction.MAP if expands else _core.AllocatorAction.NEW_SEGMENT
+        if growth in self._recording.calls["action"]:
+            return None  # The setting was switched before recording began.
+        choices = Choice("start_ordinary"), Choice("start_expandable")
+        return Difference(-1, model=choices[expands], recorded=choices[not expands])

@@ -1,18 +1,21 @@
-"""The settings worth trying on a trace."""
+"""The values of ``PYTORCH_CUDA_ALLOC_CONF`` that are worth trying on a trace."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim._util.notes import Note, caution, omission
 from allocsim._util.sizes import MiB, round_up
 from allocsim._util.text import quote
 from allocsim.errors import InputError
-from allocsim.models.allocators.torch.conf import Conf, parse_conf
-from allocsim.models.allocators.torch.release import Release
+from allocsim.models.allocators.interface import Model, SearchSpace
+from allocsim.models.allocators.torch.conf import Conf, first_release_with, format_conf, parse_conf
+from allocsim.models.allocators.torch.release import Release, parse_release
+from allocsim.trace import DeviceTrace, Trace
 
 EXPANDABLE = "expandable_segments"
 _SPLIT = "max_split_size_mb"
@@ -25,16 +28,12 @@ SEARCHED = (EXPANDABLE, _SPLIT, _SLACK, _DIVISIONS, _SEGMENT, _COLLECTION)
 
 # Garbage collection needs a memory fraction below 1, and this one takes next to nothing away.
 _NOMINAL_FRACTION = "0.999"
-_PAIR = re.compile(r"(\w+):(\[[^\]]*\]|[^,]*)")
+_WINDOWS_PATH = re.compile(rb"[A-Za-z]:\\|[^/]*\\[^/]*\.py$")
 
 Settings = Mapping[str, str]
 
 
-def split_conf(text: str) -> dict[str, str]:
-    return dict(_PAIR.findall("".join(text.split())))
-
-
-def keys_ruled_out(names: Iterable[str]) -> frozenset[str]:
+def _keys_ruled_out(names: Iterable[str]) -> frozenset[str]:
     """Each name may be a key, the start of one, or a key with its value."""
     keys = set()
     for name in (word for text in names for word in text.split(",")):
@@ -48,35 +47,40 @@ def keys_ruled_out(names: Iterable[str]) -> frozenset[str]:
     return frozenset(keys)
 
 
-def complexity(conf: str) -> int:
-    """A list of divisions counts as more than one setting."""
-    settings = split_conf(conf)
-    return len(settings) + ("[" in settings.get(_DIVISIONS, ""))
+class TorchSearchSpace(SearchSpace):
+    """The keys that aren't searched keep the values that they have now."""
 
-
-class TorchSearchSpace:
-    """Writes candidates' text. The keys that aren't searched keep the values that they have now."""
-
-    def __init__(self, present: str, release: Release, oldest: Release, without: Collection[str]):
-        """``oldest`` is the earliest release that the program may be running."""
-        self._release, self._oldest, self._without = release, oldest, without
-        self._present = split_conf(present)
+    def __init__(
+        self,
+        present: Conf,
+        release: Release,
+        trace: Trace,
+        device_trace: DeviceTrace,
+        without: Iterable[str],
+        is_release_given: bool,
+    ) -> None:
+        self._present, self._release, self._device_trace = present.written, release, device_trace
+        # A new key must also work on the earliest release that the program may be running.
+        oldest = None if is_release_given else trace.oldest_release
+        self._oldest = parse_release(oldest) if oldest else release
+        self._knows_release = is_release_given or trace.release is not None
+        self._ran_on_windows = any(map(_WINDOWS_PATH.match, trace.stacks.strings))
+        self._without = _keys_ruled_out([*without, *[EXPANDABLE] * self._ran_on_windows])
         self._kept = {key: value for key, value in self._present.items() if key not in SEARCHED}
-        if self._kept.get(_FRACTION) == _NOMINAL_FRACTION or _FRACTION in without:
+        if self._kept.get(_FRACTION) == _NOMINAL_FRACTION or _FRACTION in self._without:
             self._kept.pop(_FRACTION, None)
-        self._seen: set[Conf] = set()
         self.allows_present = not any(self._is_ruled_out(*pair) for pair in self._present.items())
-        if self.allows_present:
-            self._seen.add(parse_conf(present, release))
+        self._seen = {present} if self.allows_present else set()
 
     def _is_ruled_out(self, key: str, value: str) -> bool:
         return key in self._without and value != "False"
 
-    def singles(self, sizes: NDArray[np.int64], program_sets_fraction: bool) -> Iterator[str]:
+    def singles(self) -> Iterator[str]:
         """The defaults, each setting alone, and the present settings with one more or one less."""
         own = {key: value for key, value in self._present.items() if key in SEARCHED}
-        alone = list(_alone(sizes))
-        has_fraction = program_sets_fraction or _FRACTION in self._kept
+        alone = list(_alone(self._device_trace.sizes))
+        card = self._device_trace.card
+        has_fraction = (card is not None and card.memory_fraction < 1) or _FRACTION in self._kept
         fraction = {} if has_fraction else {_FRACTION: _NOMINAL_FRACTION}
         alone += [{_COLLECTION: threshold, **fraction} for threshold in ("0.7", "0.9")]
         fewer = [{key: own[key] for key in own if key != dropped} for dropped in own]
@@ -87,7 +91,8 @@ class TorchSearchSpace:
         the size of a segment means, so they are tried with its ends too."""
         leaders: dict[str, Settings] = {}
         for conf in ranked:
-            settings = {k: v for k, v in split_conf(conf).items() if k not in self._kept}
+            written = parse_conf(conf, self._release).written
+            settings = {key: value for key, value in written.items() if key not in self._kept}
             if len(searched := [key for key in settings if key in SEARCHED]) == 1:
                 leaders.setdefault(searched[0], settings)
         pairs = [{**one, **other} for one, other in combinations(leaders.values(), 2)]
@@ -98,14 +103,25 @@ class TorchSearchSpace:
         idle = {_SPLIT, _COLLECTION}
         return self._new(pair for pair in pairs if EXPANDABLE not in pair or idle.isdisjoint(pair))
 
+    def cautions(self, best: Model) -> Iterator[Note]:
+        written = parse_conf(best.conf, self._release).written
+        added = [key for key in written if written[key] != self._present.get(key)]
+        if self._ran_on_windows:
+            yield omission("torch.not_tried_on_windows")
+        elif EXPANDABLE in added:
+            yield caution("torch.expandable_clashes")
+        if added and not self._knows_release:
+            yield caution("torch.needs_release", release=str(max(map(first_release_with, added))))
+
     def _new(self, offers: Iterable[Settings]) -> Iterator[str]:
+        """The text of each offer that is allowed, valid and not yet tried."""
         for settings in offers:
             if any(self._is_ruled_out(*pair) for pair in settings.items()):
                 continue
-            text = _text({**settings, **self._kept})
+            text = format_conf({**settings, **self._kept})
             with suppress(InputError):  # The release lacks a key, or bounds its value.
                 parse_conf(
-                    _text({k: settings[k] for k in settings if k not in self._present}),
+                    format_conf({k: settings[k] for k in settings if k not in self._present}),
                     self._oldest,
                 )
                 if (parsed := parse_conf(text, self._release)) not in self._seen:
@@ -113,11 +129,8 @@ class TorchSearchSpace:
                     yield text
 
 
-def _text(settings: Settings) -> str:
-    return ",".join(f"{key}:{value}" for key, value in settings.items())
-
-
 def _alone(sizes: NDArray[np.int64]) -> Iterator[Settings]:
+    """Single settings, with values that suit the sizes of the trace's blocks."""
     yield {EXPANDABLE: "True"}
     large = np.sort(sizes[sizes > MiB])
     if len(large) == 0:

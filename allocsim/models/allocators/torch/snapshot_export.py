@@ -10,8 +10,7 @@ import numpy as np
 from allocsim import _core
 from allocsim._core import AllocatorAction, Use
 from allocsim._inject.record import FORMAT
-from allocsim.analysis.replay.what_if import WhatIf
-from allocsim.models.allocators import TorchModel
+from allocsim.models.allocators.interface import Model, PreparedRun
 from allocsim.models.allocators.layout import Layout
 from allocsim.trace import OnFailure, Op, Trace, as_bytes, row_dtype
 
@@ -28,22 +27,22 @@ _EMPTY_CACHE = [{"filename": "torch/cuda/memory.py", "line": 0, "name": "empty_c
 _LOWEST, _WIDEST_GAP = 1 << 40, 1 << 40
 
 
-def as_snapshot(what_ifs: Sequence[WhatIf], model: TorchModel, trace: Trace) -> Record:
-    writers = {each.device_trace.device: _Writer(each, trace) for each in what_ifs}
+def as_snapshot(runs: Sequence[PreparedRun], trace: Trace, model: Model, expands: bool) -> Record:
+    writers = {each.device_trace.device: _SnapshotWriter(each, trace) for each in runs}
     devices = range(max(writers) + 1)
     snapshot = {
         "segments": [segment for writer in writers.values() for segment in writer.segments],
         "device_traces": [writers[d].events if d in writers else [] for d in devices],
         "allocator_settings": {
-            "PYTORCH_CUDA_ALLOC_CONF": model.text,
-            "expandable_segments": model.conf.expandable_segments,
+            "PYTORCH_CUDA_ALLOC_CONF": model.conf,
+            "expandable_segments": expands,
         },
         "external_annotations": [],
         "allocsim": {
             "format": FORMAT,
-            "version": str(model.release),
-            "conf": model.text,
-            "is_complete": all(each.device_trace.is_complete for each in what_ifs),
+            "version": model.release,
+            "conf": model.conf,
+            "is_complete": all(each.device_trace.is_complete for each in runs),
             "devices": [],
         },
     }
@@ -51,13 +50,13 @@ def as_snapshot(what_ifs: Sequence[WhatIf], model: TorchModel, trace: Trace) -> 
     return snapshot
 
 
-class _Writer:
+class _SnapshotWriter:
     """Makes the requests one at a time, to see what the allocator asks of the driver for each."""
 
-    def __init__(self, what_if: WhatIf, trace: Trace) -> None:
-        self._what_if, self._trace = what_if, trace
+    def __init__(self, run: PreparedRun, trace: Trace) -> None:
+        self._run, self._trace = run, trace
         self._frames = cache(lambda stack: [frame._asdict() for frame in trace.stacks[stack]])
-        self._driver, self._allocator, prelude = what_if.begin()
+        self._driver, self._allocator, prelude = run.driver, run.allocator, run.prelude
         failed = _core.run_requests(self._allocator, as_bytes(prelude), False).failures
         self._driver.take_calls()
 
@@ -72,17 +71,18 @@ class _Writer:
         if failed:
             size, stream, pool = prelude[["size", "stream", "pool"]][failed[0].request].tolist()
             self._add_oom(size, stream, pool, [])
-        for request in [] if failed else what_if.program()[columns].tolist():
+        for request in [] if failed else run.requests[columns].tolist():
             if not self._perform(*request):
                 break
         self.segments = self._describe(self._layout())
 
     def _layout(self) -> Layout:
         return Layout.of(
-            self._allocator.layout().view(row_dtype("block_info")), self._what_if.device_trace
+            self._allocator.layout().view(row_dtype("block_info")), self._run.device_trace
         )
 
     def _adopt(self, start: Layout) -> None:
+        """Takes note of the blocks and segments that are there before the first event."""
         columns = start.blocks[["address", "segment", "use", "block", "stream", "pool"]].tolist()
         for (address, segment, use, block, *owner), size in zip(
             columns, start.alloc_events["size"].tolist(), strict=True
@@ -100,7 +100,7 @@ class _Writer:
 
     def _perform(self, op: int, block: int, size: int, stream: int, pool: int, stack: int) -> bool:
         """Says whether the program goes on."""
-        response = self._what_if.device_trace.response_to(block)
+        response = self._run.device_trace.response_to(block)
         is_workspace = op in (Op.ALLOC, Op.ATTEMPT) and response == OnFailure.FALL_BACK
         if is_workspace and size in self._refused_workspaces:
             return True
@@ -138,7 +138,7 @@ class _Writer:
 
     def _add_oom(self, size: int, stream: int, pool: int, frames: Any) -> None:
         self._add("oom", 0, size, stream, pool, frames)
-        free = (self._what_if.machine.capacity or 0) - self._allocator.usage().committed
+        free = (self._run.machine.capacity or 0) - self._allocator.usage().committed
         self.events[-1]["device_free"] = max(free, 0)
         del self.events[-1]["addr"]
 
@@ -159,17 +159,17 @@ class _Writer:
 
     def _describe(self, final: Layout) -> list[Record]:
         segments: list[Record] = []
-        for piece, birth in zip(final.blocks, final.alloc_events, strict=True):
-            address, size, use = int(piece["address"]), int(piece["size"]), Use(int(piece["use"]))
-            if address == piece["segment"]:
+        for info, alloc in zip(final.blocks, final.alloc_events, strict=True):
+            address, size, use = int(info["address"]), int(info["size"]), Use(int(info["use"]))
+            if address == info["segment"]:
                 segments.append(
                     {
-                        "device": self._what_if.device_trace.device,
+                        "device": self._run.device_trace.device,
                         "address": address,
-                        "stream": int(piece["stream"]),
-                        "segment_type": "small" if piece["small"] else "large",
-                        "segment_pool_id": (0, int(piece["pool"])),
-                        "is_expandable": bool(piece["expandable"]),
+                        "stream": int(info["stream"]),
+                        "segment_type": "small" if info["small"] else "large",
+                        "segment_pool_id": (0, int(info["pool"])),
+                        "is_expandable": bool(info["expandable"]),
                         **dict.fromkeys(
                             ("total_size", "allocated_size", "active_size", "requested_size"), 0
                         ),
@@ -177,14 +177,14 @@ class _Writer:
                         "blocks": [],
                     }
                 )
-            segment, requested = segments[-1], int(birth["size"])
+            segment, requested = segments[-1], int(alloc["size"])
             segment["total_size"] += size
             segment["allocated_size"] += size * (use is Use.LIVE)
             segment["active_size"] += size * (use is not Use.FREE)
             segment["requested_size"] += requested
             block = {"address": address, "size": size, "requested_size": requested}
             segment["blocks"].append(
-                block | {"state": _STATES[use], "frames": self._frames(int(birth["stack"]))}
+                block | {"state": _STATES[use], "frames": self._frames(int(alloc["stack"]))}
             )
         return segments
 

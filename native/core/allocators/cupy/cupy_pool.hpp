@@ -1,9 +1,11 @@
 // CuPy's MemoryPool. docs/model.md gives its rules.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <iterator>
 #include <map>
+#include <vector>
 
 #include "core/allocators/pools/exact_pool.hpp"
 #include "core/allocators/pools/free_ranges.hpp"
@@ -16,6 +18,22 @@ class CupyPool final : public ExactPool {
   CupyPool(Upstream& upstream, Bytes limit) : ExactPool(upstream, kRounding), limit_(limit) {}
 
   std::uint64_t address_ties() const override { return ties_; }
+
+  std::vector<BlockInfo> layout() const override {
+    std::vector<BlockInfo> infos = blocks_in_use();
+    for (const auto& [address, range] : free_.by_address()) {
+      BlockInfo& info = infos.emplace_back();
+      info.address = address;
+      info.size = range.size;
+      info.releasable = idle_.count(address) > 0 ? range.size : 0;
+      info.stream = static_cast<StreamId>(range.owner);
+    }
+    for (BlockInfo& info : infos)
+      info.segment = std::prev(segments_.upper_bound(info.address))->first;
+    std::sort(infos.begin(), infos.end(),
+              [](const BlockInfo& a, const BlockInfo& b) { return a.address < b.address; });
+    return infos;
+  }
 
   // CuPy breaks ties by host addresses. This breaks the next one as a recording shows.
   void prefer(Address address) { preferred_ = address; }

@@ -63,6 +63,21 @@ void ExactPool::recycle(BlockId id) {
   take_back(block.address, size, block.stream);
 }
 
+std::vector<BlockInfo> ExactPool::blocks_in_use() const {
+  std::vector<BlockInfo> infos;
+  for (BlockId id = 0; id < blocks_.end(); ++id) {
+    const Held held = blocks_.get(id);
+    if (held.requested == 0 || !(held.in_use || awaiting_.count(id) > 0)) continue;
+    BlockInfo& info = infos.emplace_back();
+    info.address = held.address;
+    info.size = round_up(held.requested, alignment_);
+    info.block = id;
+    info.stream = held.stream;
+    info.use = held.in_use ? Use::Live : Use::Awaiting;
+  }
+  return infos;
+}
+
 void ExactPool::settle() {
   usage_.committed = upstream_.committed();
   peaks_.observe(usage_);

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "core/allocators/allocator.hpp"
 #include "core/allocators/block_table.hpp"
@@ -30,6 +31,7 @@ class ExactPool : public Allocator {
   virtual void release_idle() = 0;
 
   void settle();
+  std::vector<BlockInfo> blocks_in_use() const;
 
   Upstream& upstream_;
   CallCounts counts_;

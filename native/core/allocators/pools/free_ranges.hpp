@@ -27,6 +27,8 @@ class FreeRanges {
     }
   };
 
+  const std::map<Address, Range>& by_address() const { return by_address_; }
+
   void add(const Range& range) {
     by_address_.emplace(range.address, range);
     by_size_.insert(range);
@@ -59,24 +61,24 @@ class FreeRanges {
   }
 
   std::optional<Range> ending_at(Address address) const {
-    const auto above = by_address_.lower_bound(address);
-    if (above == by_address_.begin()) return std::nullopt;
-    const Range& below = std::prev(above)->second;
-    return below.end() == address ? std::optional(below) : std::nullopt;
+    const auto next = by_address_.lower_bound(address);
+    if (next == by_address_.begin()) return std::nullopt;
+    const Range& prev = std::prev(next)->second;
+    return prev.end() == address ? std::optional(prev) : std::nullopt;
   }
 
   // Adds a range, with the neighbours that `may_join` allows. Returns the whole.
   template <class MayJoin>
   Range add_joined(Range range, MayJoin may_join) {
-    for (auto above = starting_at(range.end()); above && may_join(*above);
-         above = starting_at(range.end())) {
-      remove(*above);
-      range.size += above->size;
+    for (auto next = starting_at(range.end()); next && may_join(*next);
+         next = starting_at(range.end())) {
+      remove(*next);
+      range.size += next->size;
     }
-    for (auto below = ending_at(range.address); below && may_join(*below);
-         below = ending_at(range.address)) {
-      remove(*below);
-      range = {below->address, below->size + range.size, range.owner};
+    for (auto prev = ending_at(range.address); prev && may_join(*prev);
+         prev = ending_at(range.address)) {
+      remove(*prev);
+      range = {prev->address, prev->size + range.size, range.owner};
     }
     add(range);
     return range;

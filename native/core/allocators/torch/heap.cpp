@@ -78,29 +78,29 @@ std::vector<BlockInfo> Heap::layout() const {
   std::sort(blocks.begin(), blocks.end(),
             [](const Block* a, const Block* b) { return a->address < b->address; });
 
-  std::vector<BlockInfo> pieces;
+  std::vector<BlockInfo> infos;
   for (const Block* block : blocks) {
     const BlockPool& pool = *block->pool;
     const bool goes_on =
-        !pieces.empty() && block->prev != nullptr && !is(block->prev, State::Unmapped);
-    BlockInfo piece;
-    piece.address = block->address;
-    piece.segment = goes_on ? pieces.back().segment : block->address;
-    piece.size = block->size;
+        !infos.empty() && block->prev != nullptr && !is(block->prev, State::Unmapped);
+    BlockInfo info;
+    info.address = block->address;
+    info.segment = goes_on ? infos.back().segment : block->address;
+    info.size = block->size;
     if (block->state == State::Free) {
-      piece.idle = block->idle;
+      info.releasable = block->idle;
     } else {
-      piece.block = block->id;
-      piece.use = block->state == State::Live ? Use::Live : Use::Awaiting;
+      info.block = block->id;
+      info.use = block->state == State::Live ? Use::Live : Use::Awaiting;
     }
-    piece.stream = pool.stream;
-    piece.pool = pool.mempool->id;
-    piece.is_held = pool.mempool->idle_list == &pool.mempool->held;
-    piece.small = pool.small;
-    piece.expandable = block->expandable;
-    pieces.push_back(piece);
+    info.stream = pool.stream;
+    info.pool = pool.mempool->id;
+    info.is_held = pool.mempool->idle_list == &pool.mempool->held;
+    info.small = pool.small;
+    info.expandable = block->expandable;
+    infos.push_back(info);
   }
-  return pieces;
+  return infos;
 }
 
 Block* Heap::block_at(Address address) {

@@ -1,0 +1,69 @@
+"""What to do after a replay."""
+
+from collections.abc import Iterator
+
+from allocsim._util.notes import (
+    Note,
+    arithmetic,
+    next_step,
+    statement,
+)
+from allocsim._util.sizes import GiB
+from allocsim.analysis.oom import Oom
+from allocsim.analysis.replay.device_result import DeviceResult
+from allocsim.models.ledger import Ledger
+
+_NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, GiB // 4
+_AFTER_FAILURE = {
+    "rejected": next_step("advice.without_rejection"),
+    "nccl": next_step("advice.groups_first"),
+    "spilled": next_step("advice.without_spill"),
+}
+
+
+def is_notable(size: int, ledger: Ledger) -> bool:
+    """Whether so much idle memory is worth a word."""
+    return size > max(_NOTABLE_SHARE * ledger.reserved, _NOTABLE_SIZE)
+
+
+def advice_for(device: DeviceResult) -> Iterator[Note]:
+    ledger, verdict = device.ledger, device.verdict
+    if leak := verdict.leak:
+        if verdict.fits:
+            yield statement("advice.slow_leak", growth=leak.growth, left=leak.steps_left)
+        yield next_step("advice.find_leak")
+        if verdict.failure == "leak" and device.trace.virtual_run and not leak.planned_steps:
+            yield next_step("advice.run_to_the_end")
+    if device.oom and verdict.cause != "leak":
+        yield from _after_oom(device.oom, device)
+    elif verdict.failure in _AFTER_FAILURE:
+        yield _AFTER_FAILURE[verdict.failure]
+    elif verdict.fits:
+        if device.peak.allocated > ledger.allocated:
+            yield statement("advice.allocated_peak", allocated=device.peak.allocated)
+        if is_notable(idle := ledger.stranded + ledger.releasable, ledger):
+            yield statement("advice.idle_at_peak", idle=idle)
+            if setting := device.model.setting_against_fragmentation:
+                yield next_step("advice.shrink_idle", setting=setting)
+    if device.machine.gpu is None:
+        yield next_step("advice.name_the_card")
+
+
+def _after_oom(oom: Oom, device: DeviceResult) -> Iterator[Note]:
+    why, gpu = device.verdict.cause, device.machine.gpu
+    if oom.limit is not None:
+        yield arithmetic(
+            "advice.needed",
+            needed=oom.needed,
+            limit=oom.limit,
+            is_later=oom.needed > oom.ledger.requested + oom.requested,
+            by_fraction=why == "memory_fraction",
+        )
+        if not oom.is_too_big:
+            yield statement("advice.rest_is_lost")
+        elif why != "memory_fraction":
+            yield statement("advice.no_setting_helps")
+    if not oom.is_too_big and (setting := device.model.setting_against_fragmentation):
+        yield next_step("advice.try_setting", setting=setting)
+    if why in ("other_process", "non_torch_memory") and gpu and gpu.capacity:
+        yield next_step("advice.empty_card", card=gpu.name, capacity=gpu.capacity)
