@@ -1,7 +1,7 @@
-"""Acting as soon as a framework has been imported.
+"""Calls a function as soon as the program has imported a module.
 
-This loads while Python starts, when an import would hide any file of the program's own that has
-the same name. So it imports nothing that Python hasn't already.
+This loads while Python starts. A module imported then would hide any file of the program's own that
+has the same name, so this imports nothing that Python hasn't already.
 """
 
 from __future__ import annotations

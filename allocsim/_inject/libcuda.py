@@ -1,4 +1,4 @@
-"""The few questions that NVIDIA's driver answers without a context, and without cuda-python."""
+"""The few driver calls that need neither a CUDA context nor cuda-python."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def start() -> ctypes.CDLL:
 
 
 def bus_id(ordinal: int) -> str | None:
-    """CUDA and NVML number the cards differently, and this is the same in both."""
+    """The card's PCI address, which is the same in CUDA and NVML although their numbers differ."""
     driver, text = start(), ctypes.create_string_buffer(32)
     ask = getattr(driver, "cuDeviceGetPCIBusId", None)
     return None if ask is None or ask(text, len(text), _device(ordinal)) else text.value.decode()

@@ -1,4 +1,4 @@
-"""nvidia-smi's figures, from the library behind it. What a card won't tell is None."""
+"""nvidia-smi's figures, read through NVML. A figure that a card doesn't report is None."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class NvmlSample(NamedTuple):
 
 
 class Nvml:
-    """Make it before the context, as it notes what each card held beforehand."""
+    """Create this before the CUDA context, as it notes what each card held beforehand."""
 
     def __init__(self, pynvml: Any = None) -> None:
         self._api = pynvml or importlib.import_module("pynvml")
@@ -38,7 +38,7 @@ class Nvml:
         return self.driver_version == _VIRTUAL_DRIVER
 
     def cards(self) -> dict[int, Meter]:
-        """By nvidia-smi's numbers."""
+        """Each card's handle, by its number in nvidia-smi."""
         return self._meters
 
     def meter(self, cuda_ordinal: int) -> Meter | None:
@@ -52,7 +52,10 @@ class Nvml:
         return self._meters.get(self.ask("nvmlDeviceGetIndex", card))
 
     def memory(self, card: Any) -> Any:
-        """The first version, which old drivers alone need, counts their reserve as used."""
+        """The card's memory.
+
+        Old drivers only have NVML's first version, which counts their reserve as used.
+        """
         newer = self.ask("nvmlDeviceGetMemoryInfo", card, self._api.nvmlMemory_v2)
         return newer or self.ask("nvmlDeviceGetMemoryInfo", card)
 
@@ -76,7 +79,7 @@ class Meter:
         self.before = self.read()
 
     def read(self, pids: Collection[int] = ()) -> NvmlSample | None:
-        """For these processes together, or else for this one."""
+        """The memory of these processes together, or of this process if none are given."""
         memory = self._nvml.memory(self.card)
         if memory is None:
             return None
@@ -92,5 +95,5 @@ class Meter:
         )
 
     def share(self, sample: NvmlSample) -> int:
-        """The process's figure, or the card's change where there is none."""
+        """The process's own figure or, where NVML gives none, how much the card's use has grown."""
         return sample.process or max(sample.used - (self.before.used if self.before else 0), 0)

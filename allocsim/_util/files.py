@@ -81,7 +81,7 @@ def _why_not(target: Path, kind: FileKind, inputs: Iterable[str | os.PathLike[st
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A draft beside the target, which takes its place only if the block ends well."""
+    """Yields a temporary path beside the target, which replaces it if the block succeeds."""
     draft = target.with_name(f".allocsim-{os.urandom(4).hex()}")
     try:
         yield draft
@@ -91,7 +91,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes, kind: FileKind) -> None:
-    """A name that ends in ``.gz`` gets the content gzipped. A replaced file keeps its mode."""
+    """Writes a file, gzipped if its name ends in ``.gz``. A replaced file keeps its mode."""
     target = check_output(path, kind)
     try:
         with replacing(target) as draft, draft.open("xb") as file:

@@ -23,7 +23,7 @@ class Ended(NamedTuple):
 
 
 def first_in(variable: str, entry: str) -> dict[str, str]:
-    """For a command's environment: that search path, with the entry put first."""
+    """A search path variable with the entry put first, for a command's environment."""
     return {variable: os.pathsep.join(filter(None, (entry, os.environ.get(variable))))}
 
 
@@ -53,7 +53,7 @@ def run_in_foreground(
 
         def pass_on(number: int, _: object) -> None:
             signals.append(number)
-            if not observer.got_it_too():
+            if not observer.was_also_signalled():
                 child.send_signal(number)
 
         with _handling_signals(pass_on):
@@ -77,7 +77,7 @@ def _handling_signals(handler: "signal._HANDLER") -> Iterator[None]:
 
 
 class _SignalObserver:
-    """An idle process. A signal that ends it went to the whole group, and so to the command too."""
+    """An idle child process, which shows whether a signal went to the whole process group."""
 
     def __enter__(self) -> "_SignalObserver":
         self._process = None
@@ -89,7 +89,7 @@ class _SignalObserver:
         if self._process:
             self._process.communicate()
 
-    def got_it_too(self) -> bool:
+    def was_also_signalled(self) -> bool:
         if self._process is not None:
             try:
                 self._process.wait(_SECONDS_FOR_A_SIGNAL_TO_SPREAD)

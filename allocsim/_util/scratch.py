@@ -17,7 +17,7 @@ _LEAST_FREE_SPACE = 1 << 20
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It is removed at the end, or by a later call if this process is killed before that."""
+    """A temporary folder. If this process is killed, a later call removes it."""
     for mark in Path(tempfile.gettempdir()).glob("allocsim-*/allocsim-on-*.lock"):
         with suppress(OSError):
             if mark.name == _LOCK and mark.lstat().st_uid == os.getuid():
@@ -41,7 +41,7 @@ def _lock(file: IO[bytes]) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """The command may have made folders read-only."""
+    """Removes a folder, including any that the command made read-only."""
     if folder.is_symlink():
         return
     for parent, names, _ in os.walk(folder):
@@ -53,7 +53,7 @@ def _remove(folder: Path) -> None:
 
 
 def is_full(folder: Path) -> bool:
-    """A trial write also meets a quota, which the free space doesn't show."""
+    """Whether a write fails there. Unlike the free space, that also shows a quota."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             return file.write(bytes(_LEAST_FREE_SPACE)) < _LEAST_FREE_SPACE

@@ -79,7 +79,9 @@ def parse_size(size: Size, *, marks_uncertain: bool = False) -> int:
 
 
 def _readings(number: str) -> list[Decimal]:
-    """What a number may mean: first with its marks dividing thousands, then decimals."""
+    """The values that a number may have: with its marks as thousands separators, or as a decimal
+    point.
+    """
     readings = []
     if grouped := _GROUPED.fullmatch(number):
         whole = grouped["whole"].replace(grouped["mark"], "")
@@ -99,12 +101,12 @@ def _in_range(size: int, text: str) -> int:
 
 
 def round_up(size: Sizes, step: int) -> Sizes:
-    """For one size, or for an array of them."""
+    """Rounds a size, or an array of sizes, up to a multiple."""
     return (size + step - 1) // step * step
 
 
 def parse_memory(size: Size) -> int:
-    """For a card's or a process's memory, where a small bare number has lost its unit."""
+    """Like ``parse_size``, but refuses a small bare number, which has probably lost its unit."""
     parsed = parse_size(size)
     if isinstance(size, str) and size.strip()[-1].isdigit() and 0 < parsed < MiB:
         raise InputError(
@@ -127,5 +129,5 @@ def mebibytes(size: int) -> str:
 
 
 def rough_size(size: int) -> str:
-    """For an estimate, whose last digits mean nothing."""
+    """Writes an estimated size with fewer digits."""
     return f"{size / GiB:,.1f} GiB" if size >= GiB else mebibytes(size)

@@ -27,7 +27,7 @@ class AccountLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Account:
-    """Its parts add up exactly."""
+    """A total, and the lines that add up to it exactly."""
 
     heading: Note
     lines: tuple[AccountLine, ...]

@@ -123,7 +123,7 @@ def recording_environment(
 
 
 def mark_incomplete(trace: Path) -> None:
-    """For the trace of a command that failed. A process can't see its own exit status as it saves.
+    """Marks the trace of a failed command, since a process can't see its own exit status.
 
     The flag is changed in place, in the pickle or the JSON, as a large trace is slow to parse.
     """

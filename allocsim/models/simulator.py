@@ -149,7 +149,7 @@ class Simulator:
 
     @property
     def capacity(self) -> int | None:
-        """The room for allocations, or None for no limit."""
+        """The memory that allocations can take, or None for no limit."""
         return self._machine.capacity
 
     @property

@@ -93,7 +93,10 @@ def _rising(device_trace: DeviceTrace, bounds: Positions, has_stacks: bool) -> d
 
 
 def _are_steps(allocs: Amounts, frees: Amounts, has_stacks: bool) -> bool:
-    """Other loops keep memory too. The counts are for each turn, and then for what follows."""
+    """Whether the loop is the job's, and not one over a model's layers.
+
+    The counts are for each iteration, and then for what follows the loop.
+    """
     if has_stacks:
         return bool(frees[:-1].all())  # One that frees nothing is loading a model.
     # A forward pass keeps much of each layer's memory, and the backward pass follows it.
@@ -102,7 +105,7 @@ def _are_steps(allocs: Amounts, frees: Amounts, has_stacks: bool) -> bool:
 
 
 def _rate_of_a_list(counts: Amounts, sizes: Amounts) -> int:
-    """If the number of blocks reaches a new high at regular steps, up to the end."""
+    """The growth in a step, if the number of blocks keeps reaching new highs up to the end."""
     highs = np.flatnonzero(np.diff(np.maximum.accumulate(np.maximum(counts, 0)), prepend=0))
     if len(highs) < min(3, len(counts)) or counts[-1] < counts.max():
         return 0
@@ -113,7 +116,7 @@ def _rate_of_a_list(counts: Amounts, sizes: Amounts) -> int:
 
 
 def _rate_of_one_tensor(sizes: Amounts) -> int:
-    """If it is larger after every step, as with ``torch.cat``."""
+    """The growth in a step, if one tensor is larger after every step, as with ``torch.cat``."""
     rises = np.diff(sizes, prepend=0)[-max(len(sizes) // 2, _FEWEST_STEPS_OF_ONE_TENSOR) :]
     is_steady = len(rises) >= _FEWEST_STEPS_OF_ONE_TENSOR and rises.min() > 0
     return int(np.median(rises)) if is_steady else 0

@@ -56,7 +56,7 @@ class DeviceTrace:
 
     @property
     def sizes(self) -> NDArray[np.int64]:
-        """As asked for, of every block."""
+        """The requested size of every block."""
         allocated = self.requests["size"][self.requests["op"] == Op.ALLOC]
         return np.concatenate([self.start.blocks["requested"], allocated])
 
@@ -110,7 +110,7 @@ class DeviceTrace:
 
     @property
     def live_after_each_request(self) -> NDArray[np.int64]:
-        """What the live tensors come to. The last OOM's request counts for that moment."""
+        """The live tensors' bytes after each request. The last OOM counts as if it succeeded."""
         ops, sizes = self.requests["op"], self.requests["size"]
         signs = (ops == Op.ALLOC).astype(np.int8) - self.is_free
         live: NDArray[np.int64] = np.cumsum(signs * sizes) + self.start.requested
@@ -150,7 +150,7 @@ class Trace:
     events_name_pools: bool = True
 
     def select(self, device: int | None) -> tuple[DeviceTrace, ...]:
-        """One GPU's part, or with ``None`` every GPU's."""
+        """One GPU's trace, or with ``None`` every GPU's."""
         chosen = tuple(
             device_trace for device_trace in self.devices if device in (None, device_trace.device)
         )

@@ -103,8 +103,8 @@ nb::dict scalars_of(const Document& document, Value dict) {
   return entries;
 }
 
-// What `allocsim record` added. Python refuses a dict whose keys are lists or the like.
-nb::object notes_of(const Document& document, Value metadata) {
+// The metadata that `allocsim record` added. Python refuses a dict whose keys are lists.
+nb::object metadata_of(const Document& document, Value metadata) {
   try {
     return Converter(document).convert(metadata);
   } catch (const nb::python_error& error) {
@@ -160,7 +160,7 @@ nb::dict read_snapshot(const nb::callable& read, std::size_t memory_limit, std::
     const auto settings = document.find(document.root, "allocator_settings");
     result["settings"] = settings ? nb::object(scalars_of(document, *settings)) : nb::none();
     if (const auto metadata = document.find(document.root, "allocsim")) {
-      result["metadata"] = notes_of(document, *metadata);
+      result["metadata"] = metadata_of(document, *metadata);
     }
     const nb::gil_scoped_release released;
     raw = snapshot::extract(document, memory_limit);

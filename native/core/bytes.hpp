@@ -19,7 +19,7 @@ inline constexpr Bytes kUnlimited = Bytes{1} << 61;
 constexpr Bytes round_down(Bytes size, Bytes step) { return size / step * step; }
 constexpr Bytes round_up(Bytes size, Bytes step) { return round_down(size + step - 1, step); }
 
-// Both need a value above zero.
+// The positions of the highest and lowest set bits. The value must be above zero.
 constexpr unsigned highest_bit(std::uint64_t value) {
   return 63U - static_cast<unsigned>(__builtin_clzll(value));
 }

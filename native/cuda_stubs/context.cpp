@@ -10,7 +10,8 @@
 
 namespace allocsim::virtual_gpu {
 
-// Holds the lock. The call gets the room that other processes leave, and they see its result.
+// Runs a call under the lock, with the capacity that other processes leave, and then posts this
+// process's use for them.
 class Context::Call {
  public:
   explicit Call(Context& context) : context_(context), lock_(context.mutex_) {

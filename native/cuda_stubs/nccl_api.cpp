@@ -22,7 +22,7 @@ constexpr int kNoColour = -1;
 thread_local const char* last_error = "";
 std::atomic<bool> ran_out = false;
 
-// Communicators are few, and their memory stays charged, so none is ever deleted.
+// Creates a communicator, and charges its memory to the card. None is ever deleted.
 int join(Communicator** out, Communicator communicator) {
   if (communicator.size > 1 && Context::get().add_communicator() != kSuccess) {
     last_error = "Cuda failure 2 'out of memory'";

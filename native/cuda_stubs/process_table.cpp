@@ -39,7 +39,7 @@ Slots& slots() {
   return *the;
 }
 
-// Whoever finds that a slot's process has ended clears it.
+// The process that owns a slot. A slot whose process has ended is cleared.
 int owner_of(Slot& slot) {
   int pid = slot.pid;
   if (pid == 0 || kill(pid, 0) == 0) return pid;

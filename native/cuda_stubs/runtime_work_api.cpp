@@ -24,7 +24,7 @@ struct FunctionAttributes {
 // NOLINTBEGIN(bugprone-reserved-identifier): nvcc's generated code calls these.
 // A library calls this for each of its source files as it loads. The handle is our own to define.
 ALLOCSIM_EXPORT const void* __cudaRegisterFatBinary(const void* wrapper) {
-  cover_loaded_libraries();
+  stub_unsupported_calls();
   return wrapper;
 }
 

@@ -58,7 +58,7 @@ bool contains_any(std::string_view text, Words parts) {
                      [&](auto part) { return text.find(part) != std::string_view::npos; });
 }
 
-// Its names are a library's, and then a capital letter.
+// NVIDIA's symbols are a library's name and then a capital letter, as in cudnnCreate.
 bool is_nvidias(std::string_view name) {
   const Words libraries = {"cu",     "cuda",     "__cuda",   "cublas", "cudnn", "cufft",
                            "curand", "cusolver", "cusparse", "nccl",   "nvjpeg"};
@@ -67,7 +67,7 @@ bool is_nvidias(std::string_view name) {
          std::find(libraries.begin(), libraries.end(), name.substr(0, capital)) != libraries.end();
 }
 
-// Null leaves the call as the loader bound it.
+// The function to bind a symbol to, or null to leave it as the loader bound it.
 void* replacement_for(const std::string& name) {
   const bool needs_no_gpu =
       contains_any(name, {"Version", "GetProperty", "GetErrorString", "GetErrorName", "GetStatus"});
@@ -171,7 +171,7 @@ void* stopping_stub(const std::string& name) {
   return reinterpret_cast<void*>(kTable[number]);
 }
 
-void cover_loaded_libraries() {
+void stub_unsupported_calls() {
   const std::scoped_lock lock(state().mutex);
   std::vector<LoadedLibrary> libraries;
   dl_iterate_phdr(collect, &libraries);
@@ -180,9 +180,9 @@ void cover_loaded_libraries() {
 
 // For allocsim/_inject/virtual, once torch is loaded. The handler can say which line of Python it
 // was.
-ALLOCSIM_EXPORT void allocsim_cover(StopHandler on_stop) {
+ALLOCSIM_EXPORT void allocsim_stub_unsupported(StopHandler on_stop) {
   state().on_stop = on_stop;
-  cover_loaded_libraries();
+  stub_unsupported_calls();
 }
 
 }  // namespace allocsim::virtual_gpu

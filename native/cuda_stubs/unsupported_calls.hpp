@@ -16,6 +16,6 @@ void* own_symbol(const std::string& name);
 void* stopping_stub(const std::string& name);
 
 // Points each loaded library's calls to other entry points of NVIDIA's at such stubs.
-void cover_loaded_libraries();
+void stub_unsupported_calls();
 
 }  // namespace allocsim::virtual_gpu

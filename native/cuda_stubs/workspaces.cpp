@@ -30,7 +30,7 @@ Bytes modelled_workspace(Bytes size, bool is_optional) {
   return size;
 }
 
-// For allocsim/_inject/virtual. It gives 0 after the last.
+// Lists the workspaces' sizes for allocsim/_inject/virtual. It gives 0 after the last.
 ALLOCSIM_EXPORT Bytes allocsim_workspace(bool is_optional, std::size_t index) {
   const std::scoped_lock lock(noted().mutex);
   const auto& sizes = is_optional ? noted().optional_sizes : noted().sizes;

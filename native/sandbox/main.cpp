@@ -34,7 +34,7 @@ pid_t command = 0;
   std::_Exit(status);
 }
 
-// A signal from anywhere but allocsim went to the whole group, and the command has it already.
+// Forwards allocsim's signals to the command. Any other went to the whole group already.
 void pass_on(int number, siginfo_t* about, void* /*context*/) {
   if (number != SIGUSR1 && number != SIGUSR2) interruption = number;
   if (about->si_pid == getppid()) kill(command, number);

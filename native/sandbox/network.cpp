@@ -103,7 +103,7 @@ bool is_hubs_client(pid_t thread) {
   return name.rfind("hf-xet", 0) == 0;
 }
 
-// Empty for an abstract or unnamed socket.
+// A Unix socket's path, which is empty for an abstract or unnamed socket.
 std::string path_in(const std::string& address) {
   if (parsed<sa_family_t>(address) != AF_UNIX || address.size() <= kPathOffset) return "";
   return address.substr(kPathOffset, address.find('\0', kPathOffset) - kPathOffset);

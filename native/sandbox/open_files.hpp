@@ -40,7 +40,7 @@ class OpenFiles {
   explicit OpenFiles(Shadow& shadow);
 
   void note_opened(const std::string& real);
-  // Says whether its copy can wait.
+  // Defers the copy of a large file until its first write. Returns false if it can't wait.
   bool defer(const std::string& real);
   Sharing& sharing_of(const std::string& real) { return shared_[real]; }
 

@@ -16,7 +16,7 @@ std::string place_of(pid_t thread, int descriptor);
 
 pid_t process_of(pid_t thread);
 
-// Those that lead to the place.
+// The thread's descriptors that refer to that file.
 std::vector<int> descriptors_of(pid_t thread, const std::string& place);
 
 struct Lock {

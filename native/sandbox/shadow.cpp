@@ -103,8 +103,8 @@ std::string Shadow::to_walk_through(const Path& path) const {
   return node->real.empty() ? folder_ + path : joined(node->real, rest);
 }
 
-// A folder that has changed must show it in its times, by which Python looks for new modules.
-// One that was moved must be the same file here as when it is opened.
+// Picks the real file or its copy. A changed folder must show new times, as Python finds new
+// modules by them. A moved file must keep its identity.
 std::string Shadow::to_read(const Path& path) {
   const auto [node, rest] = find(path);
   const bool has_changed =
@@ -114,13 +114,15 @@ std::string Shadow::to_read(const Path& path) {
   return place != path && type_of(place) == S_IFDIR ? to_enter(path) : place;
 }
 
-// A folder's stand-in can always be written to, so the real one is asked until its mode changes.
+// Picks the file for access(). A folder's stand-in is always writable, so the real folder is used
+// until its mode changes.
 std::string Shadow::to_check_access(const Path& path) const {
   const auto [node, rest] = find(path);
   return rest.empty() && node->has_own_mode ? folder_ + path : to_walk_through(path);
 }
 
-// The place must tell which path it was reached by, as later calls are relative to it.
+// Picks the folder for chdir(). It must reveal the path that led to it, as later calls are relative
+// to that.
 std::string Shadow::to_enter(const Path& path) {
   const std::string place = to_walk_through(path);
   return seen_as(place) == path ? place : to_create(path);

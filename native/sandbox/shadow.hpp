@@ -37,7 +37,7 @@ class Shadow {
   Path name_of(const std::string& place) const;
   bool is_real(const std::string& place) const;
 
-  // Each gives the place at which a call can do that to the path.
+  // Each returns the real location on which the call should act, for a path that the command named.
   std::string to_read(const Path& path);
   std::string to_walk_through(const Path& path) const;
   std::string to_check_access(const Path& path) const;
@@ -89,7 +89,7 @@ class Shadow {
 // The file's type as in st_mode, or 0 if it can't be had. A link is not followed.
 std::uint32_t type_of(const std::string& place);
 
-// Empty if it is no link.
+// A symbolic link's target, which is empty for any other file.
 std::string target_of(const std::string& place);
 
 }  // namespace allocsim::sandbox

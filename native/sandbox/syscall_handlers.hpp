@@ -1,4 +1,4 @@
-// What becomes of each watched call.
+// Diverts, refuses or passes each watched system call.
 #pragma once
 
 #include "sandbox/network.hpp"

@@ -35,7 +35,7 @@ enum class Use : std::uint8_t {
 constexpr int kNone = -1;
 constexpr int kNeverFollows = -2;
 
-// Which arguments hold what.
+// Which arguments of a system call hold its paths, descriptors and flags.
 struct SyscallForm {
   Use use;
   int name = 0;  // Or the descriptor, for a call that takes no name.
@@ -45,7 +45,7 @@ struct SyscallForm {
   int second_folder = kNone;
 };
 
-// By the call's number.
+// The watched system calls, by number.
 const std::map<long, SyscallForm>& forms();
 
 // From now on this process and its children stop for their tracer at each of those calls. With no

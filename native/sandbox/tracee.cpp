@@ -59,7 +59,7 @@ std::string Tracee::read_text(Word address) const {
   throw Refusal{ENAMETOOLONG};
 }
 
-// By words, as only that way grows the stack where it must.
+// Writes a word at a time, as only that way makes the kernel grow the stack.
 void Tracee::write(Word address, const std::string& bytes) const {
   for (std::size_t done = 0; done < bytes.size(); done += sizeof(long)) {
     const std::size_t size = std::min(sizeof(long), bytes.size() - done);

@@ -43,9 +43,9 @@ class Tracee {
   // The call runs with these in place of its own arguments.
   void replace(int index, Word value);
   void replace(int index, const std::string& bytes);
-  // It doesn't run at all.
+  // Skips the call, and gives the thread this result.
   void answer(long result);
-  // It doesn't run now, and the thread makes it again.
+  // Skips the call, and has the thread make it again.
   void repeat();
   // The function is called if the call succeeds.
   void on_success(std::function<void(const Tracee&)> function) {

@@ -40,7 +40,7 @@ int Tracer::follow() {
   return result_;
 }
 
-// A refusal that comes this far has no call to fail with, so it ends the command.
+// Handles a stop and resumes the thread. A Refusal outside any call ends the command.
 void Tracer::resume(pid_t thread, int status) {
   try {
     if (!step_handover(thread, status)) serve(thread, status);

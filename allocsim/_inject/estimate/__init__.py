@@ -1,4 +1,4 @@
-"""The program that ``estimate`` runs on the virtual GPU: an ordinary script for an ordinary job.
+"""The script that ``estimate`` runs on the virtual GPU.
 
-Like ``playing``, it may run in a Python in which allocsim is not installed.
+It builds a model, and trains it or generates with it.
 """

@@ -1,4 +1,4 @@
-"""What a job is."""
+"""The options of a job, which ``estimate`` passes to its script."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_TOKENS_ONE_BY_ONE = 128
 
 @dataclass(frozen=True)
 class Job:
-    """What is None is filled in as a user of transformers would get it."""
+    """An option that is None gets the default that a user of transformers would get."""
 
     model: str
     """A Hugging Face id, a folder, a ``config.json`` or a torchvision model's name."""

@@ -20,7 +20,7 @@ _TOKENS_AT_ONCE = 64
 
 
 def _lengths(job: Job, count: int) -> list[int | None]:
-    """The longest comes last, when the cache is at its most broken up."""
+    """The length of each batch. The longest comes last, when the cache is most fragmented."""
     if job.shortest is None or job.seq is None:
         return [job.seq] * count
     draws = random.Random(0)

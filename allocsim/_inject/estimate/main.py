@@ -40,7 +40,7 @@ def _run(job: Job, found: dict[str, Any]) -> None:
         blocks = torch._C._cuda_memoryStats(0)["allocation"]["all"]
         found["marks"].append([phase, blocks["allocated"] + blocks["freed"]])
 
-    plain, job = model_builder.on_the_host(job)
+    plain, job = model_builder.build_on_host(job)
     found["job"] = asdict(job)
     found["architecture"] = type(plain).__name__
     found["parameters"] = sum(parameter.numel() for parameter in plain.parameters())

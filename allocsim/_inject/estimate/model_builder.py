@@ -20,8 +20,8 @@ def dtype_of(precision: str | None) -> Any:
     return precision and getattr(torch, PRECISIONS[precision])
 
 
-def on_the_host(job: Job) -> tuple[Any, Job]:
-    """The model, and the job with what that settles. The weights are never written or read."""
+def build_on_host(job: Job) -> tuple[Any, Job]:
+    """Builds the model with uninitialised weights, and fills in the job's defaults from it."""
     if model_lookup.is_torchvisions(job.model):
         return _from_torchvision(job)
     from transformers.initialization import no_init_weights
@@ -86,7 +86,7 @@ def longest_input(model: Any) -> int | None:
 
 
 def prepared(model: Any, job: Job) -> Any:
-    """With its adapters, on the GPU or sharded across them."""
+    """Adds checkpointing, quantization and LoRA, and moves the model to the GPU or shards it."""
     if job.checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} has no gradient checkpointing")
@@ -103,7 +103,7 @@ def prepared(model: Any, job: Job) -> Any:
 
 
 def _quantize(model: Any, job: Job) -> None:
-    """Each weight is packed as it reaches the GPU."""
+    """Replaces the linear layers with those of bitsandbytes, one at a time as a loader does."""
     import bitsandbytes
     from transformers.pytorch_utils import Conv1D
 

@@ -68,7 +68,7 @@ def _download(name: str) -> Path:
 
 
 def model_class(config: Any) -> Any:
-    """The one that it names, if that computes a loss, or else the usual one for training it."""
+    """The class that the config names if it computes a loss, or else the usual one for training."""
     import transformers
 
     named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
@@ -89,7 +89,7 @@ def model_class(config: Any) -> Any:
 
 
 def _refuse_several_inputs(config: Any, named: list[Any]) -> None:
-    """Such a model would be built or fed only in part, and would seem to need far less."""
+    """Refuses a multimodal model, which would be fed only in part and seem to need far less."""
     import transformers
 
     kinds = {name.partition("_")[0] for name in config.sub_configs} & {"vision", "audio"}

@@ -5,7 +5,7 @@ the standard library alone, and import each other relatively.
 """
 
 FORMAT = 1
-"""Of what a recording holds under the key ``allocsim``."""
+"""The version of the metadata that a recording holds under the key ``allocsim``."""
 
 MAX_EVENTS = 2_000_000
-"""By default. PyTorch makes a Python dict of each as it saves them, so host memory sets a limit."""
+"""The default limit. PyTorch makes a Python dict of each event as it saves, which takes memory."""

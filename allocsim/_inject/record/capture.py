@@ -1,4 +1,4 @@
-"""What a session knows of the capture of one framework."""
+"""The interface between a recording session and the capture of one framework."""
 
 from __future__ import annotations
 

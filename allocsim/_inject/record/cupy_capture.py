@@ -68,13 +68,13 @@ class CupyCapture:
             self._watcher.stop()
 
     def _find_pools(self) -> None:
-        """No hook names its pool, so one that grows unseen is looked for among all objects."""
+        """Searches all objects for pools, as a memory hook isn't told which pool called it."""
         self._searches += 1
         kind = self._cupy.cuda.MemoryPool
         self._pools = [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
     def _empty_dropped_pools(self, **_: int) -> None:
-        """A pool can't be referred to weakly, and holding it would keep its memory on the card."""
+        """Empties the pools that only this object still holds, as CuPy would on their deletion."""
         pools, alone = self._pools, [object()]
         dropped = [
             i for i in range(len(pools)) if sys.getrefcount(pools[i]) == sys.getrefcount(alone[0])
@@ -87,7 +87,7 @@ class CupyCapture:
         return sum(pool.total_bytes() for pool in tuple(self._pools))
 
     def _notice_release(self, log: _Log) -> None:
-        """No hook reports free_all_blocks(), but the pool is smaller afterwards."""
+        """Logs a free_all_blocks() if the pool has shrunk, since no hook reports that call."""
         if not self._allocating and (total := self._total()) < log.total:
             log.total = total
             log.add("empty_cache")

@@ -1,4 +1,4 @@
-"""Getting a word in before a process ends, without changing how it ends."""
+"""Saves the trace at exit, on an uncaught exception and on SIGTERM, and keeps the exit status."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ExitHandlers:
         self._release_signals()
 
     def catch_signals(self) -> None:
-        """Only those that the program leaves alone. It takes the main thread."""
+        """Handles the signals for which the program has no handler. Call it on the main thread."""
         if self._wakeup or threading.current_thread() is not threading.main_thread():
             return
         for number in _SIGNALS:

@@ -1,4 +1,4 @@
-"""What a recording gets under the key ``allocsim``: the card, and NVML's readings of it."""
+"""Reads NVML during a recording, and gives the metadata that is saved under ``allocsim``."""
 
 from __future__ import annotations
 
@@ -74,7 +74,11 @@ class NvmlWatcher:
                 series.take(time.monotonic() - self._began)
 
     def about_card(self, device: int) -> dict[str, Any]:
-        """The context and the room are those at the peak, as NCCL is often gone by the end."""
+        """The card's metadata.
+
+        Its context and capacity are those at the peak, as NCCL has often freed its memory by the
+        end.
+        """
         series = self._series.get(device)
         if series is None or series.at_peak is None:
             return {}

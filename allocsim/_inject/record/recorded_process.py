@@ -1,7 +1,7 @@
-"""Recording a process that ``allocsim record`` started.
+"""Records a process that ``allocsim record`` started.
 
-Each process writes its own traces, so they don't depend on allocsim outliving it. Through a folder
-it claims their names, and tells which it has saved.
+Each process writes its own traces, so they don't depend on allocsim outliving it. It claims their
+names, and reports those that it has saved, by creating files in a shared folder.
 """
 
 from __future__ import annotations
@@ -52,7 +52,10 @@ class _RecordedProcess:
         return Nvml(module)
 
     def _claim(self, framework: str) -> Path:
-        """A rank is always in the name, as other machines may write to the same place."""
+        """Picks an unused name for a trace.
+
+        It includes the rank, as other machines may write to the same folder.
+        """
         place = [] if rank() is None else [f"rank{rank()}"]
         second = [framework] * self._has_a_trace
         self._has_a_trace = True

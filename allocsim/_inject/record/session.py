@@ -34,7 +34,7 @@ class Session:
         amend: SnapshotHook | None = None,
     ) -> None:
         """``choose_path`` is called with a framework's name when that first uses a GPU."""
-        self._max_events, self._make_nvml, self._amend = max_events, make_nvml, amend
+        self._max_events, self._make_nvml, self._add_run_info = max_events, make_nvml, amend
         self._choose_path, self._on_saved = choose_path, on_saved
         self._captures: dict[str, Capture] = {}
         self._paths: dict[str, Path] = {}
@@ -50,7 +50,11 @@ class Session:
             self._exit_handlers.catch_signals()
             on_start = partial(self._on_start, name)
             options = CaptureOptions(
-                self._make_nvml(), self._max_events, on_start, self._save_if_possible, self._amend
+                self._make_nvml(),
+                self._max_events,
+                on_start,
+                self._save_if_possible,
+                self._add_run_info,
             )
             self._captures[name] = _CAPTURES[name](module, options)
         except Exception as error:  # The program matters more than its recording.
@@ -78,7 +82,7 @@ class Session:
     def _save_if_possible(self, is_complete: bool = False) -> None:
         try:
             self.save(is_complete)
-        except Exception as error:  # As above.
+        except Exception as error:  # The program matters more than its recording.
             self.on_failure(f"the trace can't be saved: {error}")
 
     def save_at_exit(self, is_complete: bool = False) -> None:

@@ -91,7 +91,7 @@ class TorchCapture:
         if self._watcher:
             self._steps.append(self._event_counts())
 
-    # The reader knows a release for the program's by this name in its stack.
+    # This name in a stack tells the reader that the program itself asked for the release.
     def empty_cache(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         assert self._watcher is not None
         self._watcher.sample()

@@ -14,7 +14,7 @@ _RANK_VARIABLES = (
 
 
 def rank() -> int | None:
-    """This process's place in a job of several, as its launcher gave it."""
+    """This process's rank, if its launcher started several."""
     for own, count in _RANK_VARIABLES:
         if os.environ.get(own, "").isdecimal() and os.environ.get(count, "1") != "1":
             return int(os.environ[own])
@@ -22,6 +22,6 @@ def rank() -> int | None:
 
 
 def labelled(path: Path, labels: Iterable[str]) -> Path:
-    """Such as ``trace.rank3.pickle.gz``."""
+    """The path with the labels before its suffix, such as ``trace.rank3.pickle.gz``."""
     suffix = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
     return path.with_name(".".join([path.name.removesuffix(suffix), *labels]) + suffix)

@@ -4,24 +4,17 @@ import importlib.machinery
 import os
 import sys
 
-_HERE = os.path.dirname(__file__)  # noqa: PTH120 (see hooks.py on imports)
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 (import_hooks.py says why not pathlib)
 
 
 def _watch_imports() -> None:
     # Under another name, so that the package's own __init__, which needs NumPy, never runs.
     package = sys.modules["_allocsim"] = type(sys)("_allocsim")
     package.__path__ = [_HERE.rsplit(os.sep, 2)[0]]
-    if "ALLOCSIM_RUN_CONFIG" in os.environ:
-        importlib.import_module("_allocsim._inject.virtual.adapters").begin()
-        return
-    importlib.import_module("_allocsim._inject.import_hooks").ImportHook(
-        lambda module: importlib.import_module("_allocsim._inject.record.recorded_process").attach(
-            module
-        )
-    )
+    importlib.import_module("_allocsim._inject.entry").begin()
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     spec = importlib.machinery.PathFinder.find_spec(__name__)
     if spec and spec.loader:
@@ -31,4 +24,4 @@ def _run_the_one_that_this_hides() -> None:
 
 
 _watch_imports()
-_run_the_one_that_this_hides()
+_run_shadowed_sitecustomize()

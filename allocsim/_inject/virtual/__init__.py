@@ -1,7 +1,6 @@
 """The part of ``run`` that works inside the user's program.
 
-Like ``capture``, it runs in any Python from 3.9 on. It uses the standard library and the program's
-own torch, and imports the rest of allocsim relatively.
+It may import the program's own torch.
 """
 
 VARIABLE = "ALLOCSIM_RUN_CONFIG"

@@ -1,4 +1,7 @@
-"""What happens as each Python process starts. See capture/hooks.py on imports."""
+"""Patches each library as the program imports it.
+
+This loads while Python starts, so it delays its imports as ``import_hooks`` does.
+"""
 
 import importlib
 import os
@@ -9,7 +12,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-# What to do once a module is imported: a module of this package, and its function.
+    from . import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
+    from .values import dispatch  # noqa: F401
+
+# For each library's module, the function that patches it. The linters see them in the list above.
 _ON_IMPORT = {
     "torch": "torch_setup.attach",
     "torch._dynamo": "values.dispatch.hide_from_dynamo",
@@ -30,8 +36,8 @@ _ON_IMPORT = {
 }
 
 
-def begin() -> None:
-    # A launcher starts every rank, and only the first is played.
+def install() -> None:
+    # A launcher starts every rank, and only the first one runs.
     if any(os.environ.get(name, "0") not in ("0", "-1", "") for name in ("RANK", "LOCAL_RANK")):
         os._exit(0)
     ImportHook(_act_on, _ON_IMPORT)

@@ -1,4 +1,4 @@
-"""The virtual GPU's own entry points. Its library is already loaded."""
+"""The functions that ``native/cuda_stubs`` exports for allocsim itself. It is preloaded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from itertools import count, takewhile
 _library = ctypes.CDLL(None)
 
 StopHandler = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-cover = ctypes.CFUNCTYPE(None, StopHandler)(("allocsim_cover", _library))
+stub_unsupported_calls = ctypes.CFUNCTYPE(None, StopHandler)(
+    ("allocsim_stub_unsupported", _library)
+)
 answer_reads_with = ctypes.CFUNCTYPE(None, ctypes.c_int64)(("allocsim_answer_reads_with", _library))
 NO_ANSWER = -1
 ReadHandler = ctypes.CFUNCTYPE(None)
@@ -21,5 +23,5 @@ _workspace = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_bool, ctypes.c_size_t)(
 
 
 def workspaces(optional: bool) -> set[int]:
-    """The modelled sizes that PyTorch can do without, or else those that it can't."""
+    """The sizes given for cuDNN's workspaces. PyTorch can do without the ``optional`` ones."""
     return set(takewhile(bool, (_workspace(optional, index) for index in count())))

@@ -1,7 +1,7 @@
-"""Reading each HTTP request before it is sent, and refusing those that could store something.
+"""Checks each HTTP request before it is sent, and refuses those that could store something.
 
-The guard refuses every connection to a server that isn't the job's own. The clients here have it
-exempt their sockets, as nothing goes over those unread.
+The sandbox refuses every connection to a server that isn't the job's own. The clients that are
+patched here ask it to exempt their sockets, since all their requests are checked.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ def _is_query_or_login(request: _Request) -> bool:
 
 
 def _note_hubs_refresh(request: _Request) -> bool:
-    """The old token may stop working, so the launcher must keep the files with the new one."""
+    """Whether this refreshes the hub's token. If so, the run keeps the new token's files."""
     hub = sys.modules.get("huggingface_hub.constants")
     url = urlsplit(f"{hub.ENDPOINT}/oauth/token") if hub else None
     if not (hub and url and (url.hostname, url.path) == (request.host, request.path)):
@@ -125,7 +125,7 @@ def _exempt_checked_sockets() -> None:
 
 
 def _is_in_http_client() -> bool:
-    """Its subclasses, such as urllib3's, connect in methods of their own."""
+    """Whether a method of ``HTTPConnection``, or of a subclass such as urllib3's, is running."""
     kind = getattr(sys.modules.get("http.client"), "HTTPConnection", ())
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     methods = (frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",))
@@ -133,7 +133,7 @@ def _is_in_http_client() -> bool:
 
 
 def guard_http_client(client: Any) -> None:
-    """requests, urllib and boto all come through here."""
+    """Patches ``http.client``, through which requests, urllib and boto all send."""
     begin = client.HTTPConnection.putrequest
 
     @wraps(begin)
@@ -152,7 +152,7 @@ def guard_http_client(client: Any) -> None:
 
 
 def note_bodies(client: Any) -> None:
-    """A login is known by its body, which putrequest() isn't given."""
+    """Remembers each request's body, which tells a login apart and which putrequest() lacks."""
     send = client.HTTPConnection.request
 
     @wraps(send)
@@ -194,7 +194,7 @@ def guard_aiohttp(aiohttp: Any) -> None:
 
 @contextmanager
 def _sending(sent: Any, body: object) -> Iterator[None]:
-    """For httpx's and aiohttp's requests, which are alike."""
+    """Checks a request of httpx or aiohttp, and exempts its socket while it is sent."""
     url = sent.url
     port = url.port or (443 if url.scheme == "https" else 80)
     request = _Request(sent.method.upper(), url.host, port, url.path, body)

@@ -1,4 +1,4 @@
-"""What the launcher asks of a process, and what the process tells it."""
+"""The launcher's options for a process, and the journal in which the process reports back."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def write_journal(kind: str, value: object) -> None:
 
 
 def current_line() -> str:
-    """The innermost line of the user's own, and the library's that it led to, if any."""
+    """The user's innermost line on the stack, and the library's line that it led to, if any."""
     places: list[str] = []
     frame = sys._getframe().f_back
     while frame is not None and not frame.f_code.co_filename.startswith(_JOBS):

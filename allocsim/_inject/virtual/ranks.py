@@ -35,7 +35,7 @@ def run_first_rank_only(gpus: int) -> None:
         in_url = url.partition("world_size=")[2].partition("&")[0]
         size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
         if size != gpus:
-            abort_run(f"the job has {size} ranks; to play one of them, add --gpus {size}")
+            abort_run(f"the job has {size} ranks; to run one of them, add --gpus {size}")
         yield torch.distributed.HashStore(), 0, size
 
     groups = torch.distributed.distributed_c10d
@@ -45,23 +45,23 @@ def run_first_rank_only(gpus: int) -> None:
 
 
 def accept_any_plan(planner: Any) -> None:
-    """Ranks that are all alike save only the first shard of each tensor."""
+    """Lets a distributed checkpoint be saved, although only this rank's shards are in its plan."""
     lists_faults = planner._validate_global_plan.__annotations__["return"] not in (bool, "bool")
     planner._validate_global_plan = lambda *_: [] if lists_faults else True
 
 
-class _Idle(type):
+class _FakeGroupMaker(type):
     def __call__(cls, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> Any:
-        idle = torch._C._distributed_c10d.FakeProcessGroup
-        idle._set_sequence_number_for_group = lambda _: None
-        if hasattr(idle, "_create_internal"):
-            return idle._create_internal(rank, size, idle.Options())
-        idle.options = SimpleNamespace()
-        return idle(rank, size)
+        fake = torch._C._distributed_c10d.FakeProcessGroup
+        fake._set_sequence_number_for_group = lambda _: None
+        if hasattr(fake, "_create_internal"):
+            return fake._create_internal(rank, size, fake.Options())
+        fake.options = SimpleNamespace()
+        return fake(rank, size)
 
     def __instancecheck__(cls, group: object) -> bool:
         return isinstance(group, torch._C._distributed_c10d.FakeProcessGroup)
 
 
-class _GlooWithNoPeers(metaclass=_Idle):
-    """Gloo connects to every rank as it starts, so PyTorch's idle group takes its place."""
+class _GlooWithNoPeers(metaclass=_FakeGroupMaker):
+    """Gloo connects to every rank as it starts, so PyTorch's fake group takes its place."""

@@ -1,4 +1,4 @@
-"""Ending the run from inside it."""
+"""Ends the run from inside the user's program."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ on_exit: list[Callable[[], None]] = []
 
 
 def note_failures(processes: Any) -> None:
-    """A parent may not look at how its workers ended, and go on to succeed."""
+    """Reports a failed worker of multiprocessing, as its parent may ignore it and exit with 0."""
     bootstrap = processes.BaseProcess._bootstrap
 
     def bootstrap_and_tell(*args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def abort_run(reason: str) -> NoReturn:
 
 
 def end(status: int) -> NoReturn:
-    """At once, as the program's own handlers could go on to save or evaluate its model."""
+    """Saves the trace and exits at once, so that the program's own handlers don't run."""
     for act in on_exit:
         act()
     for stream in (sys.stdout, sys.stderr):

@@ -1,4 +1,4 @@
-"""Setting a process up to play on the virtual GPU, once it has imported torch."""
+"""Prepares a process for the virtual GPU, once it has imported torch."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def attach(torch: Any) -> None:
     from .step_counter import StepCounter
     from .values.dispatch import track_values
 
-    cuda_stubs.cover(_on_stop)
+    cuda_stubs.stub_unsupported_calls(_on_stop)
     # NVML's count would be cut down by any CUDA_VISIBLE_DEVICES that the script sets.
     torch.cuda._device_count_nvml = lambda: -1
     run_first_rank_only(run_config().gpus)
@@ -43,7 +43,7 @@ def attach(torch: Any) -> None:
     # Made-up probabilities would fail its checks.
     torch.distributions.Distribution.set_default_validate_args(False)
     steps = StepCounter(run_config().steps)
-    session = recording_process(partial(_amend, steps)).session
+    session = recording_process(partial(_add_run_info, steps)).session
     steps.on_step = session.note_step
     session.on_failure = partial(write_journal, "problem")
     session.attach(torch)
@@ -51,7 +51,10 @@ def attach(torch: Any) -> None:
 
 
 def _check_kernels(torch: Any) -> None:
-    """Machine code runs on later cards of its own major version, and PTX on any later card."""
+    """Stops the run if this build of torch has no kernels for the card.
+
+    Machine code runs on later cards of its own major version, and PTX on any later card.
+    """
     name, card = run_config().card, round(run_config().compute_capability * 10)
     # Unlike get_arch_list(), this leaves the process free to fork.
     flags = re.findall("code=(sm|compute)_([0-9]+)", torch.__config__.show())
@@ -67,7 +70,8 @@ def _check_kernels(torch: Any) -> None:
         end(2)
 
 
-def _amend(steps: Any, snapshot: dict[str, Any]) -> None:
+def _add_run_info(steps: Any, snapshot: dict[str, Any]) -> None:
+    """Removes allocsim's own frames from a snapshot, and adds how the run went."""
     from .values.reads import invented_reads
 
     if hasattr(sys, "last_value"):  # An exception is ending the program.

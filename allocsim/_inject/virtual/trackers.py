@@ -17,7 +17,7 @@ _WANDB_READERS = ("api_id", "auth_", "download_", "features_", "graphql_", "read
 
 
 def guard_xet(xet: Any) -> None:
-    """The guard lets its connections through for downloads, so its uploads are stopped here."""
+    """Refuses Xet's uploads, since the sandbox lets its connections through for downloads."""
 
     def refused(*_: Any, **__: Any) -> None:
         refuse_unless_online("an upload to the Hugging Face hub")
@@ -29,7 +29,7 @@ def guard_xet(xet: Any) -> None:
 
 
 def guard_logging(handlers: Any) -> None:
-    """Its HTTP handler sends each record in a GET request."""
+    """Disables logging's HTTP handler, which sends each record in a GET request."""
     if not run_config().online:
         handlers.HTTPHandler.emit = lambda self, _: write_journal(
             "blocked", f"log records for {self.host}"
@@ -50,7 +50,7 @@ def silence_hub(api: Any) -> None:
 
 
 def silence_mlflow(tracking: Any) -> None:
-    """It then writes to the run's own folder."""
+    """Points MLflow at the run's temporary folder."""
     local = Path(run_config().journal).with_name("mlruns").as_uri()
 
     def resolve(tracking_uri: object = None) -> Any:
@@ -63,7 +63,7 @@ def silence_mlflow(tracking: Any) -> None:
 
 
 def guard_wandb_service(module: Any) -> None:
-    """Its API talks to the server through a program of its own, which no other guard sees."""
+    """Refuses writes by wandb's API, which reaches its server through a separate program."""
     send = module.ServiceApi.send_api_request
 
     def checked(api: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From a card's processes up to its total. What is left over gets its own line."""
+"""The finding for a card: its processes, the unlisted memory and the free memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ _UNLISTED = phrase("nvidia_smi.unlisted")
 
 
 def own_process(card: CardState, reserved: int, pid: int | None) -> Process | None:
-    """The one with that id, or else the smallest that can hold what is reserved."""
+    """The user's process: the one with that id, or the smallest that holds what is reserved."""
     if pid is not None:
         return next((process for process in card.processes if process.pid == pid), None)
     fitting = [p for p in card.processes if not p.is_graphics and (p.used or -1) >= reserved]
@@ -26,7 +26,7 @@ def own_process(card: CardState, reserved: int, pid: int | None) -> Process | No
 
 
 def with_processes(message: MemoryFigures, card: CardState, pid: int | None) -> MemoryFigures:
-    """A message that lists no process gets the card's, if they agree with its figures."""
+    """Adds the card's processes to a message that lists none, if their figures agree."""
     if message.process or message.other_process or message.reserved is None:
         return message
     own = own_process(card, message.reserved, pid)
@@ -40,7 +40,7 @@ def with_processes(message: MemoryFigures, card: CardState, pid: int | None) -> 
 def of_card(
     card: CardState, cards: Sequence[CardState], own: Process | None, gpu: Gpu | None
 ) -> Finding:
-    """``own`` is the user's process, and ``cards`` are all of the machine's."""
+    """The finding for a card. ``own`` is the user's process, and ``cards`` the machine's."""
     siblings = [p for p in card.processes if p is not own and _works_elsewhere(p, card, cards)]
     others = sorted(
         (p for p in card.processes if p is not own and p not in siblings and p.used),

@@ -18,6 +18,6 @@ class Diagnosis(NamedTuple):
 
 
 def sum_against(what: str, held: int, requested: int, against: Note, limit: int) -> Note:
-    """``what`` is the code of a phrase for the memory that was held."""
+    """The note that sets the memory held against a limit. ``what`` is the code of its name."""
     figures = {"held": held, "requested": requested, "sum": held + requested, "limit": limit}
     return arithmetic("message.sum", what=phrase(what), against=against, **figures)

@@ -1,4 +1,4 @@
-"""Working out what was given."""
+"""Sorts the inputs of ``explain`` into messages, cards, summaries and traces."""
 
 import os
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""From an allocator's figures up to its row in nvidia-smi. What is left over gets its own line."""
+"""The finding for a process: from its allocator's figures up to its row in nvidia-smi."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

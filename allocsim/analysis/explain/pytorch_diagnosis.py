@@ -62,7 +62,9 @@ def _with_memory_to_spare(total: int, free: int, held: int, segment: int) -> Dia
 def _on_a_full_card(
     m: MemoryFigures, total: int, free: int, allocated: int, short: int
 ) -> Diagnosis:
-    """Blames the largest share of the card that holds no tensor, if such shares cover the lack."""
+    """Blames the largest share of the card that holds no tensor, if those shares cover the
+    shortfall.
+    """
     held, requested = allocated if m.reserved is None else m.reserved, m.requested or 0
     outside = max(total - free - held, 0)
     own = None if m.process is None else m.process - held

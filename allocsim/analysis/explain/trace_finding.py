@@ -139,7 +139,7 @@ def _why(device: DeviceResult, oom: Oom) -> Note:
 
 
 def _about_growth(why: Cause | None, inspection: Inspection) -> Iterator[Note]:
-    """Growth is worth finding before the job is made smaller, so this gives that advice too."""
+    """The notes on growing memory, with the advice to find it before shrinking the job."""
     per_step = sum(each.per_step for each in inspection.growth)
     site = next((each.site for each in inspection.growth[:1] if each.file), None)
     if per_step and why != "leak":

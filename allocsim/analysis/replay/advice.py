@@ -22,7 +22,7 @@ _AFTER_FAILURE = {
 
 
 def is_notable(size: int, ledger: Ledger) -> bool:
-    """Whether so much idle memory is worth a word."""
+    """Whether that much idle memory is worth mentioning."""
     return size > max(_NOTABLE_SHARE * ledger.reserved, _NOTABLE_SIZE)
 
 

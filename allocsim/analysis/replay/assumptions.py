@@ -21,7 +21,7 @@ AMPERE = 8.0  # Its compute capability.
 
 
 def about_recording(device_trace: DeviceTrace, reproduction: Reproduction | None) -> Iterator[Note]:
-    """What is in doubt however the recording is replayed."""
+    """The assumptions that hold for any replay of this recording."""
     recording = device_trace.recording
     if reserved := device_trace.start.reserved:
         if recording is None:
@@ -75,7 +75,7 @@ def about_requests(device_trace: DeviceTrace, start_was_rebuilt: bool) -> Iterat
 
 
 def about_ties(what_if: WhatIf, simulation: Simulation) -> Iterator[Note]:
-    """Where addresses broke ties, a second run with their order reversed shows what that does."""
+    """If addresses broke ties, replays with their order reversed and reports the difference."""
     ties, fits = simulation.outcome.address_ties, not simulation.ooms
     if not ties:
         return
@@ -92,7 +92,7 @@ def about_ties(what_if: WhatIf, simulation: Simulation) -> Iterator[Note]:
 
 
 def about_context(what_if: WhatIf, simulation: Simulation) -> Iterator[Note]:
-    """A card's capacity is an estimate, so a close call is run again at the other end of it."""
+    """If the result is close, replays at the other end of the context's estimated range."""
     machine, outcome, fits = what_if.machine, simulation.outcome, not simulation.ooms
     if machine.capacity_range is None or what_if.model.limit(machine) != machine.capacity:
         return
@@ -134,7 +134,7 @@ def about_workspaces(simulation: Simulation, what_if: bool) -> Iterator[Note]:
 
 
 def about_card(device_trace: DeviceTrace, machine: Machine) -> Iterator[Note]:
-    """A trace holds the requests of its own card's kernels, and another card may run others."""
+    """Warns if another card may run other kernels than the recorded one did."""
     card, gpu = device_trace.card, machine.gpu
     own = card and shipped_profile(card.name, card.total)
     if not (own and gpu and own.compute_capability and gpu.compute_capability):

@@ -61,7 +61,7 @@ def recorded_failure(device_trace: DeviceTrace) -> tuple[int, int, int] | None:
 def machine_for(device_trace: DeviceTrace, asked: Machine) -> Machine:
     """The card that was asked for, or else the trace's own, with the job's NCCL groups on it."""
     if (card := device_trace.card) and asked == Machine():
-        # It had room for all that it reserved. Under WSL2 that can be more than the card has.
+        # All that it reserved did fit. Under WSL2 that can be more than the card has.
         capacity = card.capacity and max(
             card.capacity, device_trace.recording.highest_reserved if device_trace.recording else 0
         )
@@ -75,7 +75,7 @@ def machine_for(device_trace: DeviceTrace, asked: Machine) -> Machine:
 
 
 def is_larger_card(device_trace: DeviceTrace, machine: Machine, had: int) -> bool:
-    """Whether the card that was asked for is another, with more room than the recording had."""
+    """Whether ``--gpu`` names a different card, with more capacity than the recording had."""
     gpu, card = machine.gpu, device_trace.card
     if machine.is_recorded or gpu is None or gpu.total is None:
         return False
@@ -91,7 +91,10 @@ def is_larger_card(device_trace: DeviceTrace, machine: Machine, had: int) -> boo
 def with_capacity_at_oom(
     device_trace: DeviceTrace, machine: Machine, capacity: CapacityAtOom | None
 ) -> Machine:
-    """The machine for a what-if. On its own card, a recorded OOM is better than a profile."""
+    """The machine for a what-if.
+
+    On the recorded card, an OOM gives a truer capacity than a profile.
+    """
     if capacity is None:
         return machine
     if machine.capacity is None or machine.is_recorded:

@@ -113,7 +113,7 @@ def _is_cublas_workspace(
 
 
 def _pins(layout: Layout, stacks: Stacks) -> tuple[Pin, ...]:
-    """The segments in which less is used than is stranded, grouped by who uses them."""
+    """The segments that are mostly free, grouped by the call site that keeps them reserved."""
     site_of = cache(lambda stack: by_call_site([(stack, 0, 0)], stacks)[0].site)
     blocks, in_use = layout.blocks, ~layout.is_free
     used = layout.by_segment(blocks["size"] * in_use)

@@ -34,7 +34,11 @@ def _passes_without_retries(trial: Trial) -> bool:
 
 
 class CapacitySearch:
-    """Passing is not monotonic in capacity, so only a capacity that was replayed is ever given."""
+    """Finds the capacity that one candidate needs.
+
+    A job can pass at one capacity and fail at a larger one, so every result is a capacity that was
+    replayed.
+    """
 
     def __init__(self, what_if: WhatIf, tick: Callable[[], None], change: Note | None) -> None:
         """``tick`` is called before each replay. ``change`` says how the program was changed."""
@@ -58,7 +62,7 @@ class CapacitySearch:
         )
 
     def at(self, capacity: int | None) -> Trial:
-        """On a card of just that size, as with ``replay --capacity``."""
+        """Replays on a card of exactly that size, as ``replay --capacity`` does."""
         if capacity not in self._trials:
             self._trials[capacity] = self.on(self._what_if.machine.of_size(capacity))
         return self._trials[capacity]

@@ -14,7 +14,7 @@ _SECONDS_FOR_A_WORKER = 60
 
 @contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
-    """Dask runs a task again if its worker dies. Each worker needs this release of allocsim."""
+    """An executor on a Dask cluster, whose workers all need this release of allocsim."""
     try:
         distributed = importlib.import_module("distributed")
     except ImportError:

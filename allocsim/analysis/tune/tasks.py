@@ -56,7 +56,7 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Task:
-    """It holds a trace only while it runs, unless it was given one."""
+    """The search on one trace. It loads the file for each phase, to save memory."""
 
     name: str | None
     source: Trace | TraceFile

@@ -84,7 +84,7 @@ def _expanded(traces: TraceOrPath | Iterable[TraceOrPath]) -> Iterator[Trace | s
 
 
 def _files(pattern: str) -> list[str]:
-    """In the order in which people count: rank2 before rank10."""
+    """The files in natural order, with rank2 before rank10."""
     found = [path for path in glob.glob(pattern, recursive=True) if not Path(path).is_dir()]  # noqa: PTH207
     found = [path for path in found if not path.endswith(".html")]  # Such as an earlier report.
     return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), path))
@@ -178,7 +178,7 @@ def _badness(tuning: DeviceTuning, conf: str) -> tuple[bool, bool, bool, int]:
 
 
 def _shared_confs(devices: Sequence[DeviceTuning]) -> list[str]:
-    """The neediest rank's leaders, and then those that lead on most ranks."""
+    """The settings to try on all ranks: the neediest rank's best, and then the others'."""
     neediest = max(devices, key=lambda each: _badness(each, each.candidates[0].conf))
     votes = Counter(candidate.conf for each in devices for candidate in each.candidates[:2])
     leaders = [candidate.conf for candidate in neediest.candidates[:3]]

@@ -55,7 +55,10 @@ class Workers:
         method: Callable[..., Answer],
         calls: Mapping[int, tuple[Any, ...]],
     ) -> dict[int, Answer | InputError]:
-        """Each call's first argument is its task. Bad input is an answer like any other."""
+        """Runs the calls, each with its task as first argument.
+
+        An InputError is returned, not raised.
+        """
         self._counts_replays = len(calls) == 1
         answers: dict[int, Answer | InputError] = {}
         running = {self._submit(method, *call): key for key, call in calls.items()}

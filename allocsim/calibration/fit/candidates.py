@@ -23,7 +23,7 @@ _MOST_OUTLINES = 4
 
 class Candidates:
     def __init__(self, evidence: Sequence[Series], usual: Rules) -> None:
-        """``usual`` only breaks ties."""
+        """``usual`` are the rules of the card's generation, which only break ties."""
         self.usual = usual
         sizes = np.concatenate([s.requests["size"][s.allocations & s.is_read] for s in evidence])
         deltas = np.concatenate([s.deltas[s.allocations & s.is_read] for s in evidence])
@@ -34,8 +34,8 @@ class Candidates:
         commonest = costs[np.argsort(-counts, kind="stable")[:3]].tolist()
         self._chunks = sorted({*_PAGES, *(cost for cost in commonest if cost % _PAGES[0] == 0)})
 
-    def oddness(self, rules: Rules) -> tuple[float, ...]:
-        """Of rules that fit equally well, the plainest and most usual are taken."""
+    def implausibility(self, rules: Rules) -> tuple[float, ...]:
+        """A sort key that prefers the plainest and most usual rules, among equal fits."""
         limits = (rules.small_limit, *rules.class_limits)
         distance = sum(map(_distance, rules, self.usual))
         return (
@@ -48,15 +48,18 @@ class Candidates:
     def starts(self) -> Iterator[Rules]:
         ladders = {tuple(_SIZES[first::step]) for step in (1, 2, 3) for first in range(2, 9)}
         for outline, ladder, flags in product(
-            self._outlines(),
+            self._size_guesses(),
             [(), self.usual.class_limits, *sorted(ladders)],
             product(*_FLAGS.values()),
         ):
             yield from _valid(outline, class_limits=ladder, **dict(zip(_FLAGS, flags, strict=True)))
 
-    def _outlines(self) -> list[Rules]:
-        """Whatever the state, a small request costs a chunk or nothing, and a large one its pages.
-        That alone nearly settles those three sizes."""
+    def _size_guesses(self) -> list[Rules]:
+        """First guesses for the alignment, the chunk size and the page size.
+
+        In any state, a small request costs a chunk or nothing, and a large one costs its pages.
+        That nearly settles the three sizes.
+        """
         sizes, deltas = self._sizes, self._deltas
         large_misses = {
             page: np.append(np.cumsum((deltas != round_up(sizes, page))[::-1])[::-1], 0)
@@ -72,7 +75,7 @@ class Candidates:
                 scored.append((small_misses[count] + large_misses[page][count], rules))
         fewest = min(misses for misses, _ in scored)
         best = [rules for misses, rules in scored if misses == fewest]
-        return sorted(best, key=self.oddness)[:_MOST_OUTLINES]
+        return sorted(best, key=self.implausibility)[:_MOST_OUTLINES]
 
     def neighbours(self, rules: Rules) -> Iterator[Rules]:
         """The rules that differ in one parameter, or in one class limit."""
@@ -102,7 +105,7 @@ class Candidates:
                 yield from _valid(rules, class_limits=(*others, place))
 
     def _near(self, limit: int, alignment: int) -> set[int]:
-        """A limit need not be a power of two. These lead to it by halving the distance."""
+        """Candidates for a class limit, which need not be a power of two, in steps that halve."""
         rank = int(np.searchsorted(self._distinct, limit, "right")) - 1
         ranks = [rank + sign * 4**power for sign in (-1, 1) for power in range(4)]
         sizes = (int(self._distinct[i]) for i in ranks if 0 <= i < len(self._distinct))
@@ -116,7 +119,7 @@ def _distance(ours: Any, usual: Any) -> float:
 
 
 def _valid(rules: Rules, **changes: object) -> Iterator[Rules]:
-    """The changed rules in their one form, unless they contradict themselves."""
+    """The changed rules in canonical form, or nothing if they contradict themselves."""
     rules = rules._replace(**changes)  # type: ignore[arg-type]
     step = rules.alignment
     small_limit = min(rules.small_limit, rules.chunk) // step * step

@@ -146,7 +146,7 @@ def _accuracy(evidence: Sequence[Series], rules: Rules) -> Accuracy:
 
 
 class _FigureMaker:
-    """Gives each figure the standing that the readings earn it."""
+    """Labels each figure as measured or inferred, by how well the readings support it."""
 
     def __init__(self, readings: Readings | None, accuracy: Accuracy) -> None:
         self._readings, self._accuracy = readings, accuracy

@@ -31,10 +31,13 @@ class RuleSearch:
         return self._known[rules]
 
     def _by_misses(self, rules: Rules) -> tuple[Any, ...]:
-        return (*self._misses(rules)[:2], self._candidates.oddness(rules))
+        return (*self._misses(rules)[:2], self._candidates.implausibility(rules))
 
     def _by_first_miss(self, rules: Rules) -> tuple[Any, ...]:
-        """One wrong rule shifts every later chunk, so mending it may not lower the count."""
+        """Ranks rules by how late they first go wrong.
+
+        One wrong rule shifts every later chunk, so mending it may not lower the number of misses.
+        """
         return (self._misses(rules).after_first, *self._by_misses(rules))
 
     def _climb(self, rules: Rules, order: Order) -> Rules:

@@ -64,7 +64,10 @@ class Series:
         return Series(self.requests[:end], self.deltas[:end], self.is_read[:end], addresses)
 
     def read_from(self, start: int) -> "Series":
-        """The earlier calls are still made."""
+        """The series with only the readings from that call on.
+
+        The earlier calls are still replayed.
+        """
         return replace(self, is_read=self.is_read & (np.arange(len(self.requests)) >= start))
 
     @cached_property

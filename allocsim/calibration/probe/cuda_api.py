@@ -12,7 +12,7 @@ class CudaError(InputError):
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """cuda-python returns the status, and then the outputs."""
+    """Calls cuda-python, raises for a bad status, and returns the outputs."""
     status, *outputs = function(*arguments)
     if int(status):
         raise CudaError(f"{function.__name__} failed with {status.name}")
@@ -24,7 +24,7 @@ def binding(name: str) -> Any:
 
 
 class Api(ABC):
-    """Making one creates the context."""
+    """The calls that the probe makes. Creating an instance creates the CUDA context."""
 
     _module: Any
     _names: dict[str, str]
@@ -65,7 +65,7 @@ class Api(ABC):
         self._call("trim", self._default_pool(), 0)
 
     def pool_totals(self) -> tuple[int, int]:
-        """Used and reserved."""
+        """The pool's used and reserved bytes."""
         pool = self._default_pool()
         used, reserved = (int(self._call("attribute", pool, a)) for a in self._pool_attributes)
         return used, reserved
@@ -134,7 +134,7 @@ def attribute(device: int, name: str) -> int:
 
 
 def page_properties(device: int) -> Any:
-    """Of plain memory on that GPU, for the virtual memory calls. Only the driver API has them."""
+    """The properties of plain device memory, for the driver API's virtual memory calls."""
     driver = binding("driver")
     properties = driver.CUmemAllocationProp()
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

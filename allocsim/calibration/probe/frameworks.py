@@ -1,4 +1,4 @@
-"""Each framework's least: get ready, and then multiply two tiny matrices on the GPU."""
+"""The smallest program for each framework: start it, and multiply two tiny matrices on the GPU."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -60,7 +60,7 @@ def probe(*, device: int = 0, api: str | None = None, progress: Progress | None 
 
 
 def _until_settled(experiment: Experiment, device: int, api: str) -> Experiment:
-    """Another process can change free memory during a call, and only a second run shows that."""
+    """Repeats an experiment until two runs agree, as another process can change free memory."""
     while len(experiment.runs) < _MOST_RUNS and (not experiment.runs or experiment.flagged):
         report = in_fresh_process(
             job="sequence",
@@ -76,7 +76,7 @@ def _until_settled(experiment: Experiment, device: int, api: str) -> Experiment:
 
 
 def _contexts(loading: str, device: int, api: str, versions: dict[str, str]) -> Iterator[Context]:
-    """A figure that is not the process's own counts once two runs agree on it."""
+    """Measures the context. A figure for the whole card counts only once two runs agree on it."""
     environment = {"CUDA_MODULE_LOADING": loading.upper()}
     seen: list[list[int]] = []
     for _ in range(_MOST_RUNS // 2):

@@ -1,4 +1,4 @@
-"""Playing an experiment's steps on the GPU, through each kind of allocator."""
+"""Runs an experiment's steps on the GPU, through each kind of allocator."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -112,7 +112,7 @@ _RUNNERS: dict[str, type[_Runner]] = {
 
 
 def run_steps(api: Api, allocator: str, steps: Sequence[ProbeCall]) -> dict[str, list[int]]:
-    """The columns of a Run."""
+    """Runs the steps, and returns the columns of a Repetition."""
     runner = _RUNNERS[allocator](api, steps)
     floor = min(MOST_COMMITTED, api.free_memory() // 2)
     names = ("addresses", "free_before", "free_after", "pool_used", "pool_reserved")

@@ -20,8 +20,8 @@ from allocsim.errors import InputError
 Results = Iterator[dict[str, Any]]
 
 
-class _Gauge:
-    """Made before the context."""
+class _MemoryReader:
+    """Reads the memory in use. Create it before the CUDA context."""
 
     def __init__(self, device: int) -> None:
         self.nvml = Nvml()
@@ -38,7 +38,7 @@ class _Gauge:
 def describe(device: int, api: str) -> Results:
     name, total = libcuda.name_and_total(device)
     yield {"bus_id": libcuda.bus_id(device)}
-    gauge = _Gauge(device)
+    gauge = _MemoryReader(device)
     free = APIS[api](device).free_memory()
     card = gauge.read()["nvml"] or {}
     major, minor = (attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
@@ -65,7 +65,7 @@ def describe(device: int, api: str) -> Results:
 
 
 def sequence(device: int, api: str, allocator: str, steps: list[list[Any]]) -> Results:
-    gauge = _Gauge(device)
+    gauge = _MemoryReader(device)
     cuda = APIS[api](device)
     before = gauge.read()["nvml"]
     columns = run_steps(cuda, allocator, [ProbeCall(*step) for step in steps])
@@ -73,7 +73,7 @@ def sequence(device: int, api: str, allocator: str, steps: list[list[Any]]) -> R
 
 
 def context(device: int, api: str) -> Results:
-    gauge = _Gauge(device)
+    gauge = _MemoryReader(device)
     cuda = APIS[api](device)
 
     def read(own_buffers: int) -> dict[str, Any]:

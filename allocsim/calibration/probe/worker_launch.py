@@ -71,7 +71,7 @@ class ProbeTarget(NamedTuple):
 
 
 def describe_target(device: int, api: str | None) -> ProbeTarget:
-    """Only workers start CUDA, so the caller can still fork or choose its own GPUs."""
+    """Asks a worker about the GPU. Only workers start CUDA, so the caller can still fork."""
     missing = [package for package in _EXTRA if _version(package) is None]
     if missing:
         raise InputError(

@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 
 
 def proposals(whole: JobRun, parts: dict[str, int], gpu: Gpu, capacity: int) -> Iterator[Proposal]:
-    """``whole`` is the run without a limit."""
+    """Changes to the job that might make it fit. ``whole`` is its run with no memory limit."""
     job, usable = whole.job, capacity * _USABLE_SHARE
     needed = whole.result.worst.trace.peak_requested
     state = parts["weights"] + parts["optimizer_state"] + parts["communication"]

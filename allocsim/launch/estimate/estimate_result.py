@@ -49,7 +49,7 @@ class Estimate(Displayed):
 
     @property
     def result(self) -> Result:
-        """Of the run on the card."""
+        """The replay of the run on the card."""
         return self.on_card.result
 
     @cached_property

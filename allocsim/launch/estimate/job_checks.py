@@ -1,4 +1,4 @@
-"""Refusing a job that can't be, before anything is run."""
+"""Refuses an impossible job before anything is run."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -43,7 +43,7 @@ def choice(name: str, value: str | None, choices: Collection[str]) -> str | None
 
 
 def checked(job: Job) -> Job:
-    """With the usual spellings, and with the defaults that don't depend on the model."""
+    """The job with its options spelled in one way, and the defaults that need no model."""
     for name in _COUNTS:
         if (count := getattr(job, name)) is not None and not 0 < count <= _LARGEST_COUNT:
             raise InputError(f"{name}: it must lie from 1 to {_LARGEST_COUNT:,}")

@@ -10,9 +10,9 @@ _MOST_GROWTH = 64
 def largest(
     attempt: Callable[[int], JobRun], first: JobRun, value: int, most: int
 ) -> tuple[JobRun, int]:
-    """A value that fits while the next does not, with its trial. Else ``most``, or 1 if none fits.
+    """Searches for a value that fits while the next does not, and gives it with its trial.
 
-    ``first`` is the trial at ``value``.
+    The value is ``most`` if that fits, and 1 if nothing does.
     """
     job_runs = {value: first}
     while True:
@@ -33,12 +33,14 @@ def largest(
 
 
 def _is_a_wide_guess(job_runs: dict[int, JobRun], low: int, high: int) -> bool:
-    """A first failure lies on the line through the passes, so the edge is likely just under it."""
+    """Whether a first failure lies on the line through the passes, so that the limit is likely just
+    below it.
+    """
     return high > 2 * low and sum(not job_run.fits for job_run in job_runs.values()) == 1
 
 
 def _beyond(job_runs: dict[int, JobRun], fitting: list[int]) -> int:
-    """Where the tensors would fill the card, on the line through the last two passes."""
+    """The value at which the tensors would fill the card, extrapolated from the last two passes."""
     last = fitting[-1]
     device = job_runs[last].result.worst
     capacity, held = device.capacity or 0, device.peak.allocated

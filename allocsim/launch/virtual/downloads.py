@@ -19,7 +19,7 @@ _TORCH_HASH = re.compile(r"-([0-9a-f]{8,})\.")
 
 
 def keep_downloads(shadow: Path) -> None:
-    """``shadow`` has the layout of the real root."""
+    """Copies new, verified downloads from the sandbox's ``shadow`` root to the real caches."""
     setting = os.environ.get
     caches = Path(setting("XDG_CACHE_HOME") or "~/.cache")
     home = Path(setting("HF_HOME") or caches / "huggingface").expanduser().resolve()
@@ -63,7 +63,7 @@ def keep_files(shadow: Path, paths: Iterable[str]) -> None:
 
 
 def keep_bytecode(shadow: Path, created: Iterable[str]) -> None:
-    """Of installed packages, which uv leaves to their first import to compile."""
+    """Keeps the new bytecode of installed packages, which uv leaves for their first import."""
     for path in (each for each in created if re.search("-packages/(.*/)?__pycache__", each)):
         new = _inside(shadow, Path(path))
         for own in new.glob("*.pyc") if new.is_dir() else [new] * (new.suffix == ".pyc"):
@@ -80,7 +80,7 @@ def _inside(shadow: Path, real: Path) -> Path:
 
 
 def _digest(file: Path, expected: str) -> str:
-    """By the hash function that ``expected`` is from."""
+    """The file's hash, by the function that gives hashes as long as ``expected``."""
     if file.is_symlink() or not file.is_file():
         return ""
     as_git = f"blob {file.stat().st_size}\0".encode()

@@ -178,7 +178,7 @@ def _read_journal(path: Path) -> dict[str, list[Any]]:
 
 
 def _save(traces: Sequence[Path], output: Path) -> tuple[Path, ...]:
-    """The one that the result is for gets the name itself."""
+    """Copies the traces to the output. The first, which the result is for, gets the plain name."""
     names = [labelled(output, [f"process{i + 1}"] * bool(i)) for i in range(len(traces))]
     for trace, name in zip(traces, names, strict=True):
         write_atomically(name, trace.read_bytes(), TRACE)

@@ -1,4 +1,4 @@
-"""Keeping what a run makes up from the user's files and services."""
+"""Keeps a run's made-up results away from the user's files and services."""
 
 import glob
 import os
@@ -26,7 +26,7 @@ _TRACKERS_OFF = {
     "SWANLAB_MODE": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-# The guard would refuse these native clients, and their libraries can download without them.
+# The sandbox would refuse these native clients, and their libraries can download without them.
 _PYTHON_CLIENTS = {"BOTO_DISABLE_CRT": "true", "HF_HUB_ENABLE_HF_TRANSFER": "0"}
 _SHARED_COMPILE_CACHES = ("FX_GRAPH", "AUTOTUNE", "AUTOGRAD", "BUNDLED_AUTOTUNE")
 
@@ -48,7 +48,7 @@ class SandboxReport(NamedTuple):
 def sandboxed_environment(
     environment: Mapping[str, str], folder: Path, online: bool
 ) -> dict[str, str]:
-    """With trackers off, and with compile caches of its own, as they hold made-up timings."""
+    """The environment with trackers off, and with temporary compile caches for made-up timings."""
     return {
         **environment,
         **_TRACKERS_OFF,
@@ -75,6 +75,7 @@ class Sandbox:
         self._shadow.mkdir()
 
     def _fault(self, trial: Path) -> str | None:
+        """Tries a write inside the sandbox. Says why it doesn't work here, or None if it does."""
         if not BINARY.exists():
             return "that takes an x86-64 processor"
         trial.mkdir()
@@ -122,7 +123,7 @@ class Sandbox:
 
 
 def _is_notable(change: FileChange) -> bool:
-    """New caches and temporary files are not, nor is what has been kept."""
+    """Whether to list a change. New caches, temporary files and kept files are left out."""
     if "__pycache__" in change.path or "/.locks/" in change.path:
         return False
     path = Path(change.path)

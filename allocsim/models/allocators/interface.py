@@ -38,7 +38,9 @@ class SearchSpace(ABC):
 
 
 class Reproduction(ABC):
-    """A model's run beside a recording of its allocator, in which the recording has the last word.
+    """A model's run beside a recording of its allocator.
+
+    Where they differ, it follows the recording.
 
     It also settles what the file leaves open, which a what-if then needs.
     """

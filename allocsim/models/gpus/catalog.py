@@ -52,7 +52,7 @@ def find_gpu(gpu: GpuOrName) -> Gpu:
 
 
 def shipped_profile(name: str, total: int) -> Gpu | None:
-    """The one of that name and about that size. nvidia-smi's table cuts a long name with dots."""
+    """The profile with that name and about that size. nvidia-smi may cut the name with dots."""
     key, is_cut = _key(name), name.endswith("...")
     named = [
         card

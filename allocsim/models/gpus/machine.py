@@ -93,7 +93,7 @@ class Machine:
         return self.gpu.context.plus(committed) if self.gpu and self.gpu.context else None
 
     def is_near_limit(self, committed: int) -> bool:
-        """Whether it depends on the context, which is an estimate, that so much fits the card."""
+        """Whether that much fits the card at one end of the context's range and not the other."""
         return self.capacity_range is not None and committed > self.capacity_range.low
 
     def assumptions_about(self, sizes: NDArray[np.int64]) -> Iterator[Note]:

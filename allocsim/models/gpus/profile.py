@@ -47,7 +47,7 @@ class Gpu:
 
     @property
     def compute_capability(self) -> float | None:
-        """The compute capability."""
+        """Such as 8.9."""
         figure = self.figures["card"].get("compute_capability")
         return (
             float(figure.value) if figure and re.fullmatch(r"[0-9]+\.[0-9]", figure.value) else None
@@ -71,7 +71,7 @@ class Gpu:
         total, context = self.total, self.context or Range(0, 0, 0)
         if total is None:
             return None
-        # NCCL's groups can take all of a small card. A room of 0 would mean no limit.
+        # NCCL's groups can take all of a small card. A capacity of 0 would mean no limit.
         return Range(*(max(total - size, 1) for size in reversed(astuple(context))))
 
     @property

@@ -30,7 +30,7 @@ def drawings(device: DeviceResult, trace: Trace) -> dict[str, Any]:
 
 
 def kept_points(line: Timeline, also: list[int]) -> NDArray[np.intp]:
-    """All, or from each stretch its most committed, and its most and least allocated."""
+    """The points to draw. Of a long timeline, each stretch keeps only its extremes."""
     count = len(line)
     if count <= MOST_POINTS:
         return np.arange(count)
@@ -72,7 +72,7 @@ def _differences(values: NDArray[np.int64]) -> list[int]:
 def _map(
     title: str, layout: Layout, trace: Trace, stacks: dict[int, dict[str, Any]]
 ) -> dict[str, Any]:
-    """The largest segments come first, and as many as there is room for are drawn."""
+    """The segment map, with as many of the largest segments as the page can hold."""
     blocks, starts = layout.blocks, layout.segment_starts
     sizes, counts = layout.by_segment(blocks["size"]), np.diff(starts, append=len(layout))
     order = np.argsort(-sizes, kind="stable")

@@ -144,7 +144,7 @@ def _requests(blocks: list[_LoggedBlock], entries: Sequence[LogEntry]) -> Rows:
 
 
 def _start(sizes: list[int]) -> InitialState:
-    """The log doesn't say where they lay, so each block gets a segment to itself."""
+    """The state before the log. Each block gets its own segment, as its address is unknown."""
     segments, blocks = new_rows("segment", len(sizes)), new_rows("start_block", len(sizes))
     segments["size"] = blocks["size"] = blocks["requested"] = sizes
     blocks["segment"] = np.arange(len(sizes))

@@ -11,7 +11,7 @@ from allocsim.trace.readers.event_log import ALIGNMENT, LogEntry
 
 
 class _Segments:
-    """Those that the log saw made: each is a rise in reserved memory, at its block's address."""
+    """The segments that the log saw made: a rise in reserved memory, at its block's address."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -57,7 +57,10 @@ class _Segments:
         self.releasable = 0
 
     def follow(self, entry: LogEntry, before: int, event: int) -> bool:
-        """Takes what was reserved before the entry. Says whether the allocator retried."""
+        """Applies one entry, given the memory reserved before it.
+
+        Returns whether the allocator retried.
+        """
         address, size = entry.address or 0, round_up(entry.size, ALIGNMENT)
         after = entry.reserved or 0
         if entry.op is Op.ALLOC:

@@ -78,7 +78,7 @@ class PlainTrace(CsvTable):
         return self._streams.setdefault(name, len(self._streams))
 
     def _watch_for_split_size(self, size: str, stream: str, line: int) -> None:
-        """Unquoted, ``1,024`` would read as one byte on stream 024."""
+        """Refuses an unquoted ``1,024``, which would read as one byte on stream 024."""
         if _REST_OF_A_SIZE.fullmatch(stream):
             whole = size + self.delimiter + stream
             raise InputError(f"{quote(whole)} looks like one size in two cells; put it in quotes")

@@ -132,7 +132,7 @@ def _expands(device_trace: DeviceTrace) -> bool:
 
 
 def _release(keys: set[bytes]) -> str:
-    """No snapshot names its release, but most releases added a key."""
+    """Infers PyTorch's release from the snapshot's keys, as most releases added one."""
     if b"segments" not in keys and b"device_traces" not in keys:
         return _NEWEST if b"is_expandable" in keys else "2.0"  # A bare list of segments.
     release = next((release for key, release in _RELEASE_BY_KEY if key in keys), "1.13")

@@ -44,7 +44,10 @@ def with_workspaces(device_trace: DeviceTrace, stacks: Stacks) -> DeviceTrace:
 
 
 def _by_stack(rows: Rows, places: NDArray[np.intp], is_scratch: Flags, stacks: Stacks) -> Flags:
-    """A workspace is asked for after the convolution's output, and that output outlives it."""
+    """Finds workspaces by their stacks.
+
+    One is allocated after a convolution's output, and freed before it.
+    """
     allocations = np.flatnonzero(rows["op"] == Op.ALLOC)
     lasting = allocations[~is_scratch[allocations]]
     if len(lasting) == 0 or len(places) == 0:

@@ -1,4 +1,4 @@
-"""Files that people pass by mistake, called what they are."""
+"""Recognises files that people pass by mistake, so that the refusal can name them."""
 
 import re
 from collections.abc import Collection

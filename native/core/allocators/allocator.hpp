@@ -13,7 +13,7 @@ namespace allocsim {
 // Counters under the names that torch.cuda.memory_stats() gives them.
 using Counters = std::map<std::string, std::uint64_t>;
 
-// In place of an address. A plain integer comes back in a register, which an optional may not.
+// Returned in place of an address. An integer comes back in a register, and an optional may not.
 inline constexpr Address kOutOfMemory = ~Address{0};
 
 enum class Use : std::uint8_t { Free, Live, Awaiting };
@@ -33,8 +33,8 @@ struct BlockInfo {
   bool expandable = false;
 };
 
-// What every allocator model answers to. A model overrides the calls that mean something to it.
-// Freeing a block that is not in use, or completing one that is not waiting, does nothing.
+// The interface of every allocator model. A model overrides the calls that apply to it. Freeing a
+// block that is not in use, or completing one that is not waiting, does nothing.
 class Allocator {
  public:
   Allocator() = default;

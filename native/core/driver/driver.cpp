@@ -76,7 +76,7 @@ void Driver::free(Address address) {
   regions_.erase(serial);
 }
 
-// Falling addresses are rising ones seen in a mirror. Applied twice, it gives the position back.
+// Maps a position to its address when addresses fall. Applied twice, it gives the position back.
 Address Driver::mirrored(Bytes position, Bytes size) const {
   return card_.rules.falling_addresses ? kFirstAddress + card_.addresses_end - position - size
                                        : position;

@@ -57,10 +57,10 @@ class Driver final : public Upstream {
   Bytes committed() const override { return committed_; }
   Bytes total() const override { return card_.total; }
 
-  // For a card that others use too. It must not be less than what is committed.
+  // Changes the capacity, as other processes take memory. It must cover what is committed.
   void set_capacity(Bytes capacity) { card_.capacity = capacity; }
 
-  // The calls since this was last asked. None is kept before the first time.
+  // Returns the calls since the last time. Calls are logged only after the first time.
   std::vector<DriverCall> take_calls() {
     return std::exchange(calls_, std::vector<DriverCall>{}).value_or(std::vector<DriverCall>{});
   }

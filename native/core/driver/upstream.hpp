@@ -24,7 +24,7 @@ class Upstream {
   virtual bool map(Address address, Bytes size) = 0;
   virtual void unmap(Address address, Bytes size) = 0;
 
-  // Whether a limit that the allocator doesn't know of forbids any growth just now.
+  // Whether the upstream forbids any growth just now. A recording's memory fraction shows so.
   virtual bool at_limit() const { return false; }
 
   // Waits for all streams.

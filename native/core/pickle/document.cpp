@@ -116,7 +116,7 @@ std::uint32_t Document::next_cell(std::size_t count) const {
   return static_cast<std::uint32_t>(cells_.size());
 }
 
-// The run is stored exactly, and never written again.
+// Stores a run of values at its exact size. It is never changed afterwards.
 std::uint32_t Document::stored_run(Span<Value> run) {
   const std::uint32_t offset = next_cell(run.size());
   cells_.insert(cells_.end(), run.begin(), run.end());

@@ -1,4 +1,4 @@
-// From a device's raw events to what the program asked for, with the allocator's doings set apart.
+// Separates a device's raw events into the program's requests and the allocator's calls.
 #pragma once
 
 #include <cstddef>

@@ -28,7 +28,7 @@ Cause cause_by_stack(const AllocatorEvent& release, const Event& allocation,
   return stack == allocation.stack ? Cause::Allocator : Cause::Program;
 }
 
-// For releases whose stacks say nothing: could the allocator have had any reason to make room?
+// Decides for releases with no stack, by whether the allocator had any reason to make room.
 Cause cause_by_need(const std::vector<AllocatorEvent>& steps, std::size_t first,
                     const Event& allocation, const RetryContext& context) {
   const Hints& hints = context.hints;

@@ -140,7 +140,7 @@ for op, name, size, stream in json.loads(sys.argv[1]):
 
 @pytest.fixture
 def record(plug_in, tmp_path, monkeypatch):
-    """Records CuPy's own pool on a card of that size. Gives the trace, and whether it ended well."""
+    """Records CuPy's own pool on a card of that size: the trace, and whether it ended well."""
 
     def run(steps, size, limit=0):
         plug_in(card_with(cuda_total=size, low=0, expected=0, high=0), rerouted=True)

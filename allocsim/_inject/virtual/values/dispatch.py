@@ -1,4 +1,4 @@
-"""Getting between PyTorch's operators and their CUDA kernels.
+"""Intercepts PyTorch's operators just before their CUDA kernels.
 
 A dispatch mode would change which paths PyTorch takes, and so what it allocates. A kernel under the
 key BackendSelect doesn't. Every call passes that key last, also one from C++ or a backward pass.
@@ -114,5 +114,5 @@ def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
 
 
 def hide_from_dynamo(dynamo: Any) -> None:
-    """Or torch.compile would try to compile this, too."""
+    """Keeps torch.compile from compiling the interception itself."""
     dynamo.eval_frame.skip_code(_kernel.__code__)

@@ -1,4 +1,4 @@
-"""What each storage on the device is taken to hold."""
+"""The values of the device's storages, kept as copies on the host."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def value_of(tensor: Tensor) -> Value | None:
 
 
 def assign(tensor: Tensor, value: Value | None) -> None:
-    """None means that it is now unknown. ``value.host`` need only broadcast to the tensor."""
+    """Sets a tensor's value, or with None forgets it. ``value.host`` is broadcast to its shape."""
     if not tensor.is_cuda:
         if value is not None:
             tensor.detach().copy_(value.host)

@@ -1,4 +1,4 @@
-"""What operators choose by unknown numbers, made up so as not to understate memory."""
+"""Results for operators that choose by unknown numbers, picked so as not to understate memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ _FIRST_CHOICE = (math.sqrt(5) - 1) / 2
 
 
 def _spread(call: Call, indices: Tensor) -> Invented:
-    """Each row takes the next few, so every expert gets its share, and no text ends early."""
+    """Indices that cycle through the choices, so every expert gets its share and no text ends
+    early.
+    """
     scores = call["self"]
     if not scores.is_floating_point() or indices.dtype != torch.int64:
         return None
@@ -39,7 +41,7 @@ def _spread(call: Call, indices: Tensor) -> Invented:
 
 
 def _either_is_larger(call: Call, _: Tensor) -> Invented:
-    """As when a search asks whether it could still do better."""
+    """A comparison of two unknown numbers is true, so that a beam search keeps going."""
     return Value(torch.tensor(True), Provenance.GUESSED) if call.unknown == 2 else None
 
 

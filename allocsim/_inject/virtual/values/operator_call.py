@@ -1,4 +1,4 @@
-"""One call of an operator, and doing it again on the host."""
+"""One call of an operator, and its repetition on the host."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _mapped(argument: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 
 class Call:
-    """Made before the device's call, which may change the inputs."""
+    """An operator's inputs with their values. Create it before the call, which may change them."""
 
     def __init__(self, operator: Operator, arguments: dict[str, Any]) -> None:
         self.operator, self.arguments = operator, arguments
@@ -93,7 +93,7 @@ class Call:
         )
 
     def on_host(self, outputs: list[Tensor]) -> Any:
-        """What the operator gives, with a list of its outputs. None if that can't be had."""
+        """Runs the operator on the host. Gives its result and outputs, or None if it can't."""
         shrinks = not all(map(is_small, (*self.inputs, *outputs)))
         if shrinks and not (
             self.operator.is_shapeless and all(is_constant(v.host) for v in self.values.values())
@@ -106,7 +106,7 @@ class Call:
         if self.operator.is_random:
             if "generator" not in self.operator.names:
                 return None
-            arguments["generator"] = _twin_of(self["generator"])
+            arguments["generator"] = _host_generator(self["generator"])
         if self.operator.name == "histc":  # The host's takes no integers.
             arguments["self"] = arguments["self"].double()
         try:
@@ -126,8 +126,8 @@ class Call:
         return host.clone() if name in self.operator.written else host
 
 
-def _twin_of(generator: Any) -> Any:
-    """It draws the same again where the device's would, as when a checkpoint is recomputed."""
+def _host_generator(generator: Any) -> Any:
+    """A host generator that repeats its draws where the device's would, as in checkpointing."""
     generator = generator or torch.cuda.default_generators[0]
     offset = 0 if torch.cuda.is_current_stream_capturing() else generator.get_offset()
     return torch.Generator().manual_seed(hash((generator.initial_seed(), offset)) % 2**32)

@@ -1,4 +1,4 @@
-"""Noting each line that reads an invented value, and stopping a loop that can't end."""
+"""Notes each line that reads an invented value, and stops a loop that can't end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is done round each operator on the device, so that its outputs get their values."""
+"""Runs an operator on the device, and works out its outputs' values on the host."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _read_tensor(call: Call, run: Kernel) -> Any:
 
 
 def _count(call: Call, run: Kernel) -> Any:
-    """Of a guess, every element counts, as that takes the most memory."""
+    """Runs an operator whose output's length depends on values. Unknown ones give the longest."""
     source, is_nonzero = call["self"], call.operator.name == "nonzero"
     note_read(call.provenance)
     dim = 0 if is_nonzero else call["dim"]
@@ -139,6 +139,6 @@ def _keep_every_box(call: Call, run: Kernel) -> Any:
 
 
 def coalesce(tensor: Tensor, run: Kernel) -> Any:
-    """As if no index of a sparse tensor came twice."""
+    """Coalesces a sparse tensor as if no index came twice, which takes the most memory."""
     note_read(Provenance.GUESSED)
     return _run_alone(run, min(tensor._nnz(), tensor.shape[: tensor.sparse_dim()].numel()))

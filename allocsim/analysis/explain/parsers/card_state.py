@@ -60,7 +60,7 @@ class CardState:
 
 
 def merged(readings: Iterable[CardState]) -> list[CardState]:
-    """Of several readings of a card the fullest is kept, and the others fill in what it lacks."""
+    """One reading for each card: the one with most memory in use, completed from the others."""
     ordered = sorted(map(copy, readings), key=lambda card: -(card.used or 0))
     cards: dict[int, CardState] = {}
     for reading in (each for each in ordered if each.is_placed):

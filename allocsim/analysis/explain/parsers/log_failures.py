@@ -15,7 +15,7 @@ _JAX = re.compile(r"jaxlib|XlaRuntimeError|JaxRuntimeError|\bjax[./]")
 
 
 def failures_in(text: str) -> dict[MemoryFigures, int]:
-    """Each with how often it came. Errors are first, and otherwise the order is the log's."""
+    """A log's distinct failures, each with its count. Errors come before warnings."""
     errors: Counter[MemoryFigures] = Counter()
     warnings: Counter[MemoryFigures] = Counter()
     states: list[tuple[MemoryFigures | None, MemoryFigures]] = []
@@ -48,7 +48,7 @@ def failures_in(text: str) -> dict[MemoryFigures, int]:
 def _with_allocators_state(
     found: dict[MemoryFigures, int], states: list[tuple[MemoryFigures | None, MemoryFigures]]
 ) -> dict[MemoryFigures, int]:
-    """TensorFlow and JAX print their allocator's state in a block of its own, often far above."""
+    """Adds the allocator's state, which TensorFlow and JAX often print far above the error."""
     if not states:
         return found
     owner = next((m for m in found if m.framework in _ON_XLA), None)

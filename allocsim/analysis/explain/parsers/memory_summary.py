@@ -34,7 +34,7 @@ class MemorySummary(NamedTuple):
         return self.now["GPU reserved"]
 
     def lines(self) -> Iterator[AccountLine]:
-        """Each figure is rounded to its unit, so a difference is kept within what it can be."""
+        """The ledger's lines. The table's figures are rounded, so their differences are clamped."""
         now, allocated = self.now, self.allocated
         idle = max(self.reserved - allocated, 0)
         awaiting = min(max(now.get("Active", allocated) - allocated, 0), idle)
@@ -58,7 +58,7 @@ class MemorySummary(NamedTuple):
 
 
 def summaries_in(text: str) -> list[MemorySummary]:
-    """The fullest of each GPU."""
+    """For each GPU, the summary in the text that shows most memory."""
     found: dict[int, MemorySummary] = {}
     titles = list(_TITLE.finditer(text))
     for title, end in zip(titles, [t.start() for t in titles[1:]] + [len(text)], strict=False):

@@ -77,7 +77,7 @@ def _table(lines: Iterable[str]) -> Iterator[CardState]:
 
 
 def _add_slice(card: CardState, mig_slice: MigSlice) -> None:
-    """Compute instances share their GPU instance's memory, and each repeats its figures."""
+    """Adds a MIG slice once, although each of its compute instances repeats its figures."""
     if not card.slices or card.slices[-1].instance != mig_slice.instance:
         card.slices.append(mig_slice)
 
@@ -104,7 +104,10 @@ def _query(lines: Iterable[str]) -> Iterator[CardState]:
 def _take_query_row(
     card: CardState, section: str, key: str, value: str, instance: int | None
 ) -> int | None:
-    """A MIG device's figures come after its instance's id, and the whole card's after them."""
+    """Takes one line of ``-q``.
+
+    A MIG device's figures follow its instance's id, and the whole card's come last.
+    """
     if key == "Product Name":
         card.name = value
     elif section == "FB Memory Usage" and instance is not None:
@@ -191,7 +194,7 @@ def _csv(lines: Iterable[str]) -> Iterator[CardState]:
 
 
 def _csv_rows(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each with its position in its reading. With ``-l``, only the time tells readings apart."""
+    """Each row, with its position within one reading. With ``-l`` the time tells readings apart."""
     names: list[str] = []
     delimiter, position, before = ",", 0, 0.0
     for line in filter(str.strip, lines):
@@ -220,7 +223,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def cards_now() -> list[CardState]:
-    """This machine's, through NVML."""
+    """This machine's cards, read through NVML."""
     nvml, cards = Nvml(), []
     for index, meter in nvml.cards().items():
         card = CardState(index, nvml.ask("nvmlDeviceGetName", meter.card) or "")

@@ -1,4 +1,4 @@
-"""The out-of-memory messages of each framework, in the form that pasted.py gives them."""
+"""The out-of-memory messages of each framework, in the form that pasted_text.py gives them."""
 
 import re
 from collections.abc import Callable, Iterator

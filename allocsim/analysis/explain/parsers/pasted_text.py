@@ -1,7 +1,7 @@
 """Undoing what terminals, loggers and web pages do to a message on its way to us.
 
 A line may be broken anywhere, even inside a number. So the passages that matter lose their line
-prefixes and then all white space, and the patterns in wordings.py are written for that form.
+prefixes and then all white space, and the patterns in oom_messages.py are written for that form.
 """
 
 import html
@@ -54,7 +54,7 @@ class Passage(NamedTuple):
 
 
 def without_the_irrelevant(text: str) -> str:
-    """Drop the stretches of a long log that are far from any hint."""
+    """Drops the parts of a long log that are far from any of ``_HINTS``."""
     if len(text) < 64 * _STRETCH or "<nvidia_smi_log>" in text:
         return text
     starts = range(0, len(text), _STRETCH)
@@ -73,7 +73,7 @@ def uncoloured(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Also with escapes undone, which would break a Windows path such as ``C:\\new``."""
+    """Removes colours and undoes escapes. That would break a Windows path such as ``C:\\new``."""
     text = _BETWEEN_QUOTED_LINES.sub("\n", _DOCKER_RECORD.sub(r"\1", uncoloured(text)))
     text = _ESCAPED_CHARACTER.sub(lambda escape: chr(int(escape[1], 16)), text)
     text = _TAG.sub("", _LINE_BREAK.sub("\n", text))
@@ -114,7 +114,7 @@ def _with_openings(lines: list[str]) -> Iterator[tuple[str, re.Match[str] | None
 
 
 def _by_sender(lines: list[str]) -> Iterator[Passage]:
-    """Ranks write at once, so their lines are sorted apart. One with no name goes with the last."""
+    """Separates the interleaved lines of each rank. One with no rank joins the line before."""
     streams: dict[str, _SenderLines] = {}
     sender = ""
     for line, opening in _with_openings(lines):
@@ -139,7 +139,7 @@ class _SenderLines:
         self._pieces: list[str] = []
 
     def add(self, line: str, opening: int | None) -> None:
-        """What stands before a message's opening words is the prefix of its later lines."""
+        """Adds a line. The text before a message's first words is the prefix of its later lines."""
         rest = self._without_prefix(line)
         if opening is not None and len(rest) >= len(line) - opening:
             self._prefix = _TOKEN.findall(line[:opening])

@@ -34,7 +34,7 @@ Settings = Mapping[str, str]
 
 
 def _keys_ruled_out(names: Iterable[str]) -> frozenset[str]:
-    """Each name may be a key, the start of one, or a key with its value."""
+    """The keys that ``--without`` names, each by its name, a prefix, or with a value."""
     keys = set()
     for name in (word for text in names for word in text.split(",")):
         stem = re.split("[:=]", name.strip().lower().replace("-", "_"))[0]
@@ -114,7 +114,7 @@ class TorchSearchSpace(SearchSpace):
             yield caution("torch.needs_release", release=str(max(map(first_release_with, added))))
 
     def _new(self, offers: Iterable[Settings]) -> Iterator[str]:
-        """The text of each offer that is allowed, valid and not yet tried."""
+        """The text of each of these settings that is allowed, valid and not yet tried."""
         for settings in offers:
             if any(self._is_ruled_out(*pair) for pair in settings.items()):
                 continue

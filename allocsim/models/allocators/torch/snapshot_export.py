@@ -99,7 +99,7 @@ class _SnapshotWriter:
         self._owners[address] = (stream, pool)
 
     def _perform(self, op: int, block: int, size: int, stream: int, pool: int, stack: int) -> bool:
-        """Says whether the program goes on."""
+        """Makes one request and logs its events. Returns whether the program goes on."""
         response = self._run.device_trace.response_to(block)
         is_workspace = op in (Op.ALLOC, Op.ATTEMPT) and response == OnFailure.FALL_BACK
         if is_workspace and size in self._refused_workspaces:

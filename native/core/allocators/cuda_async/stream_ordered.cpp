@@ -34,7 +34,7 @@ std::optional<Address> StreamOrderedPool::place(Bytes size, StreamId stream) {
   return range.address;
 }
 
-// Or a block would begin in another stream's idle page, and need one page more for that.
+// Keeps a block from beginning in another stream's idle page, which would cost one page more.
 void StreamOrderedPool::leave_top_page_to_its_owner(StreamId stream) {
   const auto last = free_.ending_at(top_);
   if (!last || last->owner == stream || last->owner == kAnyStream) return;
@@ -44,7 +44,7 @@ void StreamOrderedPool::leave_top_page_to_its_owner(StreamId stream) {
   free_.add({last->address, top_ - last->address, last->owner});
 }
 
-// A range that is too small lies at the top, where the block can run on.
+// The free range for a block. One that is too small is the topmost, which the pool can extend.
 FreeRanges::Range StreamOrderedPool::find_range(Bytes size, StreamId stream) const {
   if (const auto own = free_.best_fit(stream, size)) return *own;
   if (const auto common = free_.best_fit(kAnyStream, size)) return *common;

@@ -10,12 +10,19 @@ namespace {
 // Gives the recorded address, and refuses what would take the pool past its recorded size.
 class RecordedSegments final : public Upstream {
  public:
-  void expect(const Sample& after) { after_ = after; }
+  void expect(const Sample& after) {
+    after_ = after;
+    granted_ = 0;
+  }
+
+  // The size of the segment made since expect(), or 0.
+  Bytes granted() const { return granted_; }
 
   std::optional<Address> malloc(Bytes size) override {
     if (after_.address == 0 || reserved_ + size > after_.usage.reserved) return std::nullopt;
     if (!sizes_.emplace(after_.address, size).second) return std::nullopt;
     reserved_ += size;
+    granted_ = size;
     return after_.address;
   }
 
@@ -31,15 +38,16 @@ class RecordedSegments final : public Upstream {
  private:
   Sample after_;
   Bytes reserved_ = 0;
+  Bytes granted_ = 0;
   std::map<Address, Bytes> sizes_;
 };
 
-Choice describe(const Request& request, Address address, Bytes before, Bytes after) {
+Choice describe(const Request& request, Address address, Bytes new_segment, Bytes reserved) {
   const bool allocates = request.op == Op::Alloc || request.op == Op::Attempt;
   if (allocates && address == 0) return {AllocatorAction::Fail, 0, 0};
-  if (allocates && after > before) return {AllocatorAction::NewSegment, address, after - before};
+  if (allocates && new_segment > 0) return {AllocatorAction::NewSegment, address, new_segment};
   if (allocates) return {AllocatorAction::Place, address, 0};
-  return {AllocatorAction::Keep, 0, after};
+  return {AllocatorAction::Keep, 0, reserved};
 }
 
 }  // namespace
@@ -58,10 +66,12 @@ Comparison verify_cupy(Span<Request> requests, Span<Sample> recorded) {
     const Address result = perform(pool, request);
     const Address address = result == kOutOfMemory ? 0 : result;
     comparison.allocations += is_allocation;
-    if (address != wanted || pool.usage().reserved != recorded[i].usage.reserved) {
+    const Bytes reserved = recorded[i].usage.reserved;
+    if (address != wanted || pool.usage().reserved != reserved) {
       comparison.differences = 1;
-      comparison.first_difference = {i, describe(request, address, before, pool.usage().reserved),
-                                     describe(request, wanted, before, recorded[i].usage.reserved)};
+      comparison.first_difference = {
+          i, describe(request, address, driver.granted(), pool.usage().reserved),
+          describe(request, wanted, std::max(reserved, before) - before, reserved)};
       break;
     }
     comparison.matched += is_allocation;

@@ -44,7 +44,7 @@ class ExactPool : public Allocator {
     bool in_use = false;
   };
 
-  // Returns false for a block that is not in use.
+  // Takes a block out of use. Returns false if it was not in use.
   bool retire(BlockId id);
   void recycle(BlockId id);
 

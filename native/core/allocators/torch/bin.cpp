@@ -6,7 +6,7 @@ namespace allocsim::torch {
 namespace {
 
 constexpr int kStepsFromFinger = 8;
-constexpr int kStepsBetweenSignposts = 16;
+constexpr int kStepsBetweenShortcuts = 16;
 
 }  // namespace
 
@@ -28,26 +28,26 @@ Block* Bin::last_before(const Block& key) const {
       if (precedes(block, &key)) return block;
     }
   }
-  return walk_from_signpost(key);
+  return walk_from_shortcut(key);
 }
 
-Block* Bin::walk_from_signpost(const Block& key) const {
-  if (!signposts_) signposts_ = std::make_unique<std::set<Block*, Order>>();
-  const auto next_signpost = signposts_->lower_bound(&key);
-  Block* block = next_signpost == signposts_->begin() ? first_ : *std::prev(next_signpost);
+Block* Bin::walk_from_shortcut(const Block& key) const {
+  if (!shortcuts_) shortcuts_ = std::make_unique<std::set<Block*, Order>>();
+  const auto next_shortcut = shortcuts_->lower_bound(&key);
+  Block* block = next_shortcut == shortcuts_->begin() ? first_ : *std::prev(next_shortcut);
   for (int step = 1; block->next_in_bin != nullptr && precedes(block->next_in_bin, &key); ++step) {
     block = block->next_in_bin;
-    if (step % kStepsBetweenSignposts == 0) {
-      block->is_signpost = true;
-      signposts_->insert(next_signpost, block);
+    if (step % kStepsBetweenShortcuts == 0) {
+      block->is_shortcut = true;
+      shortcuts_->insert(next_shortcut, block);
     }
   }
   return block;
 }
 
-void Bin::remove_signpost(Block* block) {
-  signposts_->erase(block);
-  block->is_signpost = false;
+void Bin::remove_shortcut(Block* block) {
+  shortcuts_->erase(block);
+  block->is_shortcut = false;
 }
 
 }  // namespace allocsim::torch

@@ -2,7 +2,7 @@
 //
 // A program frees its tensors in much the order in which it made them, or the reverse, so a block
 // nearly always belongs at the front or close to the last one added. When a walk proves long, it
-// leaves signposts in a search tree, which keeps thousands of equal blocks cheap too.
+// leaves shortcuts in a search tree, which keeps thousands of equal blocks cheap too.
 #pragma once
 
 #include <memory>
@@ -27,7 +27,7 @@ class Bin {
   }
 
   void erase(Block* block) {
-    if (block->is_signpost) remove_signpost(block);
+    if (block->is_shortcut) remove_shortcut(block);
     (block->prev_in_bin != nullptr ? block->prev_in_bin->next_in_bin : first_) = block->next_in_bin;
     if (block->next_in_bin != nullptr) block->next_in_bin->prev_in_bin = block->prev_in_bin;
     if (finger_ == block) finger_ = first_;
@@ -42,14 +42,14 @@ class Bin {
     bool operator()(const Block* a, const Block* b) const { return precedes(a, b); }
   };
 
-  // Needs `first_` to precede `key`.
+  // The last block that sorts before `key`. `first_` must be such a block.
   Block* last_before(const Block& key) const;
-  Block* walk_from_signpost(const Block& key) const;
-  void remove_signpost(Block* block);
+  Block* walk_from_shortcut(const Block& key) const;
+  void remove_shortcut(Block* block);
 
   Block* first_ = nullptr;
   Block* finger_ = nullptr;
-  mutable std::unique_ptr<std::set<Block*, Order>> signposts_;
+  mutable std::unique_ptr<std::set<Block*, Order>> shortcuts_;
 };
 
 }  // namespace allocsim::torch

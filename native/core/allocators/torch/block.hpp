@@ -23,7 +23,7 @@ struct alignas(64) Block {
   BlockId id = 0;
   std::uint16_t bin = 0;
   State state = State::Free;
-  bool is_signpost = false;
+  bool is_shortcut = false;
 
   BlockPool* pool = nullptr;
   Address origin = 0;   // The segment's first address.

@@ -18,7 +18,7 @@
 
 namespace allocsim::torch {
 
-// Each upstream call comes before the change that it stands for, so an upstream may throw.
+// It calls the upstream before it changes its own state, so an upstream may throw.
 class CachingAllocator final : public Allocator {
  public:
   CachingAllocator(Upstream& upstream, const Settings& settings);

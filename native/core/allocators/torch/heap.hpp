@@ -153,10 +153,10 @@ class Heap {
   // From now on, a private pool's idle blocks are releasable.
   void stop_holding(MemPool& mempool);
 
-  // Since it was last taken.
+  // Returns the change since the last call, and resets it.
   SplitChange take_split_change() { return std::exchange(split_change_, {}); }
 
-  // The clock by which garbage collection tells a block's age.
+  // Advances the clock by which garbage collection measures a block's age.
   void count_search() { ++searches_; }
   std::uint64_t age(const Block& block) const { return searches_ - block.since; }
 

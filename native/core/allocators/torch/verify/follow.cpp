@@ -12,7 +12,8 @@ using torch::Block;
 
 Choice step_of(const RecordedCall& call) { return {call.action, call.address, call.size}; }
 
-// Limits show in the recording as refusals, and the driver plays those back.
+// The settings with no memory limit. A recording shows a limit as refusals, which the driver
+// repeats.
 torch::Settings without_limits(torch::Settings settings) {
   settings.memory_fraction = 1;
   settings.throw_on_cudamalloc_oom = false;

@@ -1,8 +1,8 @@
 // Running the model beside a recording.
 //
-// The model makes every choice, given only the driver's recorded addresses and refusals. Where it
-// chooses otherwise than the recorded allocator did, that is counted as a difference and the
-// recording has its way, so the totals are always the recording's.
+// The model makes every choice, given only the driver's recorded addresses and refusals. Where the
+// recorded allocator chose otherwise, that counts as a difference and the model is made to follow
+// the recording. So the totals are always the recording's.
 #pragma once
 
 #include "core/allocators/torch/state_editor.hpp"

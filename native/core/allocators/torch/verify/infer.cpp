@@ -17,7 +17,7 @@ namespace {
 using torch::Block;
 using torch::State;
 
-// One thing learnt can uncover the next. Recordings settle in a few rounds or not at all.
+// Each inferred value can reveal another, so inference repeats. A few rounds are enough.
 constexpr int kMostRounds = 12;
 
 // Bounds the comparisons of ages, which could otherwise grow with the square of the file.

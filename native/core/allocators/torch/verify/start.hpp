@@ -33,7 +33,7 @@ using Locator = std::function<std::optional<Segment>(const Segment&)>;
 bool restore_start(torch::CachingAllocator& allocator, const Program& program,
                    const HiddenState& hidden, const Locator& locate);
 
-// The same, at addresses that `driver` chooses.
+// Restores the starting state at addresses that `driver` chooses.
 bool restore_start(torch::CachingAllocator& allocator, const Program& program,
                    const HiddenState& hidden, Driver& driver);
 
