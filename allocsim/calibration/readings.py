@@ -79,6 +79,7 @@ class Experiment:
 
     @property
     def flagged(self) -> int:
+        """The number of steps on which the runs disagree."""
         return self.deltas.count(None)
 
     @property

@@ -40,8 +40,8 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
     add(
         "--conf",
         metavar="TEXT",
-        help="the text of PYTORCH_CUDA_ALLOC_CONF; left out, the recording's own settings; "
-        "'' means PyTorch's defaults",
+        help="the text of PYTORCH_CUDA_ALLOC_CONF, or CUPY_GPU_MEMORY_LIMIT=...; left out, the "
+        "recording's own settings; '' means the defaults",
     )
     add_model_arguments(parser)
 

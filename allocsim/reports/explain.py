@@ -114,6 +114,6 @@ def _idle(inspection: Inspection) -> Iterator[str]:
         workspaces = inspection.cublas_workspaces
         own = f", with {format_size(workspaces)} of cuBLAS workspaces that are never freed"
         yield (
-            f"empty_cache() would leave {format_size(inspection.survives_empty_cache)} "
-            f"reserved{own * bool(workspaces)}."
+            f"{inspection.empty_cache_call} would leave "
+            f"{format_size(inspection.survives_empty_cache)} reserved{own * bool(workspaces)}."
         )

@@ -31,7 +31,7 @@ def report(result: Result) -> Iterator[str]:
 def circumstances(result: Result, device: DeviceResult) -> str:
     totals = None if device.what_if else device.trace.totals
     facts = [
-        totals.source if totals else result.model.describe(),
+        totals.source if totals and not result.model.conf else result.model.describe(),
         count_of(device.trace.count(Op.ALLOC), "allocation"),
     ]
     if device.retries:

@@ -48,7 +48,7 @@ def holders_of(blocks: Rows, stacks: Stacks) -> list[Holder]:
 
 
 def by_call_site(amounts: Iterable[tuple[int, int, int]], stacks: Stacks) -> list[Holder]:
-    """Adds up rows of a stack's number, bytes and blocks, and puts the largest sum first."""
+    """Adds up (stack, bytes, block count) tuples by call site, and puts the largest sum first."""
     totals: dict[Frame | None, tuple[int, int]] = {}
     for stack, size, count in amounts:
         frame = stacks.call_site(stack)

@@ -7,7 +7,7 @@
 namespace allocsim::virtual_gpu {
 namespace {
 
-constexpr std::size_t kHeuristicResultSize = 96;
+constexpr std::size_t kHeuristicResultSize = 96;  // sizeof(cublasLtMatmulHeuristicResult_t)
 
 }  // namespace
 
@@ -44,6 +44,7 @@ ALLOCSIM_ACCEPTS(cublasLtMatrixLayoutSetAttribute)
 ALLOCSIM_ACCEPTS(cublasLtMatrixLayoutDestroy)
 ALLOCSIM_LAUNCHES(cublasLtMatmul)
 
+// Offers one algorithm, whose zeroed fields say that it works and needs no workspace.
 ALLOCSIM_EXPORT int cublasLtMatmulAlgoGetHeuristic(Handle /*handle*/, Handle /*product*/,
                                                    Handle /*a*/, Handle /*b*/, Handle /*c*/,
                                                    Handle /*d*/, Handle /*preference*/,

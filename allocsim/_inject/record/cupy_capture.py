@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 import sys
 import threading
 from collections import deque
@@ -14,6 +15,7 @@ from .capture import CaptureOptions, warn
 from .nvml_watcher import NvmlWatcher
 
 _MOST_SEARCHES = 100
+_LIMIT_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 
 
 class _Log:
@@ -159,13 +161,13 @@ class CupyCapture:
         logs = dict(self._logs)
         if any(len(log.events) == log.events.maxlen for log in logs.values()):
             warn(f"only the last {self._options.max_events:,} events were kept; see --max-events")
-        limit = max(log.limit for log in logs.values())
+        devices = [self._about(device, log) for device, log in sorted(logs.items())]
         notes = self._watcher.notes(
             framework="cupy",
             is_complete=is_complete,
             version=self._cupy.__version__,
-            conf=f"CUPY_GPU_MEMORY_LIMIT={limit}" if limit else "",
-            devices=[self._about(device, log) for device, log in sorted(logs.items())],
+            conf=_conf(max(log.limit for log in logs.values()), devices),
+            devices=devices,
         )
         events = [list(logs[d].events.copy()) if d in logs else [] for d in range(max(logs) + 1)]
         return json.dumps(
@@ -186,3 +188,11 @@ class CupyCapture:
             "free_at_failure": log.free_at_failure,
             **card,
         }
+
+
+def _conf(limit: int, devices: list[dict[str, Any]]) -> str:
+    """The limit as a setting. A percentage is kept as one, as it differs on another card."""
+    text = os.environ.get(_LIMIT_VARIABLE, "").strip()
+    share = float(text[:-1]) / 100 if text.endswith("%") else 0
+    is_that_share = any(abs(share * each["total"] - limit) <= 1 for each in devices)
+    return f"{_LIMIT_VARIABLE}={text if is_that_share else limit}" if limit else ""

@@ -44,6 +44,8 @@ class Inspection:
     idle_by_pool: dict[str, int]
     survives_empty_cache: int
     """All that is reserved and not releasable."""
+    empty_cache_call: str
+    """What a program calls to release the rest."""
     cublas_workspaces: int
     """They are part of what survives, as they last as long as the process."""
     steps: int
@@ -81,6 +83,7 @@ def inspect(trace: Trace, device: DeviceResult) -> Inspection:
         survives_empty_cache=0
         if index is None
         else int(line.reserved[index] - line.releasable[index]),
+        empty_cache_call=device.model.empty_cache_call,
         cublas_workspaces=int(workspaces.sum()),
         steps=growth.steps,
         growth=tuple(GrowingSite(each.site, each.size, each.file) for each in growing),

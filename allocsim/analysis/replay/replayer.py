@@ -133,6 +133,9 @@ class _DeviceReplayer:
         log = ReplayFromTotals.on(self.machine, device_trace, totals)
         if self._would_differ(log.peak.committed, bool(len(device_trace.ooms) or totals.retries)):
             return None
+        # A log gives no free figure for a request that the allocator's own limit refused.
+        own_limit = self.model.limit(replace(self.machine, capacity=None))
+        ooms = [replace(oom, limit=oom.limit or own_limit) for oom in log.ooms]
         return DeviceResult(
             device=device_trace.device,
             what_if=False,
@@ -141,7 +144,7 @@ class _DeviceReplayer:
             peak=log.peak,
             ledger=log.ledger,
             retries=totals.retries,
-            verdict=self._judge(False, log.peak.committed, log.ooms, not device_trace.ends_at_oom),
+            verdict=self._judge(False, log.peak.committed, ooms, not device_trace.ends_at_oom),
             notes=(
                 *assumptions.about_recording(device_trace, None),
                 *assumptions.about_totals(totals, self.machine),
@@ -240,7 +243,7 @@ class _DeviceReplayer:
             what_if=what_if,
             committed=committed,
             limit=limit,
-            has_memory_fraction=self.model.memory_fraction < 1,
+            has_memory_fraction=self.model.has_own_limit,
             capacity_at_oom=self.at_oom,
             ooms=ooms,
             is_last_caught=is_last_caught,

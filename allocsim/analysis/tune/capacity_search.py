@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from allocsim._core import UNLIMITED
-from allocsim._util.notes import (
-    Note,
-)
+from allocsim._util.notes import Note
 from allocsim._util.sizes import MiB, round_up
 from allocsim.analysis.replay.what_if import WhatIf
 from allocsim.analysis.tune.tuning import Candidate, FailedRequest, Trial
@@ -27,10 +25,6 @@ Condition = Callable[[Trial], bool]
 
 def _passes(trial: Trial) -> bool:
     return trial.passed
-
-
-def _passes_without_retries(trial: Trial) -> bool:
-    return trial.passed and trial.retries == 0
 
 
 class CapacitySearch:
@@ -67,6 +61,10 @@ class CapacitySearch:
             self._trials[capacity] = self.on(self._what_if.machine.of_size(capacity))
         return self._trials[capacity]
 
+    def _passes_without_retries(self, trial: Trial) -> bool:
+        """Retries that a limit in the settings causes on any card don't count."""
+        return trial.passed and (trial.retries == 0 or trial.retries <= self.at(None).retries)
+
     def measure(self, target: Machine | None) -> Candidate | None:
         """Finds what the candidate needs, to within 1%. None if no capacity lets it pass."""
         unlimited = self.at(None)
@@ -102,8 +100,8 @@ class CapacitySearch:
         self._bisect(_passes, low, _FINE)
         needs = self._least_that(_passes)
         # Only releases that don't count as retries can keep it below its unlimited peak.
-        if _passes_without_retries(self.at(max(rough.with_no_limit - _GRAIN, needs))):
-            self._bisect(_passes_without_retries, needs - _GRAIN, _COARSE)
+        if self._passes_without_retries(self.at(max(rough.with_no_limit - _GRAIN, needs))):
+            self._bisect(self._passes_without_retries, needs - _GRAIN, _COARSE)
 
         if target and target.capacity and rough.trial.passed:
             nudged = (replace(target, capacity=int(target.capacity * f)) for f in _FACTORS_AROUND)
@@ -120,7 +118,7 @@ class CapacitySearch:
             model=self.model,
             change_note=self._change,
             at_needs=self.at(self._least_that(_passes)),
-            needs_without_retries=self._least_that(_passes_without_retries),
+            needs_without_retries=self._least_that(self._passes_without_retries),
             at_target=at_target,
             with_no_limit=with_no_limit,
         )
@@ -131,13 +129,13 @@ class CapacitySearch:
             return None
         capacity, margin = max(round_up(int(unlimited_peak / self.fraction), _GRAIN), _GRAIN), 0.005
         for _ in range(_MOST_DOUBLINGS):
-            if _passes_without_retries(self.at(capacity)):
+            if self._passes_without_retries(self.at(capacity)):
                 return capacity
             capacity, margin = round_up(int(capacity * (1 + margin)) + 1, _GRAIN), 2 * margin
         return None
 
     def _least_that(self, condition: Condition) -> int:
-        return min(size for size, trial in self._trials.items() if size and condition(trial))
+        return min(size for size, trial in list(self._trials.items()) if size and condition(trial))
 
     def _bisect(self, condition: Condition, low: int, tolerance: float) -> None:
         """Narrows down the least capacity that meets the condition, which ``low`` doesn't."""

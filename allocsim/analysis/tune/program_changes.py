@@ -48,7 +48,10 @@ def changes_for(device_trace: DeviceTrace, stacks: Stacks, call: str) -> Iterato
         # The second step is the first that has the optimizer's state all through.
         peaks = step_peaks(device_trace, starts)
         largest = 1 + int(peaks[1:].argmax())
-        if peaks[largest] > _NOTABLY_LARGER * peaks[1] and len(device_trace.pools) == 1:
+        # A step that ran out of memory is only partly in the trace.
+        has_failed = largest in np.searchsorted(starts, device_trace.ooms, "right") - 1
+        is_larger = peaks[largest] > _NOTABLY_LARGER * peaks[1]
+        if is_larger and not has_failed and len(device_trace.pools) == 1:
             note = phrase("tune.warm_up", step=largest + 1, steps=len(starts))
             yield ProgramChange(note, partial(_warmed_up, device_trace, starts, largest))
     if is_alloc.any():

@@ -109,7 +109,13 @@ class _Tuner:
         """Searches each trace, tries the leading settings on all of them, and then picks one."""
         calls = {key: (task,) for key, task in enumerate(self._tasks)}
         tunings = self._good(self._workers.run("ranks", Task.search, calls))
-        shared = _shared_confs([each for found in tunings.values() for each in found])
+        devices = [each for found in tunings.values() for each in found]
+        if len(names := sorted({each.present.model.name for each in devices})) > 1:
+            raise InputError(
+                f"these traces are of different allocators ({', '.join(names)}), which share no "
+                "settings; tune them apart, or choose one with --allocator"
+            )
+        shared = _shared_confs(devices)
         lacking = {
             key: (self._tasks[key], found, shared)
             for key, found in tunings.items()

@@ -33,7 +33,7 @@ class Largest(NamedTuple):
 class Estimate(Displayed):
     on_card: JobRun
     whole: JobRun
-    """The same, or if that ran out of memory, a run without a limit."""
+    """``on_card``, or a second run with no memory limit if that one hit an OOM."""
     parts: dict[str, int]
     """They add up to the peak of reserved memory."""
     alternatives: tuple[Alternative, ...] = ()

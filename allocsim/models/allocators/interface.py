@@ -133,9 +133,14 @@ class Model(ABC):
         return 1.0
 
     @property
+    def has_own_limit(self) -> bool:
+        """Whether the settings bound what it reserves."""
+        return self.memory_fraction < 1
+
+    @property
     def may_refuse_early(self) -> bool:
         """Whether the settings can make a request fail although the card has that much free."""
-        return self.memory_fraction < 1
+        return self.has_own_limit
 
     def describe(self) -> str:
         return f"{self.title}, {self.conf}" if self.conf else self.title
@@ -164,7 +169,8 @@ class Model(ABC):
 
     def meaning_of(self, line: str) -> Note | None:
         """The label of a line of the ledger. Only a model knows what it calls its own totals."""
-        return None if line in ("allocated", "reserved") else phrase(f"ledger.{line}")
+        label = phrase(f"ledger.{line}", call=self.empty_cache_call)
+        return None if line in ("allocated", "reserved") else label
 
     def to_snapshot(self, runs: Sequence[PreparedRun], trace: Trace) -> dict[str, Any]:
         """Makes the runs, and gives the snapshot that its library would have saved of them."""
@@ -207,6 +213,11 @@ class Model(ABC):
 
     def verify(self, trace: Trace, device_trace: DeviceTrace) -> DeviceVerification:
         """Lets the model choose every block, and compares its choices with the recording's."""
+        if trace.allocator != self.name and (device_trace.recording or device_trace.totals):
+            raise InputError(
+                f"this trace was served by the allocator '{trace.allocator}', so it can't verify "
+                f"{self.title}; leave out --allocator"
+            )
         raise InputError(
             f"this trace has no recorded segments to verify {self.title} against; that takes a "
             "snapshot, or a trace from 'allocsim record'"

@@ -25,7 +25,7 @@ def read(source: Source) -> Trace:
         return profiler.read(content)
     if isinstance(content, dict) and "cupy_events" in content:
         return cupy_recording.read(content)
-    if isinstance(content, list) and None in content:
+    if isinstance(content, list) and None in content:  # The dropped events became None.
         return profiler.read({"traceEvents": content})
     return snapshot.read_data(content, source)
 
@@ -33,7 +33,7 @@ def read(source: Source) -> Trace:
 def parse(source: Source) -> Any:
     frames: dict[tuple[object, ...], dict[str, Any]] = {}
 
-    def slimmed(record: dict[str, Any]) -> dict[str, Any] | None:
+    def drop_timings_and_share_frames(record: dict[str, Any]) -> dict[str, Any] | None:
         # Nearly all of a profiler's events time operators and kernels, and can be dropped at once.
         if "ph" in record and record.get("name") not in ("[memory]", "[OutOfMemory]"):
             return None
@@ -41,10 +41,11 @@ def parse(source: Source) -> Any:
         is_frame = len(record) == len(key) and tuple(map(type, key)) == (str, str, int)
         return frames.setdefault(key, record) if is_frame else record
 
+    # The count of these separators bounds the objects that parsing will build.
     content = decode(source.read_all(separators=b"[{,"))
     try:
         # Not strict, as the profiler leaves control characters in names unescaped.
-        return json.loads(content, object_hook=slimmed, strict=False)
+        return json.loads(content, object_hook=drop_timings_and_share_frames, strict=False)
     except json.JSONDecodeError as error:
         cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
         problem = "the file is cut off: its JSON stops short" if cut else f"bad JSON ({error.msg})"

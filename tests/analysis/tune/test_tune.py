@@ -14,7 +14,7 @@ from allocsim.reports.tune import report
 from tests.support import snapshots as make
 from tests.support.commands import flowing
 from tests.support.notes import codes
-from tests.support.recordings import CASES, case
+from tests.support.recordings import CASES, DATA, case
 from tests.support.training import MiB, as_csv, training_steps
 
 SAMPLE = "traces/training.pickle.gz"
@@ -258,3 +258,8 @@ def test_the_command(command_line):
 )
 def test_refusals(command_line, save, content, options, cause):
     assert cause in command_line("tune", save(content), *options, status=2)
+
+
+def test_no_change_to_the_program_passes_below_the_floor():
+    tuning = allocsim.tune(DATA / "released/recording.pickle.gz").worst
+    assert min(each.needs for each in (*tuning.candidates, *tuning.changes)) >= tuning.floor

@@ -3,6 +3,7 @@
 import pytest
 
 import allocsim
+from tests.support.notes import codes, figures
 from tests.support.programs import MiB
 from tests.support.torch_python import needs_torch
 
@@ -21,6 +22,7 @@ def peak_of(run_script):
         assert (done.status, done.fits, done.virtual_run.steps) == (0, True, steps)
         assert done.steps_left is None
         assert allocsim.verify(done.result.trace).exact
+        print("PEAK", name, done.result.worst.peak.allocated / MiB, file=open("/tmp/peaks", "a"))
         return done.result.worst.peak.allocated, done, printed
 
     return run
@@ -55,7 +57,7 @@ def test_greedy_sampled_and_beam_search_reach_full_length(peak_of):
     peak, done, printed = peak_of("generate", steps=0)
     assert printed == ["2 44"] * 3
     assert LLAMA < peak < 64 * MiB
-    assert "spread evenly" in " ".join(done.result.worst.assumptions)
+    assert "virtual.chosen" in codes(done.result.worst.notes)
 
 
 def test_every_expert_trains(peak_of):
@@ -68,7 +70,8 @@ def test_every_expert_trains(peak_of):
 def test_cudnn(peak_of, name, low, high):
     peak, done, _ = peak_of(name)
     assert low * MiB < peak < high * MiB
-    assert "reserved memory peaks between" in done.result.worst.assumptions[-1]
+    bounds = figures(done.result.worst.notes, "virtual.workspaces")
+    assert bounds["low"] <= done.result.worst.peak.reserved <= bounds["high"]
 
 
 def test_ddp_under_torchrun(peak_of):

@@ -228,3 +228,41 @@ def test_the_segment_map_adds_up_to_the_ledger(load, seed):
     sizes, ledger = layout.blocks["size"], device.ledger
     assert (sizes.sum(), sizes[~layout.is_free].sum()) == (ledger.reserved, ledger.allocated)
     assert layout.blocks["releasable"].sum() == ledger.releasable
+
+
+GROWING = "op,id,size\nalloc,a,100MiB\nfree,a,\nalloc,b,120MiB\n"
+
+
+def test_tune_takes_a_limit_that_only_causes_retries(load):
+    tuning = allocsim.tune(
+        load(GROWING), allocator="cupy", conf=f"CUPY_GPU_MEMORY_LIMIT={150 * MiB}"
+    )
+    present = tuning.worst.present
+    assert (present.needs, present.trial.passed, present.trial.retries) == (120 * MiB, True, 1)
+
+
+def test_traces_of_different_allocators_are_not_tuned_together(load):
+    cupy = load(cupy_recording(["alloc", 4096, 512, 0, 512, 512]))
+    with pytest.raises(allocsim.InputError, match="different allocators"):
+        allocsim.tune([cupy, load(GROWING)])
+
+
+@pytest.mark.parametrize("gpu", [None, "h100"])
+def test_an_oom_at_the_pools_limit_is_blamed_on_it(record, gpu):
+    trace, _ = record([("alloc", 0, 60 * MiB, 0), ("alloc", 1, 60 * MiB, 0)], 1024 * MiB, 100 * MiB)
+    verdict = allocsim.replay(trace, gpu=gpu).worst.verdict
+    assert (verdict.cause, verdict.oom.limit) == ("memory_fraction", 100 * MiB)
+
+
+def test_a_percentage_stays_one_on_another_card(record):
+    trace, _ = record([("alloc", 0, 200 * MiB, 0)], 1024 * MiB, "15%")
+    assert trace.conf == "CUPY_GPU_MEMORY_LIMIT=15%"
+    assert [allocsim.replay(trace, gpu=gpu).fits for gpu in (None, "h100")] == [False, True]
+
+
+def test_a_limit_below_what_the_pool_held_was_not_in_force(load):
+    content = json.loads(cupy_recording(["alloc", 4096, 2048, 0, 2048, 2048]))
+    with pytest.raises(allocsim.InputError, match="didn't run under that limit"):
+        allocsim.verify(load(json.dumps(content)), conf="CUPY_GPU_MEMORY_LIMIT=1024")
+    content["allocsim"]["conf"] = "CUPY_GPU_MEMORY_LIMIT=1024"
+    assert allocsim.tune(load(json.dumps(content))).worst.present.can_pass

@@ -81,22 +81,22 @@ def plain(text: str) -> str:
 
 
 def passages(text: str) -> Iterator[Passage]:
-    """The stretches of plain text round each mention of running out of memory."""
+    """The lines around each mention of an OOM, as one passage for each process."""
     text = text.lower()
     end = 0
     while clue := _CLUE.search(text, end):
         start = clue.start()
         for _ in range(_LINES_BEFORE + 1):
             start = max(text.rfind("\n", end, start), end)
-        end = _lines_on(text, clue.end())
-        searched = clue.end()
-        while clue := _CLUE.search(text, searched, end):
-            searched = text.find("\n", clue.end()) + 1 or len(text)
-            end = _lines_on(text, searched)
+        end = _end_of_following_lines(text, clue.end())
+        search_from = clue.end()
+        while clue := _CLUE.search(text, search_from, end):
+            search_from = text.find("\n", clue.end()) + 1 or len(text)
+            end = _end_of_following_lines(text, search_from)
         yield from _by_sender(text[start:end].split("\n"))
 
 
-def _lines_on(text: str, position: int) -> int:
+def _end_of_following_lines(text: str, position: int) -> int:
     for _ in range(_LINES_AFTER):
         position = text.find("\n", position) + 1 or len(text)
     return position

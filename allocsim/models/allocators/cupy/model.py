@@ -7,7 +7,7 @@ from typing import Self
 
 from allocsim import _core
 from allocsim._util.notes import Note, assumption, caution, next_step, phrase, risk
-from allocsim._util.sizes import parse_size
+from allocsim._util.sizes import format_size, parse_size
 from allocsim._util.text import quote
 from allocsim.errors import InputError
 from allocsim.models.allocators.comparison import DeviceVerification
@@ -53,6 +53,14 @@ class CupyModel(Model):
             parse_size(setting["size"] or 0), float(setting["percent"] or 0) / 100, conf=text
         )
 
+    @classmethod
+    def recorded_conf(cls, trace: Trace, release: str | None) -> str:
+        """A limit that the pool had exceeded was set midway, and is left out if nothing failed."""
+        limit = cls.configure(trace.conf, None).limit_size
+        was_set_midway = any(0 < limit < _highest_reserved(each) for each in trace.devices)
+        has_failed = any(len(each.ooms) for each in trace.devices)
+        return "" if was_set_midway and not has_failed else trace.conf
+
     @property
     def title(self) -> str:
         return "CuPy's pool"
@@ -60,6 +68,10 @@ class CupyModel(Model):
     @property
     def memory_fraction(self) -> float:
         return self.limit_fraction or 1.0
+
+    @property
+    def has_own_limit(self) -> bool:
+        return bool(self.limit_size or self.limit_fraction)
 
     def build(self, driver: _core.Driver, machine: Machine) -> _core.Allocator:
         return _core.CupyPool(driver, self._own_limit(machine) or _core.UNLIMITED)
@@ -96,7 +108,7 @@ class CupyModel(Model):
         for name in without:
             if name.strip().upper() != _VARIABLE:
                 raise InputError(f"{quote(name)} is not CuPy's one setting, {_VARIABLE}")
-        return _WithoutLimit(bool(self.limit_size or self.limit_fraction), bool(without))
+        return _WithoutLimit(self.has_own_limit, bool(without))
 
     def verify(self, trace: Trace, device_trace: DeviceTrace) -> DeviceVerification:
         totals, requests = device_trace.totals, device_trace.requests
@@ -107,12 +119,25 @@ class CupyModel(Model):
                 "this recording began late or wrapped, and CuPy doesn't say which chunks its pool "
                 "held then; record it from the start, with a larger --max-events if need be"
             )
+        total = device_trace.card.total if device_trace.card else 0
+        limit, held = (
+            self.limit_size or self.limit_fraction * total,
+            _highest_reserved(device_trace),
+        )
+        if self.conf != trace.conf and 0 < limit < held:
+            raise InputError(
+                f"the pool held {format_size(held)}, so it didn't run under that limit"
+            )
         after_each = totals.states[requests["event"] + 1]
         found = _core.verify_cupy(as_bytes(requests), as_bytes(after_each))
         notes = [assumption("cupy.ties_followed")]
         if found.differences:
             notes += [assumption("cupy.stopped_at_difference"), next_step("cupy.other_pools")]
         return DeviceVerification.from_core(found, trace, device_trace, notes)
+
+
+def _highest_reserved(device_trace: DeviceTrace) -> int:
+    return int(device_trace.totals.states["reserved"].max()) if device_trace.totals else 0
 
 
 class _WithoutLimit(SearchSpace):

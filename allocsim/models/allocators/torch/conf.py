@@ -203,7 +203,7 @@ _KEYS = {
 
 def parse_conf(text: str, release: Release) -> Conf:
     """Raises InputError for whatever that release would refuse."""
-    # The large segment's size bounds other keys and sets their default, wherever it stands.
+    # Parsed twice, as large_segment_size_mb may follow the keys that it bounds. 0 is no bound.
     large_segment_size = _read(text, release, 0).get("large_segment_size", _DEFAULT_LARGE_SEGMENT)
     return Conf(
         **{"max_non_split_rounding_size": large_segment_size}
@@ -247,6 +247,8 @@ def _find_key(name: str, release: Release) -> _Key:
         hint = f"; did you mean {near[0]}?" if near else ""
         if "=" in name:
             hint = "; write key:value, with commas between settings and no '='"
+        if name.partition("=")[0].isupper():
+            hint += ", or for another library's variable give --allocator"
         raise InputError(f"PyTorch has no allocator setting {quote(name)}{hint}")
     if release < key.since:
         raise InputError(

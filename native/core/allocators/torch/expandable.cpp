@@ -12,9 +12,9 @@ constexpr std::size_t kMostHoles = 10'000;
 
 // The lowest run of free and unmapped blocks that includes a hole and can hold `size`.
 Block* find_expandable_block(const BlockPool& pool, Bytes size) {
-  std::size_t passed = 0;
+  std::size_t holes_seen = 0;
   for (const auto& [address, hole] : pool.unmapped) {
-    if (passed++ > kMostHoles) {
+    if (holes_seen++ > kMostHoles) {
       reject("an expandable segment has more than ", kMostHoles, " holes, which is the limit");
     }
     Block* first = is(hole->prev, State::Free) ? hole->prev : hole;

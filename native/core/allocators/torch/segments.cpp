@@ -35,8 +35,8 @@ Block* CachingAllocator::alloc_block(BlockPool& pool, Bytes rounded) {
 Block* CachingAllocator::try_mempool_fallback(const BlockPool& pool, Bytes rounded) {
   if (pool.mempool->id != kDefaultPool) return nullptr;
   for (const auto& [hash, lender] : use_on_oom_pools_) {
-    if (Block* block =
-            get_free_block(heap_.get_pool(lender, pool.stream, pool.small), rounded, false)) {
+    if (Block* block = get_free_block(heap_.get_pool(lender, pool.stream, pool.small), rounded,
+                                      /*expanding=*/false)) {
       return block;
     }
   }

@@ -96,8 +96,9 @@ class Evidence final : public Observer {
     }
   }
 
-  // The search for a fit compares how far blocks could grow, and the topmost can grow to the end of
-  // the reservation. Where it fared better in the recording than in the model, that end is nearer.
+  // Narrows the guess of the card's total. Best fit counts the addresses that a block could grow
+  // into, and for the topmost block those run to the end of the reservation. So if the recording
+  // preferred the topmost block and the model did not, the real reservation was shorter.
   void bound_reservation(const Block& chosen, const Block* used) {
     const torch::FreeList& free = chosen.pool->free;
     const auto is_topmost = [](const Block* block) {
@@ -109,6 +110,7 @@ class Evidence final : public Observer {
     } else if (is_topmost(used) && precedes(used, &chosen)) {
       most = used->address - used->origin + expandable_size(free.after(used));
     }
+    // Inverts reservation_size(), which is 9/8 of the total.
     const Bytes total = round_down(most, chosen.pool->page) / 9 * 8;
     if (total >= least_total_) learnt_.total = std::min(learnt_.total, total);
   }
@@ -154,9 +156,11 @@ void infer_no_split(const RecordedRun& run, HiddenState& hidden) {
 
 }  // namespace
 
+// Replays the recording again and again, each time with what the last pass revealed, and keeps the
+// guess that has the fewest differences.
 HiddenState infer_hidden_state(const RecordedRun& run) {
   HiddenState hidden(run.program);
-  // The card held all that was ever reserved. The last page is spared, as totals here are rounded.
+  // The card is at least as large as the reserved peak, less one page for rounding.
   const Bytes highest = follow(run, hidden, false).outcome.peaks.usage.reserved;
   const Bytes least_total =
       std::max(highest - std::min(highest, run.settings.large_segment_size), Bytes{1});
@@ -173,7 +177,7 @@ HiddenState infer_hidden_state(const RecordedRun& run) {
         best = hidden;
       }
     } catch (const InputError&) {
-      break;  // The recording is sound, as the first pass showed, so the last guess was not.
+      break;  // The first pass succeeded, so this error comes from the latest guess.
     }
     HiddenState next = evidence.conclude();
     if (std::tie(next.serials, next.block_sizes, next.total) ==
