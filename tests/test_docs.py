@@ -1,6 +1,7 @@
 """The docs' examples are run, so that they stay true."""
 
 import doctest
+import inspect
 import re
 import shlex
 import subprocess
@@ -34,7 +35,7 @@ def test_python(monkeypatch):
     monkeypatch.chdir(ROOT)
     for outcome in (
         doctest.testfile("docs/python.md", module_relative=False),
-        doctest.testmod(allocsim.simulator),
+        doctest.testmod(inspect.getmodule(allocsim.Simulator)),
     ):
         assert (outcome.failed, outcome.attempted > 0) == (0, True)
 

@@ -22,7 +22,7 @@ constexpr int kCallReturned = SIGTRAP | 0x80;
 
 int Tracer::follow() {
   int status = 0;
-  for (pid_t thread = 0; (thread = waitpid(-1, &status, __WALL)) > 0;) {
+  for (pid_t thread = 0; (thread = wait_for_stop(status)) > 0;) {
     const bool was_running = result_ < 0;
     if (WIFSTOPPED(status)) {
       threads_.insert(thread);
@@ -38,6 +38,15 @@ int Tracer::follow() {
     }
   }
   return result_;
+}
+
+// A thread that writes to a mapping faults again and again until its handover is done. waitpid is
+// not fair, and could go on reporting that thread alone, so the handovers come first.
+pid_t Tracer::wait_for_stop(int& status) const {
+  for (const auto& [process, handover] : handovers_) {
+    if (waitpid(handover.thread(), &status, __WALL | WNOHANG) > 0) return handover.thread();
+  }
+  return waitpid(-1, &status, __WALL);
 }
 
 // Handles a stop and resumes the thread. A Refusal outside any call ends the command.

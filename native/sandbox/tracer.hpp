@@ -20,6 +20,7 @@ class Tracer {
   int follow();
 
  private:
+  pid_t wait_for_stop(int& status) const;
   void resume(pid_t thread, int status);
   void serve(pid_t thread, int status);
   bool step_handover(pid_t thread, int status);

@@ -39,7 +39,7 @@ void damage_events(snapshot::RawDevice& device, Dice& dice) {
     case 3: std::swap(*at, at == events.begin() ? events.back() : *(at - 1)); break;
     case 4: at->size = dice.one_in(2) ? dice.size(47) : other.size; break;
     case 5: at->address = other.address + dice.below(2); break;
-    case 6: at->what = static_cast<snapshot::Action>(dice.below(8)); break;
+    case 6: at->action = static_cast<snapshot::Action>(dice.below(8)); break;
     case 7: at->stream = other.stream; break;
     case 8: at->pool = other.pool; break;
     default:
@@ -86,9 +86,9 @@ void test_damaged_snapshots(Dice& dice, const std::vector<std::string>& pickles)
       replay(snapshot::interpret(raw, number), dice);
     }
   } catch (const InputError& error) {
-    CHECK(std::string(error.action()).size() > 10);
+    CHECK(std::string(error.what()).size() > 10);
   } catch (const pickle::NeedsCode& error) {
-    CHECK(std::string(error.action()).size() < 300);
+    CHECK(std::string(error.what()).size() < 300);
   }
 }
 

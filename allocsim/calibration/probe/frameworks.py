@@ -12,7 +12,7 @@ def _torch(torch: Any, device: int) -> None:
 
 
 def _cupy(cupy: Any, device: int) -> None:
-    with cupy.cuda.ProbedDevice(device):
+    with cupy.cuda.Device(device):
         matrix = cupy.ones(_SHAPE, "float32")
         (matrix @ matrix).get()
 

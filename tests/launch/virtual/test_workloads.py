@@ -10,9 +10,13 @@ from tests.support.torch_python import needs_torch
 pytestmark = needs_torch
 
 MLP = 8 * (2048 + 1) * 2048 * 4
-LLAMA = 2 * (2 * 256 * 1000 + 2 * (3 * 256 * 256 + 3 * 256 * 1024))
 # With AdamW: weights, gradients, two moments, and the step's one temporary of each.
 TRAINED = 5
+
+
+def mebibytes(count):
+    """A peak as torch 2.14.1 and transformers 5.27 give it. A release may move it a little."""
+    return pytest.approx(count * MiB, rel=0.05)
 
 
 @pytest.fixture
@@ -22,7 +26,6 @@ def peak_of(run_script):
         assert (done.status, done.fits, done.virtual_run.steps) == (0, True, steps)
         assert done.steps_left is None
         assert allocsim.verify(done.result.trace).exact
-        print("PEAK", name, done.result.worst.peak.allocated / MiB, file=open("/tmp/peaks", "a"))
         return done.result.worst.peak.allocated, done, printed
 
     return run
@@ -39,7 +42,7 @@ def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
     (checkpoint := folder / "out/checkpoint-0").mkdir(parents=True)
     (checkpoint / "model.safetensors").write_text("real")
     peak, done, _ = peak_of("trainer")
-    assert 4 * LLAMA < peak < 200 * MiB
+    assert peak == mebibytes(85)
     assert [path.read_text() for path in folder.glob("out/*/*")] == ["real"]
     assert {(kind, path.rpartition("/")[2]) for kind, path in done.diverted} >= {
         ("removed", "checkpoint-0"),
@@ -49,27 +52,27 @@ def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
 
 def test_lora_with_checkpointing(peak_of):
     peak, done, _ = peak_of("lora", gpu="h100")
-    assert LLAMA < peak < 150 * MiB
+    assert peak == mebibytes(98)
     assert not any(done.virtual_run.invented.values())
 
 
 def test_greedy_sampled_and_beam_search_reach_full_length(peak_of):
     peak, done, printed = peak_of("generate", steps=0)
     assert printed == ["2 44"] * 3
-    assert LLAMA < peak < 64 * MiB
+    assert peak == mebibytes(13.4)
     assert "virtual.chosen" in codes(done.result.worst.notes)
 
 
 def test_every_expert_trains(peak_of):
     peak, _, printed = peak_of("experts")
     assert printed == ["8 True"] * 2
-    assert peak > TRAINED * 2 * 2 * 8 * 3 * 256 * 1024
+    assert peak == mebibytes(157)
 
 
-@pytest.mark.parametrize(("name", "low", "high"), [("resnet", 700, 1100), ("lstm", 400, 1100)])
-def test_cudnn(peak_of, name, low, high):
+@pytest.mark.parametrize(("name", "size"), [("resnet", 872), ("lstm", 1015)])
+def test_cudnn(peak_of, name, size):
     peak, done, _ = peak_of(name)
-    assert low * MiB < peak < high * MiB
+    assert peak == mebibytes(size)
     bounds = figures(done.result.worst.notes, "virtual.workspaces")
     assert bounds["low"] <= done.result.worst.peak.reserved <= bounds["high"]
 
@@ -86,7 +89,7 @@ def test_ddp_under_torchrun(peak_of):
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
 def test_fsdp(peak_of, name):
     peak, _, _ = peak_of(name, gpus=8)
-    assert TRAINED * MLP / 8 < peak < 2 * MLP
+    assert peak == mebibytes(189)
 
 
 def test_torch_compile_leaves_no_timings_behind(peak_of, monkeypatch, tmp_path):
