@@ -109,6 +109,10 @@ void CachingAllocator::garbage_collect_cached_blocks() {
   if (usage_.reserved <= threshold || settings_.expandable_segments) return;
   std::vector<Block*> oldest_last = heap_.collectable().sorted(
       [](const Block* a, const Block* b) { return a->since > b->since; });
+  // A trace may start with expandable segments that its settings no longer ask for.
+  const auto expands = [](const Block* block) { return block->expandable; };
+  oldest_last.erase(std::remove_if(oldest_last.begin(), oldest_last.end(), expands),
+                    oldest_last.end());
   std::uint64_t total_age = 0;
   for (const Block* block : oldest_last) total_age += heap_.age(*block);
 
