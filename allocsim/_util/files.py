@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and finding a sparse file's holes."""
 
 from __future__ import annotations
 
@@ -102,3 +102,17 @@ def write_atomically(path: str | os.PathLike[str], content: bytes, kind: FileKin
             os.fsync(file.fileno())
     except OSError as error:
         raise InputError(f"{os.fspath(path)}: can't be written: {error.strerror}") from None
+
+
+def holes_in(path: str | os.PathLike[str]) -> list[tuple[int, int]]:
+    """The start and end of each part of a sparse file that was never written."""
+    holes, end = [], 0
+    with Path(path).open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        while end < size and (start := file.seek(end, os.SEEK_HOLE)) < size:
+            try:
+                end = file.seek(start, os.SEEK_DATA)
+            except OSError:  # No data follows.
+                end = size
+            holes.append((start, end))
+    return holes

@@ -20,6 +20,8 @@ class Ended(NamedTuple):
     status: int
     """As a shell gives it."""
     was_signalled: bool
+    interruption: int | None
+    """The signal that told allocsim itself to end, if any did."""
 
 
 def first_in(variable: str, entry: str) -> dict[str, str]:
@@ -49,7 +51,7 @@ def run_in_foreground(
 ) -> Ended:
     with _SignalObserver() as observer:
         child = start(command, environment, stdout, stderr)
-        signals = []
+        signals: list[int] = []
 
         def pass_on(number: int, _: object) -> None:
             signals.append(number)
@@ -58,7 +60,8 @@ def run_in_foreground(
 
         with _handling_signals(pass_on):
             status = child.wait()
-    return Ended(status if status >= 0 else 128 - status, bool(signals) or status < 0)
+    ending = next((n for n in signals if not signal.Signals(n).name.startswith("SIGUSR")), None)
+    return Ended(status if status >= 0 else 128 - status, bool(signals) or status < 0, ending)
 
 
 @contextmanager

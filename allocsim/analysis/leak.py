@@ -43,7 +43,8 @@ class Leak:
         frame, run = stacks.call_site(next(iter(growth.by_stack))), device_trace.virtual_run
         planned = growth.steps if device_trace.is_complete else run.planned_steps if run else None
         left = steps_left(growth, cost, device_trace, capacity)
-        leak = cls(growth.per_step, frame and frame.place, growth.steps, left, planned)
+        steps = growth.steps + (run.skipped_steps if run and run.planned_steps else 0)
+        leak = cls(growth.per_step, frame and frame.place, steps, left, planned)
         return leak if leak.fills_card or leak.per_step >= NOTABLE_GROWTH else None
 
     @property

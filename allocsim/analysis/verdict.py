@@ -15,7 +15,9 @@ MATERIAL_SHARE = 0.02
 _SHARE_OF_A_FATAL_LEAK = 0.1
 
 Failure = Literal["oom", "rejected", "nccl", "spilled", "leak"]
-Coverage = Literal["whole", "no_training", "first_steps", "to_oom", "recorded", "late", "moment"]
+Coverage = Literal[
+    "whole", "no_training", "partial", "first_steps", "to_oom", "recorded", "late", "moment"
+]
 Cause = Literal[
     "too_big",
     "fragmentation",
@@ -133,17 +135,16 @@ def _coverage(device_trace: DeviceTrace) -> Coverage:
         return "to_oom"
     if len(device_trace.requests) == 0:
         return "moment"
-    if device_trace.virtual_run and device_trace.virtual_run.was_stopped:
-        return "first_steps"
-    if device_trace.start.reserved:
+    run = device_trace.virtual_run
+    if run and run.was_stopped:
+        return "first_steps" if run.steps else "partial"
+    if run and (run.not_reached or run.unseen_data) and device_trace.is_complete:
+        return "partial"
+    if device_trace.start.reserved and not run:
         return "late"
     if not device_trace.is_complete:
         return "recorded"
-    return (
-        "no_training"
-        if device_trace.virtual_run and device_trace.virtual_run.steps == 0
-        else "whole"
-    )
+    return "no_training" if run and run.steps == 0 else "whole"
 
 
 def _cause_of(oom: Oom, facts: Facts) -> Cause:

@@ -9,9 +9,11 @@ Examples:
   allocsim run --gpu a100-80gb --gpus 8 -o trace.pickle -- python fsdp.py
 """
 
+import sys
 from argparse import ArgumentParser, Namespace
 
-from allocsim._inject.virtual import DEFAULT_LAG, DEFAULT_STEPS
+from allocsim._inject.virtual import DEFAULT_LAG, DEFAULT_TIME_LIMIT
+from allocsim._util.text import printable
 from allocsim.cli import common
 from allocsim.errors import InputError
 
@@ -24,7 +26,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         type=int,
         help="stop after so many optimizer steps, or with 0 run to the end "
-        f"(default: {DEFAULT_STEPS}, and more while memory grows)",
+        "(default: skip ahead once the steps repeat)",
+    )
+    add(
+        "--time-limit",
+        metavar="SECONDS",
+        type=float,
+        help="give a verdict on what ran, so long after the first use of the GPU; 0 for no limit "
+        f"(default: {DEFAULT_TIME_LIMIT}, and none with --steps)",
+    )
+    add(
+        "--rank",
+        metavar="N",
+        type=int,
+        help="play only this rank (default: the first, and each that may differ from it)",
     )
     add(
         "--lag",
@@ -52,13 +67,16 @@ def run(arguments: Namespace) -> int:
         command,
         gpu=common.required_gpu(arguments),
         gpus=1 if arguments.gpus is None else arguments.gpus,
+        rank=arguments.rank,
         steps=arguments.steps,
+        time_limit=arguments.time_limit,
         output=arguments.output,
         conf=arguments.conf,
         lag=arguments.lag,
         unprotected=arguments.unprotected,
         online=arguments.online,
         stdout=common.child_output(arguments),
+        progress=lambda words: print(f"allocsim: {printable(words)}", file=sys.stderr, flush=True),
     )
     if arguments.html and done.fits is not None:
         done.save_html(arguments.html)

@@ -6,10 +6,10 @@ from allocsim._util.sizes import MiB, format_size
 from allocsim._util.text import count_of
 from allocsim.analysis.replay.summary import amounts_of, fits_where, why_not
 from allocsim.launch.estimate import Alternative, Estimate, RoughEstimate
-from allocsim.launch.estimate.parts import IDLE
 from allocsim.launch.estimate.rough import CAVEAT
 from allocsim.reports.ledger_table import ledger_table
 from allocsim.reports.terminal import bullets, paragraph, prose, table
+from allocsim.trace.parts import IDLE
 
 _OPTIMIZERS = {
     "sgd": "SGD",

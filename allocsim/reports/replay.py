@@ -1,6 +1,6 @@
 """A replay on one screen: the verdict, the ledger, and what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from allocsim._util.sizes import format_size, mebibytes
 from allocsim._util.text import count_of
@@ -15,10 +15,7 @@ def report(result: Result) -> Iterator[str]:
     device = result.worst
     yield from paragraph(prose(result.summary))
     yield from paragraph(circumstances(result, device))
-    yield ""
-    columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
-    context = result.gpu.context if result.gpu else None
-    yield from ledger_table(columns, context, result.model)
+    yield from ("", *ledger(result))
     if measured := " ".join(measurements(device)):
         yield from ("", *paragraph(measured))
     if words := prose(result.advice):
@@ -26,6 +23,12 @@ def report(result: Result) -> Iterator[str]:
     others = [other for other in result.devices if other is not device]
     yield from bullets("Other GPUs (--device N shows one in full):", map(in_brief, others))
     yield from bullets("Not exact:", device.assumptions)
+
+
+def ledger(result: Result) -> Iterable[str]:
+    device = result.worst
+    columns = {"at peak": device.ledger} | ({"at OOM": device.oom.ledger} if device.oom else {})
+    return ledger_table(columns, result.gpu.context if result.gpu else None, result.model)
 
 
 def circumstances(result: Result, device: DeviceResult) -> str:
@@ -54,13 +57,13 @@ def measurements(device: DeviceResult) -> Iterator[str]:
 
 
 def in_brief(device: DeviceResult) -> str:
+    run = device.trace.virtual_run
+    name = f"Rank {run.rank}" if run else f"GPU {device.device}"
     if device.oom:
         size = format_size(device.oom.requested)
-        return (
-            f"GPU {device.device}: out of memory at event {device.oom.event:,}, asking for {size}"
-        )
+        return f"{name}: out of memory at event {device.oom.event:,}, asking for {size}"
     if not device.verdict.fits:
-        return prose(why_not(device.verdict, device.device, device.what_if))
+        return prose(why_not(device.verdict, name, device.what_if))
     allocated, reserved = format_size(device.peak.allocated), format_size(device.peak.reserved)
     caveat = ", with no limit" if device.what_if and device.capacity is None else ""
-    return f"GPU {device.device}: peaks at {allocated} allocated and {reserved} reserved{caveat}"
+    return f"{name}: peaks at {allocated} allocated and {reserved} reserved{caveat}"

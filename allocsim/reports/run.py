@@ -1,16 +1,19 @@
-"""A run on the virtual GPU: the replay's screen, and what was kept from the user's files."""
+"""A run on the virtual GPU: the verdict, what holds the memory, and what was changed."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from allocsim._util.sizes import format_size
-from allocsim._util.text import count_of
+from allocsim._util.sizes import MiB, format_size
+from allocsim._util.text import count_of, printable
+from allocsim.analysis.replay import Result
 from allocsim.launch.virtual import FileChange, Run
 from allocsim.reports import replay
-from allocsim.reports.terminal import bullets, paragraph
+from allocsim.reports.terminal import bullets, paragraph, prose, table
+from allocsim.trace.parts import IDLE
 
-_CHANGES_SHOWN = 8
+_CHANGES_SHOWN, _LONGEST_SITE = 8, 42
+_SMALLEST_PART = MiB // 20
 
 
 def report(run: Run) -> Iterator[str]:
@@ -18,7 +21,7 @@ def report(run: Run) -> Iterator[str]:
     if run.fits is None or run.result is None:
         yield from paragraph(" ".join(_no_verdict(run)))
     else:
-        yield from replay.report(run.result)
+        yield from _answer(run, run.result)
     if run.processes > 1:
         yield ""
         which = "failed" if run.fits is False else "took most"
@@ -34,10 +37,54 @@ def report(run: Run) -> Iterator[str]:
     yield from bullets("Saved, for 'allocsim tune' and 'explain':", map(str, run.traces))
 
 
+def _answer(run: Run, result: Result) -> Iterator[str]:
+    yield from paragraph(prose(run.summary))
+    yield from paragraph(replay.circumstances(result, result.worst))
+    yield from ("", *table(_part_rows(run), "<<><"))
+    yield from ("", *replay.ledger(result))
+    if words := prose(run.advice):
+        yield from ("", *paragraph(words))
+    yield from bullets("Other ranks (--rank N shows one in full):", other_ranks(run))
+    yield from bullets("Changed for this run:", map(str, run.changes))
+    yield from bullets("Not exact:", result.worst.assumptions)
+
+
+def other_ranks(run: Run) -> list[str]:
+    return [replay.in_brief(other.worst) for other in run.ranks if other is not run.result]
+
+
+def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:
+    """Each part's name and size, and the line that holds most of it."""
+    assert run.fullest is not None
+    for part, size in run.parts.items():
+        if part == IDLE:
+            yield "idle", size, "reserved, but not in a tensor"
+        elif size >= _SMALLEST_PART:
+            holder = run.fullest.parts.holders[part][0]
+            site, share = printable(holder.site), holder.size / size
+            site = site if len(site) <= _LONGEST_SITE else site.partition(" in ")[0]
+            yield part, size, site[-_LONGEST_SITE:] + f" ({share:.0%})" * (share < 0.995)
+
+
+def _part_rows(run: Run) -> list[tuple[str, ...]]:
+    heading = f"at the tensors' peak{', with no limit' * bool(run.need)}; most is from"
+    rows = [
+        ("+" * bool(i), part, f"{size / MiB:,.1f}", site)
+        for i, (part, size, site) in enumerate(shown_parts(run))
+    ]
+    total = f"{sum(run.parts.values()) / MiB:,.1f}"
+    return [
+        ("", "", "MiB", heading),
+        *rows,
+        ("=", "tensors" if run.need else "reserved", total, ""),
+    ]
+
+
 def _no_verdict(run: Run) -> Iterator[str]:
     how = "was stopped" if run.problem else f"ended with status {run.status}"
     how = how if run.status else "had a process that failed"
-    yield f"No verdict: the command {how}, and not because PyTorch ran out of memory."
+    who = f"rank {run.rank}" if run.rank else "the command"
+    yield f"No verdict: {who} {how}, and not because PyTorch ran out of memory."
     if run.result:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."
         if run.virtual_run and not run.problem:

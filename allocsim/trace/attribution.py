@@ -1,18 +1,22 @@
 """Live memory by call site, at any event."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from allocsim._core import Op
+from allocsim._inject.virtual import BACKWARD_FILE
+from allocsim._util.sizes import MiB
 from allocsim.trace.requests import DeviceTrace
 from allocsim.trace.rows import Rows
 from allocsim.trace.stacks import Frame, Stacks
 
 NO_STACK = "no Python stack"
+CUBLAS_WORKSPACE, _HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,23 @@ def live_blocks(device_trace: DeviceTrace, event: int) -> Rows:
     return device_trace.alloc_events[is_live]
 
 
-def holders_of(blocks: Rows, stacks: Stacks) -> list[Holder]:
+def holders_of(blocks: Rows, stacks: Stacks, in_libraries: bool = False) -> list[Holder]:
     """The blocks by call site, largest first. ``Stacks.call_site`` picks a stack's line."""
     numbers, inverse, counts = np.unique(blocks["stack"], return_inverse=True, return_counts=True)
     sizes = np.zeros(len(numbers), np.int64)
     np.add.at(sizes, inverse, blocks["size"])
-    return by_call_site(zip(numbers.tolist(), sizes.tolist(), counts.tolist(), strict=True), stacks)
+    return by_call_site(
+        zip(numbers.tolist(), sizes.tolist(), counts.tolist(), strict=True), stacks, in_libraries
+    )
 
 
-def by_call_site(amounts: Iterable[tuple[int, int, int]], stacks: Stacks) -> list[Holder]:
+def by_call_site(
+    amounts: Iterable[tuple[int, int, int]], stacks: Stacks, in_libraries: bool = False
+) -> list[Holder]:
     """Adds up (stack, bytes, block count) tuples by call site, and puts the largest sum first."""
     totals: dict[Frame | None, tuple[int, int]] = {}
     for stack, size, count in amounts:
-        frame = stacks.call_site(stack)
+        frame = stacks.call_site(stack, in_libraries)
         size_so_far, count_so_far = totals.get(frame, (0, 0))
         totals[frame] = size_so_far + size, count_so_far + count
     names = _short_names({frame.filename for frame in totals if frame})
@@ -62,6 +70,29 @@ def by_call_site(amounts: Iterable[tuple[int, int, int]], stacks: Stacks) -> lis
         for at, sums in totals.items()
     )
     return sorted(holders, key=lambda holder: -holder.size)
+
+
+def is_cublas_workspace(live: Rows, device_trace: DeviceTrace, stacks: Stacks) -> NDArray[np.bool_]:
+    """The usual workspace is known by its size, which nothing else has.
+
+    Hopper's is 32 MiB, as many tensors are. So a block of that size counts only if it is never
+    freed, was made inside an operator, and is the only one that its stack keeps on its stream.
+    """
+    found: NDArray[np.bool_] = live["size"] == CUBLAS_WORKSPACE
+    maybe = (live["size"] == _HOPPERS_WORKSPACE) & ~found.any()
+    maybe &= ~np.isin(live["block"], device_trace.requests["block"][device_trace.is_free])
+    counts = Counter(live[["stack", "stream"]][maybe].tolist())
+    for index in np.flatnonzero(maybe):
+        frames = stacks[int(live["stack"][index])]
+        frames = [] if frames and frames[0].filename == BACKWARD_FILE else frames
+        python = [frame for frame in frames if frame.is_python]
+        in_operator = python[0].name == "forward" if python else len(stacks) > 1
+        is_alone = counts[live[["stack", "stream"]][index].tolist()] == 1
+        if len(python) < len(frames):
+            found[index] = any("Blas" in f.name or "Workspace" in f.name for f in frames)
+        else:
+            found[index] = in_operator and is_alone
+    return found
 
 
 def _short_names(paths: Iterable[str]) -> Mapping[str, str]:

@@ -85,6 +85,26 @@ class RecordedGpu:
 
 
 @dataclass(frozen=True)
+class ShortenedLoop:
+    """A loop over a DataLoader, of which a run played only some batches."""
+
+    place: str
+    trains: bool
+    played: int
+    """In its first epoch."""
+    length: int | None
+    seen: int
+    """How many batches were measured on the host."""
+    is_uneven: bool
+    carried: int
+    """The bytes that were allocated for what the skipped batches would have left behind."""
+
+    @property
+    def is_seen_whole(self) -> bool:
+        return self.length is not None and self.seen >= self.length
+
+
+@dataclass(frozen=True)
 class VirtualRunInfo:
     """How a run on the virtual GPU went."""
 
@@ -102,3 +122,21 @@ class VirtualRunInfo:
     """Those of them that PyTorch can do without."""
     invented: Mapping[str, tuple[str, ...]]
     """The source lines that read a ``chosen`` or a ``guessed`` value."""
+    rank: int = 0
+    stop_reason: str | None = None
+    """``steps``, ``repeats``, ``time_limit`` or ``interrupt``."""
+    skipped_steps: int = 0
+    left_loop: bool = False
+    """A trainer was told to finish once its epochs repeated."""
+    shortened: tuple[ShortenedLoop, ...] = ()
+    not_reached: tuple[str, ...] = ()
+    """The user's lines that could use the GPU, and never ran."""
+    changes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    """What the adapters changed, by the name of the note that says so."""
+    parts: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
+    """The address and size of blocks that are known to be weights, for instance."""
+
+    @property
+    def unseen_data(self) -> ShortenedLoop | None:
+        """A loop whose batches differ in size, and of which some were never measured."""
+        return next((e for e in self.shortened if e.is_uneven and not e.is_seen_whole), None)

@@ -58,17 +58,30 @@ class Stacks:
             for row in rows
         ]
 
-    def call_site(self, stack: int) -> Frame | None:
+    def call_site(self, stack: int, in_libraries: bool = False) -> Frame | None:
         """The line to blame for a stack: the innermost one of the user's own Python.
 
         If it has none, a library's line is taken, and one of torch's only as a last resort.
+        With ``in_libraries`` a library's line counts as much as the user's.
         """
         frames = [frame for frame in self[stack] if frame.is_python]
         return min(
             frames,
-            key=lambda f: (f.is_library, bool(_FRAMEWORK_FILE.search(f.filename))),
+            key=lambda f: (
+                f.is_library and not in_libraries,
+                bool(_FRAMEWORK_FILE.search(f.filename)),
+            ),
             default=None,
         )
+
+    def begin_in(self, numbers: NDArray[np.uint32], filename: str) -> NDArray[np.bool_]:
+        """For each of these stacks, whether its innermost frame is in that file."""
+        if (name := filename.encode()) not in self.strings:
+            return np.zeros(numbers.shape, bool)
+        first = self.members[np.minimum(self.bounds[numbers], len(self.members) - 1)]
+        is_in_file = self.frames["filename"][first] == self.strings.index(name)
+        found: NDArray[np.bool_] = is_in_file & (numbers != 0)
+        return found
 
     def _text(self, index: int) -> str:
         return self.strings[index].decode(errors="replace")

@@ -4,6 +4,7 @@
 
 #include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/own_device.hpp"
 #include "cuda_stubs/settings.hpp"
 #include "cuda_stubs/unsupported_calls.hpp"
 
@@ -71,7 +72,7 @@ ALLOCSIM_EXPORT int cuGetErrorString(int status, const char** text) {
 
 ALLOCSIM_EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
   *flags = 0;
-  return answer(is_active, device == 0);
+  return answer(is_active, device == own_device());
 }
 
 ALLOCSIM_EXPORT int cuDevicePrimaryCtxRetain(Handle* context, int device) {
@@ -81,7 +82,7 @@ ALLOCSIM_EXPORT int cuDevicePrimaryCtxRetain(Handle* context, int device) {
 }
 
 ALLOCSIM_EXPORT int cuCtxGetCurrent(Handle* context) { return answer(context, kPrimaryContext); }
-ALLOCSIM_EXPORT int cuCtxGetDevice(int* device) { return answer(device, 0); }
+ALLOCSIM_EXPORT int cuCtxGetDevice(int* device) { return answer(device, current_device); }
 ALLOCSIM_EXPORT int cuCtxGetLimit(Bytes* limit) { return answer(limit, 0); }
 ALLOCSIM_ACCEPTS(cuCtxSetLimit)
 ALLOCSIM_ACCEPTS(cuLogsRegisterCallback)
@@ -120,6 +121,7 @@ ALLOCSIM_EXPORT int cuMemAddressFree(Address address, Bytes size) {
 }
 
 ALLOCSIM_EXPORT int cuMemCreate(Handle* pages, Bytes size) {
+  claim_device();
   return Context::get().create_pages(pages, size);
 }
 

@@ -32,7 +32,7 @@ struct Event {
 };
 
 struct Work {
-  std::atomic<Bytes> launches = 0;
+  std::atomic<Bytes> launches = 0, copies = 0;
   std::mutex mutex;
   std::uint64_t recorded = 0, captures = 0;
   Reach finished;
@@ -55,6 +55,13 @@ int launch() {
   ++work().launches;
   return kSuccess;
 }
+
+int launch_copy() {
+  ++work().copies;
+  return launch();
+}
+
+Bytes kernels() { return work().launches - work().copies; }
 
 void finish_all_work() {
   const std::scoped_lock lock(work().mutex);

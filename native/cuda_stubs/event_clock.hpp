@@ -9,6 +9,9 @@
 namespace allocsim::virtual_gpu {
 
 int launch();
+int launch_copy();
+// The launches that were no copies.
+Bytes kernels();
 void finish_all_work();
 void finish_stream(Handle stream);
 

@@ -3,26 +3,26 @@
 
 #include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/own_device.hpp"
 #include "cuda_stubs/settings.hpp"
 #include "cuda_stubs/unsupported_calls.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
 
-thread_local int current_device = 0;
 thread_local int last_error = kSuccess;
 
 int remembered(int status) { return status == kSuccess ? status : last_error = status; }
 
 Context& context_for_allocating() {
-  if (current_device != 0) {
-    stop_run("it allocated on GPU " + std::to_string(current_device) +
-             ", and the virtual GPU plays only GPU 0, as one rank of a job");
-  }
+  claim_device();
   return Context::get();
 }
 
 }  // namespace
+
+// For allocsim/_inject/virtual.
+ALLOCSIM_EXPORT int allocsim_own_device() { return own_device(); }
 
 ALLOCSIM_EXPORT int cudaGetLastError() { return std::exchange(last_error, kSuccess); }
 ALLOCSIM_EXPORT int cudaPeekAtLastError() { return last_error; }

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/own_device.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
@@ -50,12 +51,13 @@ struct PointerAttributes {
 // For allocsim/_inject/virtual. An operator such as nonzero reads its output's length from the
 // device.
 ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_read = count; }
+ALLOCSIM_EXPORT Bytes allocsim_kernels() { return kernels(); }
 ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) {
   on_unanswered_read = handler;
 }
 
 ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size) {
-  if (is_on_device(to) || size == 0) return launch();
+  if (is_on_device(to) || size == 0) return launch_copy();
   if (!is_on_device(from)) {
     std::memmove(to, from, size);
   } else if (size <= kLargestWritten) {
@@ -63,7 +65,7 @@ ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size
     if (count_to_read > 0 && size <= sizeof count_to_read) std::memcpy(to, &count_to_read, size);
     if (count_to_read == kNoAnswer && on_unanswered_read != nullptr) on_unanswered_read();
   }
-  return launch();
+  return launch_copy();
 }
 
 ALLOCSIM_EXPORT int cudaMemcpy(void* to, const void* from, std::size_t size) {
@@ -113,7 +115,8 @@ ALLOCSIM_EXPORT int cudaHostGetDevicePointer(void** on_device, void* on_host) {
 }
 
 ALLOCSIM_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const char* pointer) {
-  if (is_on_device(pointer)) return answer(out, PointerAttributes{kDevice, 0, pointer, nullptr});
+  if (is_on_device(pointer))
+    return answer(out, PointerAttributes{kDevice, own_device(), pointer, nullptr});
   if (is_pinned(pointer)) return answer(out, PointerAttributes{kPinned, 0, pointer, pointer});
   return answer(out, PointerAttributes{kUnregistered, -2, nullptr, pointer});
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from ...errors import InputError
 from ..virtual import DEFAULT_STEPS
 from .job import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
 from .model_builder import dtype_of, optimizer_for
-
-Mark = Callable[[str], None]
 
 _MOST_ACCUMULATED = 3  # Later batches repeat the third.
 _TOKENS_AT_ONCE = 64
@@ -56,9 +53,8 @@ def _loss(model: Any, plain: Any, job: Job, length: int | None) -> Any:
     return sum(losses[1:], losses[0])
 
 
-def train(model: Any, plain: Any, job: Job, mark: Mark) -> None:
+def train(model: Any, plain: Any, job: Job) -> None:
     if job.shard == "ddp":
-        mark("wrap")
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = optimizer_for(model, job)
     trained = {each.dtype for group in optimizer.param_groups for each in group["params"]}
@@ -68,32 +64,23 @@ def train(model: Any, plain: Any, job: Job, mark: Mark) -> None:
             "--precision fp32 or --lora"
         )
     scaler = torch.amp.GradScaler(enabled=job.mixed == "fp16")
-    if head := getattr(plain, "get_output_embeddings", lambda: None)():
-        head.register_forward_pre_hook(lambda *_: mark("head"))
     batches = min(job.accumulate, _MOST_ACCUMULATED)
     steps = -(-STEPS_FOR_A_RANGE // batches) if job.shortest else DEFAULT_STEPS
     for done, length in enumerate(_lengths(job, steps * batches), 1):
-        mark("forward")
         with torch.autocast("cuda", dtype_of(job.mixed), enabled=bool(job.mixed)):
             loss = _loss(model, plain, job, length)
-        mark("backward")
         scaler.scale(loss).backward()
         if done % batches == 0:
-            mark("step")
             scaler.step(optimizer)
             scaler.update()
-            mark("zero_grad")
             optimizer.zero_grad()
-    mark("end")
 
 
-def generate(model: Any, plain: Any, job: Job, mark: Mark) -> None:
+def generate(model: Any, plain: Any, job: Job) -> None:
     assert job.generate is not None
-    mark("generate")
     for length in _lengths(job, DEFAULT_STEPS if job.shortest else 1):
         with torch.no_grad(), torch.autocast("cuda", dtype_of(job.mixed), enabled=bool(job.mixed)):
             _continue(model, _tokens(plain, job, length), job.generate)
-    mark("end")
 
 
 def _continue(model: Any, text: Any, count: int) -> None:

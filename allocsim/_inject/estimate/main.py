@@ -14,7 +14,7 @@ from .job import Job
 
 def main() -> None:
     path = sys.argv[1]
-    found: dict[str, Any] = {"marks": [["build", 0]]}
+    found: dict[str, Any] = {}
     sys.modules["kernels"] = None  # type: ignore[assignment]  # It fetches code from the hub.
     try:
         _run(Job(**json.loads(Path(path).read_text("utf-8"))), found)
@@ -34,11 +34,8 @@ def main() -> None:
 def _run(job: Job, found: dict[str, Any]) -> None:
     import torch
 
+    sys.settrace(None)  # No line here is the user's.
     from . import loops, model_builder
-
-    def mark(phase: str) -> None:
-        blocks = torch._C._cuda_memoryStats(0)["allocation"]["all"]
-        found["marks"].append([phase, blocks["allocated"] + blocks["freed"]])
 
     plain, job = model_builder.build_on_host(job)
     found["job"] = asdict(job)
@@ -48,4 +45,4 @@ def _run(job: Job, found: dict[str, Any]) -> None:
     if job.shard:
         torch.distributed.init_process_group("nccl")
     model = model_builder.prepared(plain, job)
-    (loops.generate if job.generate else loops.train)(model, plain, job, mark)
+    (loops.generate if job.generate else loops.train)(model, plain, job)

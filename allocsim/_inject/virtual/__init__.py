@@ -13,3 +13,12 @@ USUAL_LENGTH = 10_000
 """The steps that a job is taken to have, where its length is unknown."""
 
 DEFAULT_LAG = 100
+
+DEFAULT_TIME_LIMIT = 600
+"""In seconds, from the first use of the GPU."""
+
+BACKWARD_FILE = "<backward>"
+"""The file of a frame that stands for a node of autograd. The lines that made the node follow."""
+
+SKIPPED_FILE = "<skipped>"
+"""The file of a frame that marks the memory which skipped batches would have left behind."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import traceback
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,15 @@ from typing import NamedTuple
 from . import VARIABLE
 
 OWN_FILES = str(Path(__file__).parent)
-_JOBS = str(Path(__file__).parents[1] / "estimate")
-_LIBRARIES = ("-packages/", f"/lib/python3.{sys.version_info.minor}/", "<frozen")
+_INJECTED = str(Path(__file__).parents[1])
+_LIBRARIES = (
+    *("-packages/", f"/lib/python3.{sys.version_info.minor}/", "<frozen", _INJECTED),
+    *(
+        os.environ.get("TORCHINDUCTOR_CACHE_DIR", _INJECTED),
+        "<eval_with_key>",
+        "/transformers_modules/",
+    ),
+)
 
 
 class RunConfig(NamedTuple):
@@ -21,8 +29,14 @@ class RunConfig(NamedTuple):
     card: str
     compute_capability: float
     steps: int | None
-    """None for the default, which goes on while memory grows."""
+    """None for the default, which skips ahead."""
+    time_limit: float
+    whole_loops: list[str]
+    """Those that must not be shortened."""
     gpus: int
+    rank: int
+    messages: str
+    """The folder in which each rank leaves what it sent."""
     lag: int
     online: bool
     true_total: int | None
@@ -39,16 +53,31 @@ def write_journal(kind: str, value: object) -> None:
         journal.write(json.dumps([kind, value]) + "\n")
 
 
+changes: dict[str, dict[str, object]] = {}
+"""What the adapters have changed, by the name of the note that says so."""
+
+
+def note_change(name: str, **figures: object) -> None:
+    known = changes.setdefault(name, figures)
+    known.update((key, True) for key, value in figures.items() if value is True)
+
+
+def is_users(file: str) -> bool:
+    return not any(part in file for part in _LIBRARIES)
+
+
+def users_line() -> str:
+    """The user's innermost line on the stack."""
+    return current_line().partition(" through ")[0]
+
+
 def current_line() -> str:
     """The user's innermost line on the stack, and the library's line that it led to, if any."""
     places: list[str] = []
-    frame = sys._getframe().f_back
-    while frame is not None and not frame.f_code.co_filename.startswith(_JOBS):
+    for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        is_users = not any(part in file for part in _LIBRARIES)
-        if not file.startswith(OWN_FILES) and (is_users or not places):
-            places.insert(0, f"{file.rpartition('/')[2]}:{frame.f_lineno}")
-            if is_users:
+        if not file.startswith(_INJECTED) and (is_users(file) or not places):
+            places.insert(0, f"{file.rpartition('/')[2]}:{line}")
+            if is_users(file):
                 break
-        frame = frame.f_back
     return " through ".join(places) or "C++ code"

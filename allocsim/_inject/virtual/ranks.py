@@ -1,4 +1,4 @@
-"""Letting the first rank of a job start without the others."""
+"""Letting one rank of a job start without the others."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import importlib
 import os
 import re
 from collections.abc import Iterator
-from functools import wraps
+from functools import cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,34 +14,62 @@ import torch
 
 from .stopping import abort_run
 
+_STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
+_NCCL_ID_SIZE = 128
 
-def run_first_rank_only(gpus: int) -> None:
+
+def run_one_rank(own: int, gpus: int) -> None:
     spawn: Any = importlib.import_module("torch.multiprocessing.spawn")
     start_processes = spawn.start_processes
 
     @wraps(start_processes)
-    def start_the_first(
-        fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any
-    ) -> Any:
-        return start_processes(fn, args, 1 if nprocs == gpus else nprocs, *more, **options)
+    def start_one(fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
+        if nprocs == gpus:
+            fn, nprocs = partial(_call_as, own, fn), 1
+        return start_processes(fn, args, nprocs, *more, **options)
 
-    spawn.start_processes = torch.multiprocessing.start_processes = start_the_first
+    spawn.start_processes = torch.multiprocessing.start_processes = start_one
     if not torch.distributed.is_available():
         return
 
     def fake_rendezvous(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
-        if rank > 0 or re.search(r"[?&]rank=[1-9]", url):
+        named = re.search(r"[?&]rank=([0-9]+)", url)
+        if (int(named[1]) if named else rank) not in (own, -1):
             os._exit(0)
         in_url = url.partition("world_size=")[2].partition("&")[0]
         size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
         if size != gpus:
             abort_run(f"the job has {size} ranks; to run one of them, add --gpus {size}")
-        yield torch.distributed.HashStore(), 0, size
+        yield (_store_for_later_ranks() if own else torch.distributed.HashStore()), own, size
 
     groups = torch.distributed.distributed_c10d
     groups.rendezvous = fake_rendezvous
     if gpus > 1 and hasattr(groups, "ProcessGroupGloo"):
         groups.ProcessGroupGloo = _GlooWithNoPeers
+
+
+@cache
+def _store_for_later_ranks() -> Any:
+    """They wait for NCCL's id from the first of their group, which this answers at once."""
+    # These threads of PyTorch's would call the store while Python shuts down.
+    for name in ("ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "PROPAGATE_ERROR"):
+        os.environ[f"TORCH_NCCL_{name}"] = "0"
+    real = torch.distributed.HashStore()
+    methods = {name: staticmethod(getattr(real, name)) for name in _STORE_METHODS}
+    return type(
+        "Store",
+        (torch.distributed.Store,),
+        {
+            **methods,
+            "get": lambda _, key: real.get(key) if real.check([key]) else bytes(_NCCL_ID_SIZE),
+            "wait": lambda *_: None,
+            "clone": lambda self: self,
+        },
+    )()
+
+
+def _call_as(rank: int, function: Any, _index: int, *args: Any) -> Any:
+    return function(rank, *args)
 
 
 def accept_any_plan(planner: Any) -> None:

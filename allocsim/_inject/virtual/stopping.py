@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from .journal import write_journal
 
 on_exit: list[Callable[[], None]] = []
+stop_reasons: list[str] = []
 
 
 def note_failures(processes: Any) -> None:
@@ -25,6 +26,13 @@ def note_failures(processes: Any) -> None:
         return status
 
     processes.BaseProcess._bootstrap = bootstrap_and_tell
+
+
+def stop(reason: str) -> NoReturn:
+    """Ends a run that has gone far enough for a verdict."""
+    stop_reasons.append(reason)
+    write_journal("stopped", reason)
+    end(0)
 
 
 def abort_run(reason: str) -> NoReturn:

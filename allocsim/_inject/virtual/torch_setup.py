@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ..record.recorded_process import recording_process
 from . import cuda_stubs
-from .journal import OWN_FILES, current_line, run_config, write_journal
+from .journal import current_line, run_config, write_journal
 from .stopping import abort_run, end, on_exit
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
@@ -31,23 +30,43 @@ def attach(torch: Any) -> None:
     if release < _OLDEST_TORCH or int(cuda.partition(".")[0]) < _OLDEST_CUDA:
         abort_run(f"torch {release} is too old; it takes 2.4 or later, built for CUDA 12 or 13")
     _check_kernels(torch)
-    from .ranks import run_first_rank_only
-    from .step_counter import StepCounter
+    from .ranks import run_one_rank
+    from .run_info import add_run_info
     from .values.dispatch import track_values
+    from .weights.checkpoints import use_sparse_files
 
     cuda_stubs.stub_unsupported_calls(_on_stop)
     # NVML's count would be cut down by any CUDA_VISIBLE_DEVICES that the script sets.
     torch.cuda._device_count_nvml = lambda: -1
-    run_first_rank_only(run_config().gpus)
+    run_one_rank(run_config().rank, run_config().gpus)
     track_values()
+    use_sparse_files()
     # Made-up probabilities would fail its checks.
     torch.distributions.Distribution.set_default_validate_args(False)
-    steps = StepCounter(run_config().steps)
-    session = recording_process(partial(_add_run_info, steps)).session
-    steps.on_step = session.note_step
+    session = recording_process(add_run_info).session
     session.on_failure = partial(write_journal, "problem")
     session.attach(torch)
     on_exit.append(session.save_at_exit)
+    _follow_the_job(torch, session.note_step)
+
+
+def _follow_the_job(torch: Any, note_step: Callable[[], None]) -> None:
+    from .backward import watch_backward
+    from .parts import label_optimizer
+    from .skipping.loaders import shorten_loaders
+    from .skipping.pace import pace
+    from .skipping.steps import step_counter
+    from .skipping.watcher import start_watching
+    from .source.tracer import trace_lines
+
+    watch_backward()
+    step_counter().on_new_step.append(note_step)
+    step_counter().on_any_step.append(label_optimizer)
+    torch.cuda._lazy_call(start_watching)
+    skips_ahead = run_config().steps is None
+    if skips_ahead:
+        shorten_loaders()
+    trace_lines(pace().note_news, pace().after_repeated_line if skips_ahead else lambda: None)
 
 
 def _check_kernels(torch: Any) -> None:
@@ -68,32 +87,3 @@ def _check_kernels(torch: Any) -> None:
             "Install a build that supports the card, or choose another card",
         )
         end(2)
-
-
-def _add_run_info(steps: Any, snapshot: dict[str, Any]) -> None:
-    """Removes allocsim's own frames from a snapshot, and adds how the run went."""
-    from .values.reads import invented_reads
-
-    if hasattr(sys, "last_value"):  # An exception is ending the program.
-        write_journal("failed", True)
-    events = list(itertools.chain(*snapshot["device_traces"]))
-    blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
-    for holder in (*events, *blocks):
-        frames = holder.get("frames")
-        while frames and frames[0]["filename"].startswith(OWN_FILES):
-            del frames[0]
-    if run_config().true_total:
-        for device in snapshot["allocsim"]["devices"]:
-            device.update(total=run_config().true_total, capacity=None)
-    snapshot["allocsim"]["played"] = {
-        "steps": steps.taken,
-        "was_stopped": steps.was_stopped,
-        "planned_steps": steps.planned,
-        "gpus": run_config().gpus,
-        "lag": run_config().lag,
-        "communicators": cuda_stubs.communicators(),
-        "nccl_ran_out": cuda_stubs.nccl_ran_out(),
-        "workspaces": sorted(cuda_stubs.workspaces(True) | cuda_stubs.workspaces(False)),
-        "optional_workspaces": sorted(cuda_stubs.workspaces(True)),
-        "invented": invented_reads(),
-    }

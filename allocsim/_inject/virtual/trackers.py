@@ -12,7 +12,6 @@ from typing import Any
 from .http_guard import refuse_unless_online
 from .journal import run_config, write_journal
 
-_HUB_WRITERS = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash_")
 _WANDB_READERS = ("api_id", "auth_", "download_", "features_", "graphql_", "read_")
 
 
@@ -34,19 +33,6 @@ def guard_logging(handlers: Any) -> None:
         handlers.HTTPHandler.emit = lambda self, _: write_journal(
             "blocked", f"log records for {self.host}"
         )
-
-
-def silence_hub(api: Any) -> None:
-    def skipped(*args: Any, repo_id: str = "", **_: Any) -> Any:
-        from unittest.mock import MagicMock
-
-        write_journal("blocked", "changes on the Hugging Face hub")
-        return MagicMock(repo_id=repo_id or next((a for a in args if isinstance(a, str)), ""))
-
-    for name in dir(api.HfApi):
-        if name.startswith(_HUB_WRITERS):
-            setattr(api.HfApi, name, skipped)
-            setattr(api, name, skipped)
 
 
 def silence_mlflow(tracking: Any) -> None:

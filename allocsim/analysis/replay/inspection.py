@@ -11,11 +11,16 @@ from allocsim._util.sizes import MiB
 from allocsim.analysis.leak import cost_per_step, steps_left
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.models.allocators.layout import Layout
-from allocsim.trace import DeviceTrace, Rows, Stacks, Trace
-from allocsim.trace.attribution import Holder, by_call_site, holders_of, live_blocks
+from allocsim.trace import Stacks, Trace
+from allocsim.trace.attribution import (
+    CUBLAS_WORKSPACE,
+    Holder,
+    by_call_site,
+    holders_of,
+    is_cublas_workspace,
+    live_blocks,
+)
 from allocsim.trace.growth import find_growth
-
-_CUBLAS_WORKSPACE, _HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def inspect(trace: Trace, device: DeviceResult) -> Inspection:
     live = live_blocks(device.trace, -1 if index is None else int(line.event[index]))
     if device.oom and index is not None:
         live = live[live["block"] != line.requests["block"][index]]  # That request failed.
-    is_workspace = _is_cublas_workspace(live, device.trace, stacks)
+    is_workspace = is_cublas_workspace(live, device.trace, stacks)
     holders, workspaces = holders_of(live[~is_workspace], stacks), live["size"][is_workspace]
     if len(workspaces):
         holders.append(Holder("cuBLAS workspaces", int(workspaces.sum()), len(workspaces)))
@@ -91,30 +96,6 @@ def inspect(trace: Trace, device: DeviceResult) -> Inspection:
     )
 
 
-def _is_cublas_workspace(
-    live: Rows, device_trace: DeviceTrace, stacks: Stacks
-) -> NDArray[np.bool_]:
-    """The usual workspace is known by its size, which nothing else has.
-
-    Hopper's is 32 MiB, as many tensors are. So a block of that size counts only if it is never
-    freed, was made inside an operator, and is the only one that its stack keeps on its stream.
-    """
-    found: NDArray[np.bool_] = live["size"] == _CUBLAS_WORKSPACE
-    maybe = (live["size"] == _HOPPERS_WORKSPACE) & ~found.any()
-    maybe &= ~np.isin(live["block"], device_trace.requests["block"][device_trace.is_free])
-    counts = Counter(live[["stack", "stream"]][maybe].tolist())
-    for index in np.flatnonzero(maybe):
-        frames = stacks[int(live["stack"][index])]
-        python = [frame for frame in frames if frame.is_python]
-        in_operator = python[0].name == "forward" if python else len(stacks) > 1
-        is_alone = counts[live[["stack", "stream"]][index].tolist()] == 1
-        if len(python) < len(frames):
-            found[index] = any("Blas" in f.name or "Workspace" in f.name for f in frames)
-        else:
-            found[index] = in_operator and is_alone
-    return found
-
-
 def _pins(layout: Layout, stacks: Stacks) -> tuple[Pin, ...]:
     """The segments that are mostly free, grouped by the call site that keeps them reserved."""
     site_of = cache(lambda stack: by_call_site([(stack, 0, 0)], stacks)[0].site)
@@ -129,7 +110,7 @@ def _pins(layout: Layout, stacks: Stacks) -> tuple[Pin, ...]:
         # The oldest block has pinned it longest, and is the likeliest to stay.
         oldest_first = pinning[np.argsort(pinning["block"])][["size", "stack"]].tolist()
         names = (
-            "a cuBLAS workspace" if size == _CUBLAS_WORKSPACE else site_of(stack)
+            "a cuBLAS workspace" if size == CUBLAS_WORKSPACE else site_of(stack)
             for size, stack in oldest_first
         )
         sites = list(dict.fromkeys(names))

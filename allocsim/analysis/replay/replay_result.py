@@ -12,12 +12,13 @@ from allocsim._util.notes import Note, as_dicts
 from allocsim.analysis.replay.advice import advice_for
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.replay.inspection import Inspection, inspect
-from allocsim.analysis.replay.summary import summary_of
+from allocsim.analysis.replay.summary import Subject, summary_of
 from allocsim.analysis.replay.what_if import WhatIf
 from allocsim.errors import InputError
 from allocsim.models.allocators import Model
 from allocsim.models.gpus import Gpu
 from allocsim.trace import Trace
+from allocsim.trace.parts import Parts, find_parts
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,10 @@ class Result(Displayed):
             return self.devices[0]
         return max(self.devices, key=lambda device: device.peak.committed)
 
-    def subject(self, device: DeviceResult) -> int | None:
-        """The GPU's number for a note, or None where the note can just speak of the job."""
+    def subject(self, device: DeviceResult) -> Subject:
+        """The GPU's number or its rank for a note, or None where the note can speak of the job."""
+        if run := device.trace.virtual_run:
+            return f"Rank {run.rank}" if run.rank else None
         return device.device if len(self.devices) > 1 or device.device else None
 
     @property
@@ -69,6 +72,11 @@ class Result(Displayed):
     def inspection(self) -> Inspection:
         """Who holds the worst GPU's memory, at its OOM or else at its peak."""
         return inspect(self.trace, self.worst)
+
+    @cached_property
+    def parts(self) -> Parts:
+        """What the worst GPU's tensors are for, at their peak. It takes a virtual GPU's stacks."""
+        return find_parts(self.worst.trace, self.trace.stacks, self.worst.peak.reserved)
 
     def save_snapshot(self, path: str | os.PathLike[str]) -> None:
         """Save a what-if as the snapshot that the real allocator would have made."""

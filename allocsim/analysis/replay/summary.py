@@ -11,12 +11,16 @@ from allocsim._util.notes import (
 )
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.verdict import Verdict
+from allocsim.trace import VirtualRunInfo
 
 Subject = int | str | None
 """What a note speaks of: a GPU's number, a trace's name, or with None the job."""
 
 
-def summary_of(device: DeviceResult, subject: Subject) -> Iterator[Note]:
+def summary_of(
+    device: DeviceResult, subject: Subject, have_all_ended: bool = True
+) -> Iterator[Note]:
+    """``have_all_ended`` is False where another rank of the job was cut short."""
     verdict, device_trace, amounts = device.verdict, device.trace, amounts_of(device)
     if not verdict.fits:
         yield from why_not(verdict, subject, device.what_if)
@@ -37,10 +41,23 @@ def summary_of(device: DeviceResult, subject: Subject) -> Iterator[Note]:
         code = "verdict.fits"
         if verdict.coverage == "no_training":
             code = "verdict.no_training"
-        elif verdict.coverage == "whole" and device_trace.virtual_run:
-            code = "verdict.whole_job_fits"
-        fits = fits_where(device, _how_far(device))
+        elif verdict.coverage == "whole" and device_trace.virtual_run and subject is None:
+            code = "verdict.whole_job_fits" if have_all_ended else code
+        so_far = None if have_all_ended or subject else phrase("verdict.as_far_as_it_ran")
+        fits = fits_where(device, _how_far(device) or so_far)
         yield statement(code, subject=subject, fits=fits, amounts=amounts)
+        if device_trace.virtual_run:
+            yield from _what_is_left_out(device_trace.virtual_run)
+
+
+def _what_is_left_out(run: VirtualRunInfo) -> Iterator[Note]:
+    if run.stop_reason in ("repeats", "time_limit", "interrupt"):
+        yield statement(f"verdict.stopped_by_{run.stop_reason}", steps=run.steps or None)
+    if loop := run.unseen_data:
+        share = loop.seen / loop.length if loop.length else None
+        yield statement("verdict.unseen_data", place=loop.place, seen=loop.seen, share=share)
+    if run.not_reached:
+        yield statement("verdict.not_reached", lines=run.not_reached)
 
 
 def amounts_of(device: DeviceResult) -> Note:
@@ -64,7 +81,8 @@ def _how_far(device: DeviceResult) -> Note | None:
     coverage, run = device.verdict.coverage, device.trace.virtual_run
     if run and coverage == "first_steps":
         return phrase(
-            "verdict.first_step" if run.steps == 1 else "verdict.first_steps", steps=run.steps
+            "verdict.first_step" if run.steps == 1 else "verdict.first_steps",
+            steps=run.steps + run.skipped_steps,
         )
     if run and coverage not in ("whole", "no_training"):
         return phrase("verdict.as_far_as_it_ran")

@@ -14,7 +14,6 @@ from allocsim.launch.estimate.estimate_result import Alternative, Estimate, Larg
 from allocsim.launch.estimate.job_checks import checked, choice
 from allocsim.launch.estimate.job_run import JobRun, run_job
 from allocsim.launch.estimate.largest import largest
-from allocsim.launch.estimate.parts import parts_of
 from allocsim.models.gpus import Gpu, GpuOrName, find_gpu
 
 _MOST_TRIED = 1 << 20
@@ -59,10 +58,10 @@ def estimate(
         job_run, found = _maximized(job_run, name, attempt)
         job_run = attempt("again, for the trace", job_run.job, path=path) if path else job_run
     if job_run.fits:
-        return Estimate(job_run, job_run, parts_of(job_run), largest=found)
+        return Estimate(job_run, job_run, job_run.result.parts.sizes, largest=found)
 
     whole = attempt("without a limit", job_run.job, path=path, limitless=True)
-    parts = parts_of(whole)
+    parts = whole.result.parts.sizes
 
     def tried() -> Iterator[Alternative]:
         for words, other, its_card in proposals(

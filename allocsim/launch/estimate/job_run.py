@@ -24,8 +24,6 @@ class JobRun:
     architecture: str
     parameters: int
     longest_input: int | None
-    marks: tuple[tuple[str, int], ...]
-    """Each phase, with the number of allocations and frees before it."""
 
     @property
     def fits(self) -> bool:
@@ -42,6 +40,9 @@ def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: boo
                 gpu=gpu,
                 gpus=job.gpus,
                 steps=0,
+                time_limit=0,
+                rank=0,
+                finds_need=False,
                 limitless=limitless,
                 max_events=2**32 - 1,  # The parts need the whole history.
                 output=output,
@@ -64,5 +65,4 @@ def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: boo
         found["architecture"],
         found["parameters"],
         found["longest_input"],
-        tuple(map(tuple, found["marks"])),
     )

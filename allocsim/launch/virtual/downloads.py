@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from allocsim._util.files import replacing
+from allocsim._util.files import holes_in, replacing
 
 _GIT_HASH_LENGTH = 40
 _TORCH_HASH = re.compile(r"-([0-9a-f]{8,})\.")
@@ -81,7 +81,8 @@ def _inside(shadow: Path, real: Path) -> Path:
 
 def _digest(file: Path, expected: str) -> str:
     """The file's hash, by the function that gives hashes as long as ``expected``."""
-    if file.is_symlink() or not file.is_file():
+    # Weights of which only the header was fetched can't match, and are slow to hash.
+    if file.is_symlink() or not file.is_file() or holes_in(file):
         return ""
     as_git = f"blob {file.stat().st_size}\0".encode()
     start = hashlib.sha1(as_git) if len(expected) == _GIT_HASH_LENGTH else hashlib.sha256()

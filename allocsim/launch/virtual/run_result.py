@@ -1,21 +1,19 @@
 """What a run on the virtual GPU finds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from allocsim._util.display import Displayed
-from allocsim._util.notes import Note, risk
-from allocsim.analysis.replay import Result, replay
+from allocsim._util.notes import Note, as_dicts, next_step, statement
+from allocsim.analysis.replay import Result
+from allocsim.analysis.replay.summary import summary_of
+from allocsim.launch.virtual.need import Need
+from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
-from allocsim.models.gpus import Gpu
-from allocsim.trace import Trace, VirtualRunInfo
+from allocsim.trace import VirtualRunInfo
 
-# Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
-_LARGEST_WORKSPACE_FACTOR = 4
+_HOLDERS_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Run(Displayed):
     has_failed: bool
     """The command did, or one of its processes that used the GPU."""
     result: Result | None
-    """For the process that failed or took most. None if the command failed before any did."""
+    """For the rank and process that failed or took most. None if none used the GPU."""
     problem: str | None
     """Why the run had to be stopped."""
     diverted: tuple[FileChange, ...]
@@ -34,7 +32,15 @@ class Run(Displayed):
     """The uploads that were not made."""
     traces: tuple[Path, ...]
     processes: int
-    """How many used the GPU."""
+    """How many of the rank's used the GPU."""
+    rank: int
+    ranks: tuple[Result, ...]
+    """One for each rank that was played, the worst first."""
+    unknown_ranks: tuple[int, ...]
+    """Those that may differ, but failed for another reason than memory, or were too many."""
+    is_one_rank: bool = False
+    """Only this rank of several was asked for."""
+    need: Need | None = None
 
     @property
     def fits(self) -> bool | None:
@@ -53,11 +59,88 @@ class Run(Displayed):
         leak = self.result.worst.verdict.leak if self.result else None
         return leak.steps_left if leak else None
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the script ran to its end, on each rank that may differ."""
+        ended = all(result.is_complete for result in self.ranks)
+        return bool(self.ranks) and ended and not (self.has_failed or self.unknown_ranks)
+
+    @property
+    def not_reached(self) -> tuple[str, ...]:
+        """The user's own lines that could use the GPU, and never ran."""
+        return self.virtual_run.not_reached if self.virtual_run else ()
+
+    @property
+    def fullest(self) -> Result | None:
+        """What shows most of the job: the run without a limit, if there was one."""
+        return self.need.result if self.need else self.result
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The bytes of each part, when the tensors of ``fullest`` peak."""
+        return self.need.parts if self.need else self.result.parts.sizes if self.result else {}
+
+    @property
+    def summary(self) -> tuple[Note, ...]:
+        """The verdict, with which the report begins."""
+        if self.result is None or self.fits is None:
+            return ()
+        is_of_one = self.is_one_rank or self.unknown_ranks or (self.ranks[1:] and not self.fits)
+        subject = f"Rank {self.rank}" if is_of_one else None
+        notes = list(summary_of(self.result.worst, subject, self.is_complete))
+        if self.unknown_ranks and self.fits:
+            notes.append(
+                statement("verdict.unknown_ranks", ranks=tuple(map(str, self.unknown_ranks)))
+            )
+        if need := self.need:
+            room, at_least = self.result.worst.capacity, need.is_lower_bound
+            notes.append(
+                statement(
+                    "verdict.need",
+                    size=need.tensors,
+                    reserved=need.reserved,
+                    room=room,
+                    at_least=at_least,
+                )
+            )
+        return tuple(notes)
+
+    @property
+    def advice(self) -> tuple[Note, ...]:
+        if self.result is None or self.fullest is None or self.fits is None:
+            return ()
+        device, need = self.result.worst, self.need
+        notes = [] if need and device.verdict.cause != "leak" else list(self.result.advice)
+        if need and need.setting:
+            notes.append(next_step("remedy.setting", setting=need.setting))
+        if device.oom and device.verdict.cause != "leak" and (need or device.oom.is_too_big):
+            notes += remedies(self.fullest, device.capacity or 0)
+        if need:
+            code = "remedy.cards" if need.cards else "remedy.no_card"
+            notes.append(next_step(code, cards=need.cards, at_least=need.is_lower_bound))
+        return tuple(notes)
+
+    @property
+    def changes(self) -> tuple[Note, ...]:
+        """How the run differed from the real job: what was skipped, and what adapters did."""
+        if (run := self.virtual_run) is None:
+            return ()
+        loops = (statement("change.shortened", **asdict(loop)) for loop in run.shortened)
+        adapted = (statement(f"change.{name}", **figures) for name, figures in run.changes.items())
+        left = [statement("change.left_loop", steps=run.steps)] * run.left_loop
+        return (*loops, *left, *adapted)
+
     def to_dict(self) -> dict[str, Any]:
         return {
-            **(self.result.to_dict() if self.result else {"devices": []}),
+            **(self.result.to_dict() if self.result else {}),
             "fits": self.fits,
-            "complete": bool(self.result and self.result.is_complete and not self.has_failed),
+            "complete": self.is_complete,
+            "not_reached": list(self.not_reached),
+            "notes": as_dicts((*self.summary, *self.advice, *self.changes)),
+            "devices": list(map(_device_dict, self.ranks)),
+            "unknown_ranks": list(self.unknown_ranks),
+            "needs": self.need and self.need.to_dict(),
+            "serving": None,
             "status": self.status,
             "problem": self.problem,
             "steps": self.virtual_run.steps if self.virtual_run else 0,
@@ -68,38 +151,12 @@ class Run(Displayed):
         }
 
 
-def replay_each(traces: Sequence[Trace], gpu: Gpu) -> list[Result]:
-    """Replays the trace of each process. The job has trained if any of them has."""
-    steps = max(
-        (t.devices[0].virtual_run.steps for t in traces if t.devices[0].virtual_run), default=0
-    )
-    return [_replay(trace, gpu, steps) for trace in traces]
-
-
-def _replay(trace: Trace, gpu: Gpu, steps: int) -> Result:
-    virtual_run = trace.devices[0].virtual_run
-    assert virtual_run is not None
-    device_trace = replace(
-        trace.devices[0], virtual_run=replace(virtual_run, steps=virtual_run.steps or steps)
-    )
-    result = replay(replace(trace, devices=(device_trace,)), gpu=gpu)
-    device = result.worst
-    notes = (*device.notes, *_about_workspaces(trace, virtual_run))
-    return replace(result, devices=(replace(device, notes=notes),))
-
-
-def _about_workspaces(trace: Trace, virtual_run: VirtualRunInfo) -> Iterator[Note]:
-    """Replays the trace with smaller and larger workspaces, to show how much they matter."""
-    device_trace = trace.devices[0]
-    is_workspace = np.isin(device_trace.requests["size"], virtual_run.workspaces)
-    if not is_workspace.any():
-        return
-    peaks = []
-    for factor in (0, 1, _LARGEST_WORKSPACE_FACTOR):
-        requests = device_trace.requests.copy()
-        requests["size"][is_workspace] = np.maximum(requests["size"][is_workspace] * factor, 1)
-        other = replace(device_trace, requests=requests, recording=None, card=None)
-        peaks.append(replay(replace(trace, devices=(other,))).worst.peak.reserved)
-    yield risk(
-        "virtual.workspaces", factor=_LARGEST_WORKSPACE_FACTOR, low=min(peaks), high=max(peaks)
-    )
+def _device_dict(result: Result) -> dict[str, Any]:
+    run = result.worst.trace.virtual_run
+    by_part = result.parts.holders.items()
+    holders = [{"part": part, **asdict(holder)} for part, found in by_part for holder in found]
+    return result.worst.to_dict() | {
+        "rank": run.rank if run else 0,
+        "parts": result.parts.sizes,
+        "holders": sorted(holders, key=lambda holder: -holder["size"])[:_HOLDERS_LISTED],
+    }

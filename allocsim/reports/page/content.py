@@ -99,7 +99,24 @@ def _of_replay(result: Result) -> Content:
 def _of_run(done: Run) -> Content:
     if done.result is None or done.fits is None:
         return _as_text("run", run.report(done), is_bad=True)
-    return replace(_of_replay(done.result), command="run")
+    content, shown = _of_replay(done.result), run.shown_parts(done)
+    parts = (
+        AccountLine("+", part, size, phrase("ledger.text", text=at)) for part, size, at in shown
+    )
+    total = AccountLine("=", "tensors" if done.need else "reserved", sum(done.parts.values()))
+    return replace(
+        content,
+        command="run",
+        verdict=prose(done.summary),
+        next_steps=[prose(done.advice)] if done.advice else [],
+        accounts=[Account(phrase("ledger.by_part"), (*parts, total)), *content.accounts],
+        lists=[
+            *content.lists,
+            ("Other ranks", run.other_ranks(done)),
+            ("Not reached", done.not_reached[:_LONGEST_LIST]),
+            ("Changed for this run", list(map(str, done.changes))),
+        ],
+    )
 
 
 @content_of.register

@@ -22,13 +22,18 @@ from allocsim._util.sizes import GiB, MiB, format_size, mebibytes, rough_size
 from allocsim._util.text import count_of, printable
 from allocsim.models import allocators
 
-_MOST_SIZES_LISTED = 3
+_MOST_LISTED = 3
 _FRAMEWORKS = {"pytorch": "PyTorch", "cupy": "CuPy", "tensorflow": "TensorFlow", "vllm": "vLLM"}
 
 
 def _sizes(sizes: Sequence[int]) -> str:
-    listed = ", ".join(map(format_size, sizes[:_MOST_SIZES_LISTED]))
-    return listed + ", ..." * (len(sizes) > _MOST_SIZES_LISTED)
+    listed = ", ".join(map(format_size, sizes[:_MOST_LISTED]))
+    return listed + ", ..." * (len(sizes) > _MOST_LISTED)
+
+
+def _few(texts: Sequence[str]) -> str:
+    more = f" and {len(texts) - _MOST_LISTED:,} more" * (len(texts) > _MOST_LISTED)
+    return printable(", ".join(texts[:_MOST_LISTED])) + more
 
 
 def _subject(subject: int | str | None) -> str:
@@ -45,6 +50,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "mib": mebibytes,
     "in_mib": lambda size: f"{size // MiB:,}",
     "list": lambda texts: printable(", ".join(texts)),
+    "few": _few,
     "subject": _subject,
     "framework": lambda name: _FRAMEWORKS.get(name) or (name or "").upper(),
     "if": lambda _: "",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -12,8 +12,11 @@ from allocsim._util.notes import Note, assumption, risk
 from allocsim.errors import within
 from allocsim.trace import DeviceTrace, Op, RecordedGpu, VirtualRunInfo, new_rows
 from allocsim.trace.readers.schema import Amount, PositiveAmount, check_format, convert
+from allocsim.trace.recorded import ShortenedLoop
 
 _Event = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_NOTABLE_CARRY = 16 << 20
+_Blocks = tuple[tuple[Amount, Amount], ...]
 _BY_THE_PROGRAM = (Op.ALLOC, Op.ATTEMPT, Op.FREE, Op.FREE_LATER)
 
 
@@ -53,6 +56,14 @@ class _VirtualRun(msgspec.Struct):
     planned_steps: Amount | None = None
     nccl_ran_out: bool = False
     optional_workspaces: tuple[Amount, ...] = ()
+    rank: Amount = 0
+    stop_reason: Literal["steps", "repeats", "time_limit", "gathered"] | None = None
+    skipped_steps: Amount = 0
+    left_loop: bool = False
+    shortened: tuple[ShortenedLoop, ...] = ()
+    not_reached: tuple[str, ...] = ()
+    changes: dict[str, dict[str, bool | int | str]] = {}
+    parts: dict[Literal["weights", "gradients", "optimizer_state"], _Blocks] = {}
 
 
 class Metadata(msgspec.Struct):
@@ -136,10 +147,15 @@ def _with_empty_cache(device_trace: DeviceTrace, next_events: tuple[int, ...]) -
 
 
 def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterator[Note]:
-    if run.was_stopped:
+    if run.was_stopped and run.stop_reason != "repeats":
         yield risk("virtual.stopped", steps=run.steps)
-    if run.gpus > 1:
-        yield risk("virtual.first_rank", ranks=run.gpus, groups=run.communicators)
+    for loop in run.shortened:
+        if not loop.is_seen_whole and not loop.is_uneven:
+            yield risk("virtual.taken_alike", place=loop.place, seen=loop.seen, length=loop.length)
+        if loop.carried >= _NOTABLE_CARRY:
+            yield assumption("virtual.carried", place=loop.place, size=loop.carried)
+    if run.communicators:
+        yield risk("virtual.nccl", groups=run.communicators)
     if device_trace.count(Op.FREE_LATER):
         yield assumption("virtual.lag", launches=run.lag)
     if lines := run.invented["chosen"]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim._inject.virtual import BACKWARD_FILE
 from allocsim._util.sizes import round_up
 from allocsim.trace import DeviceTrace, Op, Rows, Stacks
 
@@ -69,7 +70,8 @@ def _by_stack(rows: Rows, places: NDArray[np.intp], is_scratch: Flags, stacks: S
     sizes = rows["size"][places]
     known = np.append(np.sort(sizes[is_forward]), np.iinfo(np.int64).max)
     is_alike = known[np.searchsorted(known, sizes * (1 - _ALIKE))] <= sizes * (1 + _ALIKE)
-    is_backward = is_within & (own == 0) & (others == 0).all(axis=0)
+    all_three = np.vstack([own, others])
+    is_backward = is_within & ((all_three == 0) | stacks.begin_in(all_three, BACKWARD_FILE)).all(0)
     found: Flags = is_forward | (is_backward & (is_alike | ~is_scratch[places]))
     return found
 

@@ -13,12 +13,15 @@ from typing import Any
 import torch
 
 from .. import cuda_stubs
+from ..source import tracer
+from ..weights.placeholders import run_on_host
 from .collectives import COLLECTIVES, mirror
+from .messages import MESSAGES, pass_on
 from .operator_call import Operator
 from .reads import note_unanswered_read
 from .tracking import coalesce, track
 
-_CUDA = torch._C.DispatchKey.CUDA
+_CUDA, _CPU = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 _WIDEST = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
@@ -47,7 +50,7 @@ def track_values() -> None:
     _watch("aten", [*sorted(filter(_is_watched, names)), "aten::_softmax", "aten::_coalesce"])
     cuda_stubs.on_unanswered_read(note_unanswered_read)
     if torch.distributed.is_available():
-        _watch("c10d", [f"c10d::{name}" for name in COLLECTIVES])
+        _watch("c10d", [f"c10d::{name}" for name in (*COLLECTIVES, *MESSAGES)])
 
 
 def watch_torchvision(_: Any) -> None:
@@ -94,13 +97,14 @@ def _dispatch(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict
     else:
         args = _with_tensors(args, numbers) if numbers else args
         run = partial(op._handle.redispatch_boxed, later_keys, *args, **kwargs)
+    arguments = dict(zip(operator.names, args), **kwargs)
     if operator.is_collective:
-        return mirror(operator.name, dict(zip(operator.names, args), **kwargs), run)
+        return (pass_on if operator.name in MESSAGES else mirror)(operator.name, arguments, run)
     if operator.name == "_coalesce" and args[0].is_cuda:
         return coalesce(args[0], run)
-    if backend != _CUDA:
-        return run()
-    return track(operator, dict(zip(operator.names, args), **kwargs), run)
+    if backend == _CPU:
+        return run_on_host(operator, arguments, run)
+    return track(operator, arguments, run) if backend == _CUDA else run()
 
 
 def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
@@ -115,4 +119,5 @@ def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
 
 def hide_from_dynamo(dynamo: Any) -> None:
     """Keeps torch.compile from compiling the interception itself."""
-    dynamo.eval_frame.skip_code(_kernel.__code__)
+    for function in (_kernel, tracer.on_call, tracer.on_line):
+        dynamo.eval_frame.skip_code(function.__code__)

@@ -87,9 +87,13 @@ def assign(tensor: Tensor, value: Value | None) -> None:
     elif tensor.dtype in DISCRETE:
         _keep(tensor, value or guess(tensor))
     elif value is None or _is_making_gradients():
-        _contents.pop(_address(tensor), None)
+        forget(tensor)
     else:
         _keep(tensor, value)
+
+
+def forget(tensor: Tensor) -> None:
+    _contents.pop(_address(tensor), None)
 
 
 def _is_making_gradients() -> bool:

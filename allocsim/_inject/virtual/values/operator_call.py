@@ -38,6 +38,13 @@ class Operator:
         self.is_shapeless = torch.Tag.pointwise in self.op.tags or self.name in _SHAPELESS
         self.is_shapeless &= not self.is_random
 
+    def written_and_read(self, arguments: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
+        read = (name for name in self.holders if name not in self.overwritten)
+        return (
+            [tensor for name in self.written for tensor in tensors_in(arguments.get(name))],
+            [tensor for name in read for tensor in tensors_in(arguments.get(name))],
+        )
+
 
 def tensors_in(argument: Any) -> list[Tensor]:
     if isinstance(argument, _TensorType):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections import Counter
 
 import torch
 
 from .. import cuda_stubs
-from ..journal import current_line, run_config
+from ..journal import OWN_FILES, current_line, is_users, run_config
+from ..source.dependence import effect_of_read
+from ..source.unreached import Place
 from ..stopping import abort_run
 from .host_copies import Provenance
 
@@ -15,16 +19,26 @@ from .host_copies import Provenance
 _MOST_READS, _MOST_READS_TO_THE_END = 10_000, 1_000_000
 _CHECK_EVERY = 1000
 
+_TORCH_FILES = torch.__path__[0] + "/"
+_COMPILERS = ("/_inductor/", "/_dynamo/", "/triton/")
+
 _provenances: dict[str, Provenance] = {}
+_places: dict[str, Place | None] = {}
+"""For each line, the line outside torch that got the value, if a model or the user's code did."""
+_counts: set[str] = set()
 _reads: Counter[str] = Counter()
 _last_rise: dict[str, tuple[int, int]] = {}
 
 
-def note_read(provenance: Provenance) -> None:
+def note_read(provenance: Provenance, is_a_size: bool = False) -> None:
     if provenance == Provenance.TRUE:
         return
     line = current_line()
     _provenances[line] = max(provenance, _provenances.get(line, provenance))
+    if line not in _places:
+        _places[line] = _reader()
+    if is_a_size:
+        _counts.add(line)
     _reads[line] += 1
     if _reads[line] % _CHECK_EVERY == 0:
         _check_progress(line)
@@ -32,7 +46,21 @@ def note_read(provenance: Provenance) -> None:
 
 @cuda_stubs.ReadHandler  # type: ignore[untyped-decorator]
 def note_unanswered_read() -> None:
-    note_read(Provenance.ZERO)
+    note_read(Provenance.ZERO, is_a_size=True)
+
+
+def _reader() -> Place | None:
+    """None for a trainer, a logger or a compiler, whose reads change no size."""
+    place = None
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        if place is None and any(part in file for part in _COMPILERS):
+            return None
+        if place is None and not file.startswith((OWN_FILES, _TORCH_FILES)):
+            place = file, line
+        if place and (name in ("forward", "generate") or (is_users(file) and file == place[0])):
+            return place
+    return None
 
 
 def _check_progress(line: str) -> None:
@@ -48,8 +76,14 @@ def _check_progress(line: str) -> None:
         )
 
 
-def invented_reads() -> dict[str, list[str]]:
-    return {
-        kind.name.lower(): [line for line, provenance in _provenances.items() if provenance == kind]
-        for kind in (Provenance.CHOSEN, Provenance.GUESSED, Provenance.ZERO)
-    }
+def invented_reads() -> tuple[dict[str, list[str]], list[Place]]:
+    """By kind, the lines whose read can change the answer, and the branches that they decided."""
+    lines: dict[str, list[str]] = {"chosen": [], "guessed": [], "zero": []}
+    decided: list[Place] = []
+    for line, place in list(_places.items()):
+        if place is not None:
+            is_a_size, branches = effect_of_read(*place)
+            decided += branches
+            if is_a_size or branches or line in _counts or _provenances[line] == Provenance.CHOSEN:
+                lines[_provenances[line].name.lower()].append(line)
+    return lines, decided

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 import torch
 
 from .. import cuda_stubs
+from ..skipping import ballast, loaders
+from ..weights import placeholders
 from .host_copies import (
     DISCRETE,
     Provenance,
     Tensor,
     Value,
     assign,
+    forget,
     guess,
     is_constant,
     is_small,
@@ -45,6 +49,11 @@ _thread = _Thread()
 def track(operator: Operator, arguments: dict[str, Any], run: Kernel) -> Any:
     if _thread.is_inside:
         return run()
+    if operator.name == "copy_" and arguments["src"].device != arguments["self"].device:
+        loaders.note_copy(arguments["src"])
+        if placeholders.is_placeholder(arguments["src"]):
+            forget(arguments["self"])
+            return run()
     call = Call(operator, arguments)
     if operator.name in _SCALAR:
         return _read_scalar(call, run)
@@ -58,6 +67,8 @@ def track(operator: Operator, arguments: dict[str, Any], run: Kernel) -> Any:
     outputs = call.outputs(result, arguments)
     for output, value in zip(outputs, _values(call, outputs)):
         assign(output, value)
+    if ballast.has_ballast():
+        ballast.spread(call.inputs, outputs)
     return result
 
 
@@ -103,16 +114,20 @@ def _read_tensor(call: Call, run: Kernel) -> Any:
     result, source = _run_alone(run), call["src"]
     value = value_of(source)
     note_read(call.provenance)
-    # Large unknown ones, such as the weights for a checkpoint, are not worth the host's memory.
-    if value or is_small(source):
+    # Unknown bytes are a whole storage on its way into a checkpoint.
+    if value or (is_small(source) and source.dtype != torch.uint8):
         assign(call["self"], value or guess(source))
+        if value is None and source.is_floating_point() and source.nbytes > mmap.PAGESIZE:
+            placeholders.mark(call["self"])
+    else:
+        placeholders.make_placeholder(call["self"])
     return result
 
 
 def _count(call: Call, run: Kernel) -> Any:
     """Runs an operator whose output's length depends on values. Unknown ones give the longest."""
     source, is_nonzero = call["self"], call.operator.name == "nonzero"
-    note_read(call.provenance)
+    note_read(call.provenance, is_a_size=True)
     dim = 0 if is_nonzero else call["dim"]
     count = source.numel() if is_nonzero or dim is None else source.shape[dim]
     found = None
@@ -132,7 +147,7 @@ def _count(call: Call, run: Kernel) -> Any:
 
 
 def _keep_every_box(call: Call, run: Kernel) -> Any:
-    note_read(Provenance.GUESSED)
+    note_read(Provenance.GUESSED, is_a_size=True)
     kept = _run_alone(run, len(call["dets"]))
     assign(kept, Value(torch.arange(len(kept)), Provenance.GUESSED))
     return kept
@@ -140,5 +155,5 @@ def _keep_every_box(call: Call, run: Kernel) -> Any:
 
 def coalesce(tensor: Tensor, run: Kernel) -> Any:
     """Coalesces a sparse tensor as if no index came twice, which takes the most memory."""
-    note_read(Provenance.GUESSED)
+    note_read(Provenance.GUESSED, is_a_size=True)
     return _run_alone(run, min(tensor._nnz(), tensor.shape[: tensor.sparse_dim()].numel()))

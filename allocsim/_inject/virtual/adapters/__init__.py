@@ -1,0 +1,70 @@
+"""Patches each library as the program imports it. What is particular to one has a file here.
+
+This loads while Python starts, so it delays its imports as ``import_hooks`` does.
+"""
+
+import importlib
+import os
+
+from ...import_hooks import ImportHook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from .. import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
+    from ..values import dispatch  # noqa: F401
+    from . import deepspeed, diffusers, hub, lightning, peft, safetensors, timm  # noqa: F401
+    from . import transformers as transformers
+
+RANK_VARIABLE = "ALLOCSIM_RANK"
+
+_LIGHTNING = {
+    "loops.fit_loop": "adapters.lightning.follow_fit",
+    "loops.training_epoch_loop": "adapters.lightning.validate_early",
+    "callbacks.model_checkpoint": "adapters.lightning.save_early",
+}
+# For each library's module, the function that patches it. The linters see them in the list above.
+_ON_IMPORT = {
+    "torch": "torch_setup.attach",
+    "torch._dynamo": "values.dispatch.hide_from_dynamo",
+    "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
+    "torchvision": "values.dispatch.watch_torchvision",
+    "multiprocessing.process": "stopping.note_failures",
+    "http.client": "http_guard.guard_http_client",
+    "urllib3.connection": "http_guard.note_bodies",
+    "logging.handlers": "trackers.guard_logging",
+    "hf_xet": "trackers.guard_xet",
+    "httpx": "http_guard.guard_httpx",
+    "httpx2": "http_guard.guard_httpx",
+    "aiohttp": "http_guard.guard_aiohttp",
+    "mlflow.tracking._tracking_service.utils": "trackers.silence_mlflow",
+    "wandb.apis.public.service_api": "trackers.guard_wandb_service",
+    "wandb": "trackers.silence_wandb",
+    "huggingface_hub.hf_api": "adapters.hub.skip_pushes",
+    "huggingface_hub.file_download": "adapters.hub.fetch_headers_only",
+    "safetensors.torch": "adapters.safetensors.save_holes",
+    "transformers.trainer_callback": "adapters.transformers.follow_trainer",
+    "transformers.modeling_utils": "adapters.transformers.load_without_weights",
+    "diffusers.models.modeling_utils": "adapters.diffusers.load_without_weights",
+    "peft.peft_model": "adapters.peft.load_without_weights",
+    "timm.models._builder": "adapters.timm.load_without_weights",
+    "deepspeed.runtime.engine": "adapters.deepspeed.count_engine_steps",
+    **{f"lightning.pytorch.{name}": patch for name, patch in _LIGHTNING.items()},
+    **{f"pytorch_lightning.{name}": patch for name, patch in _LIGHTNING.items()},
+    "lightning.fabric.utilities.cloud_io": "adapters.lightning.save_holes",
+    "lightning_fabric.utilities.cloud_io": "adapters.lightning.save_holes",
+}
+
+
+def install() -> None:
+    # A launcher starts every rank, and only one of them runs.
+    own = (os.environ[RANK_VARIABLE], "-1", "")
+    if any(os.environ.get(name, "") not in own for name in ("RANK", "LOCAL_RANK")):
+        os._exit(0)
+    ImportHook(_act_on, _ON_IMPORT)
+
+
+def _act_on(module: "ModuleType") -> None:
+    home, _, function = _ON_IMPORT[module.__name__].rpartition(".")
+    getattr(importlib.import_module(f"..{home}", __package__), function)(module)

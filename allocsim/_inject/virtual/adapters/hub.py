@@ -1,0 +1,85 @@
+"""The Hugging Face hub: fetches only the header of a model's weights, and pushes nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+from ..journal import note_change, write_journal
+
+_WRITERS = ("create_", "delete_", "upload_", "update_", "preupload_", "move_", "super_squash_")
+_SMALLEST_SKIPPED = 1 << 20
+# Small tensors of integers hold indices and quantisation's settings, which the load acts on.
+_LARGEST_FETCHED = 64 << 10
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+_SECONDS = 60
+
+
+def skip_pushes(api: Any) -> None:
+    def skipped(*args: Any, repo_id: str = "", **_: Any) -> Any:
+        from unittest.mock import MagicMock
+
+        write_journal("blocked", "changes on the Hugging Face hub")
+        return MagicMock(repo_id=repo_id or next((a for a in args if isinstance(a, str)), ""))
+
+    for name in dir(api.HfApi):
+        if name.startswith(_WRITERS):
+            setattr(api.HfApi, name, skipped)
+            setattr(api, name, skipped)
+
+
+def fetch_headers_only(downloads: Any) -> None:
+    download = downloads._download_to_tmp_and_move
+
+    @wraps(download)
+    def download_or_skip(**about: Any) -> None:
+        path, size = about["destination_path"], about["expected_size"] or 0
+        is_model = sys._getframe(1).f_locals.get("repo_type") == "model"
+        is_weights = is_model and about["filename"].endswith(".safetensors")
+        if path.exists() or not is_weights or size < _SMALLEST_SKIPPED:
+            download(**about)
+        else:
+            _write_sparse(path, size, partial(_fetch, about["url_to_download"], about["headers"]))
+            note_change("headers_only")
+
+    # Without the sandbox, the file would land in the real cache.
+    if "ALLOCSIM_SANDBOX" in os.environ:
+        downloads._download_to_tmp_and_move = download_or_skip
+
+
+def _write_sparse(path: Path, size: int, fetch: Any) -> None:
+    length = int.from_bytes(fetch(0, 8), "little")
+    if length > min(size, _LONGEST_HEADER):
+        raise OSError(f"{path.name} is no safetensors file")
+    header, start = fetch(8, 8 + length), 8 + length
+    spans = [
+        tuple(start + offset for offset in tensor["data_offsets"])
+        for name, tensor in json.loads(header).items()
+        if name != "__metadata__" and not tensor["dtype"].startswith(("F", "BF"))
+    ]
+    spans = [(first, end) for first, end in spans if 0 < end - first <= _LARGEST_FETCHED]
+    draft = path.with_name(path.name + ".incomplete")
+    with draft.open("wb") as file, ThreadPoolExecutor(8) as pool:
+        file.write(length.to_bytes(8, "little") + header)
+        for (first, _), content in zip(spans, pool.map(lambda span: fetch(*span), spans)):
+            file.seek(first)
+            file.write(content)
+        file.truncate(size)
+    draft.replace(path)
+
+
+def _fetch(url: str, headers: dict[str, str], first: int, end: int) -> bytes:
+    request = urllib.request.Request(url, headers={"Range": f"bytes={first}-{end - 1}"})
+    for name, value in headers.items():  # A token must not follow a redirect.
+        request.add_unredirected_header(name, value)
+    with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+        # A server that knows no ranges starts at the beginning.
+        for done in range(0, 0 if response.status == 206 else first, 1 << 20):
+            response.read(min(first - done, 1 << 20))
+        return bytes(response.read(end - first))

@@ -1,0 +1,72 @@
+"""Finishes a snapshot: mends its stacks, and adds how the run went."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from . import SKIPPED_FILE, cuda_stubs, parts
+from .backward import add_forward_frames
+from .journal import OWN_FILES, changes, is_users, run_config, write_journal
+from .skipping import ballast, loaders
+from .skipping.pace import pace
+from .source import dependence, tracer, unreached
+from .stopping import stop_reasons
+from .values.reads import invented_reads
+
+
+def add_run_info(snapshot: dict[str, Any]) -> None:
+    if hasattr(sys, "last_value"):  # An exception is ending the program.
+        write_journal("failed", True)
+    events = list(itertools.chain(*snapshot["device_traces"]))
+    blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
+    _mend_stacks(each["frames"] for each in (*events, *blocks) if each.get("frames"))
+    add_forward_frames(events)
+    config = run_config()
+    if config.true_total:
+        for device in snapshot["allocsim"]["devices"]:
+            device.update(total=config.true_total, room=None)
+
+    has_skipped = bool(loaders.shortened or pace().has_left_loop)
+    is_partial = has_skipped or bool(stop_reasons) or not snapshot["allocsim"]["is_complete"]
+    invented, branches = invented_reads()
+    if config.gpus > 1:
+        write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.gpus)))
+        ran = ((file, line) for file, lines in list(tracer.hits.items()) for line in list(lines))
+        write_journal("ran", unreached.as_text(filter(unreached.has_run, ran)))
+    snapshot["allocsim"]["played"] = {
+        "steps": pace().steps.taken,
+        "was_stopped": bool(stop_reasons),
+        "stop_reason": next(iter(stop_reasons), None),
+        "planned_steps": pace().planned_steps,
+        "skipped_steps": pace().skipped_steps,
+        "left_loop": pace().has_left_loop,
+        "shortened": list(loaders.shortened.values()),
+        "not_reached": unreached.unreached(is_partial, branches),
+        "changes": changes,
+        "parts": parts.labels(),
+        "gpus": config.gpus,
+        "rank": config.rank,
+        "lag": config.lag,
+        "communicators": cuda_stubs.communicators(),
+        "nccl_ran_out": cuda_stubs.nccl_ran_out(),
+        "workspaces": sorted(cuda_stubs.workspaces(True) | cuda_stubs.workspaces(False)),
+        "optional_workspaces": sorted(cuda_stubs.workspaces(True)),
+        "invented": invented,
+    }
+
+
+def _mend_stacks(stacks: Iterable[list[dict[str, Any]]]) -> None:
+    """Removes allocsim's own frames, marks ballast, and notes the lines that allocated."""
+    marker = {"filename": SKIPPED_FILE, "line": 0, "name": "skipped batches"}
+    # Events share their stacks, and stacks share their frames.
+    stacks = list({id(stack): stack for stack in stacks}.values())
+    frames = {id(frame): frame for stack in stacks for frame in stack}
+    own = {key for key, frame in frames.items() if frame["filename"].startswith(OWN_FILES)}
+    for stack in stacks:
+        is_ballast = stack[0]["filename"] == ballast.__file__
+        stack[:] = [marker] * is_ballast + [frame for frame in stack if id(frame) not in own]
+    places = {(frame["filename"], frame["line"]) for frame in frames.values()}
+    unreached.allocated_at.update(place for place in places if is_users(place[0]))

@@ -1,0 +1,1 @@
+"""Reaching a job's worst moment without running all of its steps."""

@@ -1,0 +1,110 @@
+"""Finds what each iteration of a loop leaves behind on the GPU."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import usage
+from .pace import Budget
+
+# More than this for each batch is no mere loss or count, and later code may square its size.
+_NOTABLE_BYTES = 4096
+_FEWEST_SAMPLES, _CENSUS_SPAN = 9, 4
+_PATIENCE = 4
+
+
+class Rise(NamedTuple):
+    size: float
+    """For each iteration."""
+    storage: Any
+    """A weak reference to a storage that lives as long as what was left, or None."""
+
+
+def find_growth(kernels_left: Callable[[], float]) -> Generator[None, None, list[Rise]]:
+    """Advance it once for each iteration. It ends when the rest may be skipped.
+
+    Only the real loop gives the exact memory, so notable growth is followed while that is cheap.
+    """
+    samples = _Samples()
+    yield from samples.take(2)
+    if samples.sizes[0] == samples.sizes[1] and samples.counts[0] == samples.counts[1]:
+        return []
+    yield from samples.take(_FEWEST_SAMPLES - 2)
+    budget = Budget()
+    while samples.grows_by_list or samples.grows_by_tensor:
+        rises = yield from _census(samples)
+        is_over = budget.is_spent(_PATIENCE if kernels_left() < _PATIENCE * budget.kernels else 1)
+        if is_over or sum(rise.size for rise in rises) < _NOTABLE_BYTES:
+            return rises
+        yield from samples.take(len(samples.sizes) // 2)
+    return []
+
+
+class _Samples:
+    """The live bytes and blocks after each iteration."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.counts: list[int] = []
+
+    def take(self, iterations: int) -> Generator[None, None, None]:
+        for _ in range(iterations):
+            if self.sizes:
+                yield
+            stats = usage.memory_stats()
+            self.sizes.append(stats["requested_bytes"]["all"]["current"])
+            self.counts.append(stats["allocation"]["all"]["current"])
+
+    @property
+    def grows_by_list(self) -> bool:
+        first, second, third = _minima(self.counts)
+        return first < second < third
+
+    @property
+    def grows_by_tensor(self) -> bool:
+        return all(a < b for a, b in zip(self.sizes[1:], self.sizes[2:]))
+
+    @property
+    def slope(self) -> float:
+        _, second, third = _minima(self.sizes)
+        return max(third - second, 0) / (len(self.sizes) // 3)
+
+
+def _minima(values: list[int]) -> list[int]:
+    """Of each third. Batches of uneven sizes lift the other values."""
+    third = len(values) // 3
+    return [min(values[len(values) - n * third :][:third]) for n in (3, 2, 1)]
+
+
+def _census(samples: _Samples) -> Generator[None, None, list[Rise]]:
+    """Compares the tensors that exist at three moments."""
+    old = _storages()
+    yield from samples.take(_CENSUS_SPAN)
+    middle = _storages()
+    new = [(ref, size) for ref, size in middle.items() if ref not in old]
+    yield from samples.take(2)
+    rises = [Rise(size / _CENSUS_SPAN, ref) for ref, size in new if ref() is not None]
+    unexplained = samples.slope - sum(rise.size for rise in rises)
+    if unexplained < samples.slope / 2:
+        return rises
+    if samples.grows_by_tensor:
+        # torch.cat replaces a tensor with a larger one, which is many iterations' worth.
+        replaced = sorted((size for ref, size in new if ref() is None), reverse=True)
+        newest = [(size, ref) for ref, size in _storages().items() if ref not in middle]
+        newest.sort(key=lambda entry: -entry[0])
+        gains = [(size - was, ref) for (size, ref), was in zip(newest, replaced) if size > was]
+        if total := sum(gain for gain, _ in gains):
+            return rises + [Rise(unexplained * gain / total, ref) for gain, ref in gains]
+    # What autograd holds is no Python object.
+    return rises if rises and not samples.grows_by_tensor else [*rises, Rise(unexplained, None)]
+
+
+def _storages() -> dict[Any, int]:
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    storages = (t.untyped_storage() for t in tensors if t.is_cuda and t.layout == torch.strided)
+    return {weakref.ref(storage): storage.nbytes() for storage in storages}

@@ -1,0 +1,217 @@
+"""Shortens the epochs of each DataLoader, and keeps its largest batches."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any
+
+import torch
+
+from .. import USUAL_LENGTH, cuda_stubs
+from ..backward import passes
+from ..journal import run_config, users_line, write_journal
+from ..stopping import stop
+from . import ballast
+from .batches import DataSet, Sizes, raise_records, scan
+from .growth import Rise, find_growth
+from .pace import Budget, pace
+
+_SHORT_JOB = 20_000
+"""In kernels. A loop that ends within so many of the job's start is not shortened."""
+_FEWEST_KERNELS_A_BATCH = 100  # Loading a batch takes time too.
+# A first epoch runs for at least so many kernels or batches, to show what happens now and then.
+_WARM_KERNELS, _WARM_BATCHES = 5_000, 32
+_MOST_ACCUMULATED = 1024
+_EPOCHS_THAT_ARE_NEW = 2
+_FEWEST_GATHERED = 1024
+
+_data_sets: dict[tuple[Any, ...], DataSet] = {}
+_epochs_at: Counter[tuple[str, bool]] = Counter()
+_open: weakref.WeakSet[Epoch] = weakref.WeakSet()
+_gathered: dict[int, str] = {}
+"""The element counts of what shortened loops have gathered on the host, and those loops."""
+shortened: dict[DataSet, dict[str, Any]] = {}
+"""What the recording says of each shortened loop."""
+
+
+def shorten_loaders() -> None:
+    base = torch.utils.data.dataloader._BaseDataLoaderIter
+    fetch, reset = base.__next__, base._reset
+
+    @wraps(fetch)
+    def fetch_or_skip(iterator: Any) -> Any:
+        if "_allocsim" not in vars(iterator):
+            iterator._allocsim = Epoch(iterator)
+        return iterator._allocsim.next_batch(partial(fetch, iterator))
+
+    @wraps(reset)
+    def begin_again(iterator: Any, *args: Any, **kwargs: Any) -> None:
+        vars(iterator).pop("_allocsim", None)
+        reset(iterator, *args, **kwargs)
+
+    base.__next__, base._reset = fetch_or_skip, begin_again
+
+
+def shortened_training() -> Epoch | None:
+    """The epoch of training that is being shortened, if any."""
+    return next((epoch for epoch in _open if epoch.rest is not None and epoch.trains), None)
+
+
+def note_copy(source: Any) -> None:
+    """Notices a result that a shortened loop gathered on the host, and that goes back to the GPU.
+
+    It is smaller than in the whole job, so the launcher runs again with that loop whole.
+    """
+    if source.is_cuda:
+        for epoch in _open:
+            epoch.read[source.shape[1:]] += source.numel()
+    elif loop := _gathered.get(source.numel()):
+        write_journal("shortened", loop)
+        stop("gathered")
+
+
+class Epoch:
+    def __init__(self, iterator: Any) -> None:
+        self.rest: deque[Any] | None = None
+        """The batches that are still to run, once the others have been skipped."""
+        self.read: Counter[Any] = Counter()
+        self._place, self._length = users_line(), _length_of(iterator)
+        key = self._place, self._length, type(iterator._dataset)
+        self._data = _data_sets.setdefault(key, DataSet())
+        self._data.epochs += 1
+        self._played = self._batches_a_step = self._last_step_at = 0
+        self._records: Sizes = {}
+        self._first_step, self._first_pass = pace().steps.taken, passes()
+        self._step = self._first_step
+        self._work = Budget()
+        self._growth: Iterator[None] | None = None
+        self._is_new = True
+        _open.add(self)
+
+    @property
+    def trains(self) -> bool:
+        return pace().steps.taken > self._first_step
+
+    @property
+    def _name(self) -> str:
+        return f"the {'training ' * self.trains}loop at {self._place}"
+
+    def next_batch(self, fetch: Callable[[], Any]) -> Any:
+        if self.rest is None and (rises := self._rises_if_ready()) is not None:
+            self._skip(fetch, rises)
+        if self._is_new and self._work.kernels:
+            pace().note_news()
+        if self.rest is None:
+            try:
+                batch = fetch()
+            except StopIteration:
+                self._data.seen = self._data.length = self._played
+                self._close()
+                raise
+            raise_records(self._records, self._data.note(batch))
+            self._played += 1
+            return batch
+        if self.rest:
+            return self.rest.popleft()
+        _gathered.update((n, self._name) for n in self.read.values() if n >= _FEWEST_GATHERED)
+        self._close()
+        raise StopIteration
+
+    def _close(self) -> None:
+        _open.discard(self)
+        _epochs_at[self._place, self.trains] += 1
+        pace().activity, self._is_new = None, False
+
+    def _rises_if_ready(self) -> list[Rise] | None:
+        """What each step leaves behind, once the steps repeat. Until then, None."""
+        steps = pace().steps
+        has_stepped, self._step = steps.taken > self._step, steps.taken
+        if has_stepped:
+            self._batches_a_step = self._played - self._last_step_at
+            self._last_step_at = self._played
+            if steps.taken == 1:
+                self._records.clear()  # Those batches ran without the optimizer's state.
+        elif self.trains or not self._work.kernels or self._awaits_a_step():
+            return None
+        else:
+            pace().activity = f"in {self._name}, batch {self._played:,}"
+        self._is_new = _epochs_at[self._place, self.trains] < _EPOCHS_THAT_ARE_NEW
+        if self._name in run_config().whole_loops:
+            self._is_new &= not self.trains and self._length is not None
+            return None
+        is_warm = self._work.kernels >= _WARM_KERNELS or self._played >= _WARM_BATCHES
+        is_short = cuda_stubs.kernels() + self._kernels_left() < _SHORT_JOB
+        if is_short or not (is_warm or self._data.epochs > 1):
+            return None
+        self._growth = self._growth or find_growth(weakref.proxy(self)._kernels_left)
+        try:
+            return next(self._growth)
+        except StopIteration as found:
+            self._growth = None
+            return found.value if self._batches_left() > self._fewest_left() else None
+
+    def _awaits_a_step(self) -> bool:
+        is_accumulating = passes() > self._first_pass and pace().steps.has_optimizer
+        return is_accumulating and self._played < _MOST_ACCUMULATED
+
+    def _batches_left(self) -> float:
+        steps = pace().steps_left if self.trains else None
+        in_epoch = math.inf if self._length is None else self._length - self._played
+        return in_epoch if steps is None else min(in_epoch, steps * self._batches_a_step)
+
+    def _kernels_left(self) -> float:
+        each = max(self._work.kernels / self._played, _FEWEST_KERNELS_A_BATCH)
+        return each * self._batches_left()
+
+    def _fewest_left(self) -> int:
+        """A trainer evaluates after the next step, and a batch more shows what that leaves."""
+        return self._batches_a_step + 1 if self.trains and not self._data.seen else 1
+
+    def _skip(self, fetch: Callable[[], Any], rises: list[Rise]) -> None:
+        data, left, period = self._data, self._batches_left(), self._batches_a_step or 1
+        most, fewest = None if left == math.inf else int(left), self._fewest_left()
+        write_journal("shortened", self._name)
+
+        def show(count: int) -> None:
+            pace().activity = f"looking for the largest batches, {count:,} seen"
+
+        found = scan(fetch, data, self._records, most, fewest + period - 1, show)
+        pace().activity = None
+        length = found.length if found.has_ended else most
+        self.rest = deque(data.larger_than(self._records) * (data.epochs > 1))
+        last_position = -1
+        for position, batch in found.largest:
+            # Only the first batch of an accumulated step runs without gradients in memory.
+            if position % period and len(self.rest) % period == 0 and last_position >= 0:
+                self.rest.append(found.last[0][1])
+            self.rest.append(batch)
+            last_position = position
+        # The epoch ends at the same point of a step as the whole one would.
+        count = fewest + ((length or 0) - len(self.rest) - fewest) % period
+        self.rest += (batch for at, batch in found.last[-count:] if at > last_position)
+
+        skipped = max((USUAL_LENGTH if length is None else length) - len(self.rest), 0)
+        data.seen = max(data.seen, self._played + found.length)
+        data.length = data.length if length is None else self._played + length
+        if self.trains:
+            pace().skipped_steps += skipped // period
+        about = shortened.setdefault(data, {"played": self._played + len(self.rest), "carried": 0})
+        about.update(place=self._place, trains=self.trains, is_uneven=data.is_uneven)
+        about.update(length=data.length, seen=data.seen)
+        about["carried"] += int(sum(rise.size for rise in rises) * (skipped // period))
+        ballast.carry(rises, skipped // period)
+
+
+def _length_of(iterator: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        if not isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+            return min(len(iterator), sys.maxsize)
+        samples = len(iterator._dataset)
+        return -(-samples // (getattr(iterator._index_sampler, "batch_size", None) or 1))
+    return None

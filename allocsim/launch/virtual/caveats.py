@@ -1,0 +1,59 @@
+"""Keeps those caveats of a run that could change its verdict, or move its peak by much."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from allocsim._util.notes import Note, risk
+from allocsim.analysis.replay import DeviceResult, Result, replay
+
+# Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
+_LARGEST_WORKSPACE_FACTOR = 4
+_LARGEST_ALL_TO_ALL = 3_300_000_000  # What NCCL has been seen to take for one.
+_NOTABLE_SHARE = 0.1
+
+
+def with_relevant_caveats(result: Result) -> Result:
+    device = result.worst
+    notes = (*device.notes, *_about_workspaces(result))
+    kept = tuple(note for note in notes if _could_matter(note, device))
+    return replace(result, devices=(replace(device, notes=kept),))
+
+
+def _could_matter(note: Note, device: DeviceResult) -> bool:
+    reserved, oom = device.peak.reserved, device.oom
+    spare = (device.capacity or 0) - device.peak.committed
+    if note.code == "virtual.workspaces":
+        low, high = note.figures["low"], note.figures["high"]
+        return bool(oom or high - reserved > spare or high - low > _NOTABLE_SHARE * reserved)
+    if note.code == "virtual.lag":
+        line = device.timeline
+        waiting = int(line.awaiting_streams.max(initial=0))
+        return waiting > (0 if oom else min(spare, _NOTABLE_SHARE * reserved))
+    if note.code == "virtual.nccl":
+        return device.verdict.fits and spare < _LARGEST_ALL_TO_ALL
+    # These say only that the job may need more.
+    return device.verdict.fits or note.code not in (
+        "virtual.stopped",
+        "virtual.taken_alike",
+        "replay.recorded_oom",
+    )
+
+
+def _about_workspaces(result: Result) -> Iterator[Note]:
+    """Replays the trace with smaller and larger workspaces, to show how much they matter."""
+    device_trace = result.worst.trace
+    assert device_trace.virtual_run is not None
+    is_workspace = np.isin(device_trace.requests["size"], device_trace.virtual_run.workspaces)
+    if not is_workspace.any():
+        return
+    peaks = []
+    for factor in (0, 1, _LARGEST_WORKSPACE_FACTOR):
+        requests = device_trace.requests.copy()
+        requests["size"][is_workspace] = np.maximum(requests["size"][is_workspace] * factor, 1)
+        other = replace(device_trace, requests=requests, recording=None, card=None)
+        peaks.append(replay(replace(result.trace, devices=(other,))).worst.peak.reserved)
+    yield risk(
+        "virtual.workspaces", factor=_LARGEST_WORKSPACE_FACTOR, low=min(peaks), high=max(peaks)
+    )

@@ -1,0 +1,101 @@
+"""How much a job needs, from a run with no limit, and which cards have that much."""
+
+import os
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from allocsim.analysis.replay import Result, replay
+from allocsim.analysis.replay.assumptions import AMPERE
+from allocsim.launch.virtual.rank_run import RankRun, play_rank
+from allocsim.models.gpus import Gpu, known_gpus
+from allocsim.trace.parts import PARTS
+
+_CARDS_NAMED = 3
+_FEWEST_SECONDS = 45
+_MOST_RESERVED_PER_BYTE = 1.5
+
+
+@dataclass(frozen=True)
+class Need:
+    result: Result
+    """Of the run with no limit."""
+    is_lower_bound: bool
+    """That run didn't cover the whole job."""
+    cards: tuple[str, ...]
+    """The smallest that it fits."""
+    setting: str | None
+    """An allocator setting with which all of it fits the card that was asked for."""
+
+    @property
+    def tensors(self) -> int:
+        return self.result.worst.trace.peak_requested
+
+    @property
+    def reserved(self) -> int | None:
+        """None where it is mostly cache, which a card with a limit would have emptied."""
+        reserved = self.result.worst.peak.reserved
+        return reserved if reserved < _MOST_RESERVED_PER_BYTE * self.tensors else None
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """With no limit the cache is never emptied, so its size says nothing and is left out."""
+        return {part: self.result.parts.sizes[part] for part in PARTS}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tensors": self.tensors,
+            "reserved": self.reserved,
+            "is_lower_bound": self.is_lower_bound,
+            "cards": list(self.cards),
+            "setting": self.setting,
+            "parts": self.parts,
+        }
+
+
+def can_find_need(failed: RankRun) -> bool:
+    """A script that catches OOMs sizes itself by them, so a run with no limit tells nothing."""
+    options, verdict = failed.options, failed.results[0].worst.verdict
+    is_fatal = verdict.failure in ("oom", "nccl") and not verdict.caught
+    return options.is_contained and is_fatal and not failed.launch.interruption
+
+
+def find_need(failed: RankRun) -> Need | None:
+    seconds = max(failed.launch.seconds, _FEWEST_SECONDS)
+    limit = failed.options.time_limit and min(failed.options.time_limit, seconds)
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        silent = {"stdout": nowhere.fileno(), "stderr": nowhere.fileno()}
+        options = replace(failed.options, limitless=True, time_limit=limit, **silent)  # type: ignore[arg-type]
+        whole = play_rank(options, lambda _: None)
+    if not whole.results or whole.results[0].worst.oom or whole.launch.interruption:
+        return None
+    result, gpu = whole.results[0], failed.options.gpu
+    on_card = failed.results[0].worst
+    if (
+        result.worst.trace.peak_requested
+        < on_card.trace.peak_requested - on_card.peak.reserved // 100
+    ):
+        return None  # It didn't get as far, or it asked how large the card is.
+    setting = result.model.setting_against_fragmentation
+    conf = ",".join(filter(None, (result.trace.conf, setting)))
+    helps = setting and _fits(result, gpu, conf)
+    return Need(
+        result,
+        is_lower_bound=result.worst.verdict.coverage not in ("whole", "no_training"),
+        cards=tuple(islice((c.name for c in _larger_cards(gpu) if _fits(result, c)), _CARDS_NAMED)),
+        setting=setting if helps else None,
+    )
+
+
+def _larger_cards(gpu: Gpu) -> list[Gpu]:
+    """An older card may lack the kernels that the run used, and need more for that reason."""
+    oldest = min(gpu.compute_capability or 0, AMPERE)
+    cards = (card for card in known_gpus() if (card.compute_capability or 0) >= oldest)
+    return [card for card in cards if (card.capacity or 0) > (gpu.capacity or 0)]
+
+
+def _fits(result: Result, gpu: Gpu, conf: str | None = None) -> bool:
+    if result.worst.trace.peak_requested > (gpu.capacity or 0):
+        return False
+    other = replay(result.trace, gpu=gpu, conf=conf)
+    return other.fits and not other.worst.is_tight

@@ -1,0 +1,203 @@
+"""Running a job on the virtual GPU: each rank that differs, and then what it would take to fit."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from allocsim._inject import virtual
+from allocsim._inject.record import MAX_EVENTS
+from allocsim._inject.record.trace_names import labelled
+from allocsim._util.files import TRACE, check_output, write_atomically
+from allocsim._util.scratch import scratch_folder
+from allocsim._util.text import quote
+from allocsim.analysis.replay import Result, replay
+from allocsim.errors import InputError
+from allocsim.launch.virtual.caveats import with_relevant_caveats
+from allocsim.launch.virtual.launcher import LaunchOptions
+from allocsim.launch.virtual.need import Need, can_find_need, find_need
+from allocsim.launch.virtual.rank_run import Progress, RankRun, badness, play_rank, with_info
+from allocsim.launch.virtual.run_result import Run
+from allocsim.models.gpus import GpuOrName, find_gpu
+
+_MOST_GPUS, _MOST_RANKS_PLAYED = 1 << 16, 8
+_TIMED_OUT = 124  # As timeout(1) has it.
+_NO_TRACE = (
+    "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
+    "chooses CUDA, and that Python runs without -I, -E or -S"
+)
+
+
+def run(
+    command: Sequence[str],
+    *,
+    gpu: GpuOrName,
+    gpus: int = 1,
+    rank: int | None = None,
+    steps: int | None = None,
+    time_limit: float | None = None,
+    output: str | os.PathLike[str] | None = None,
+    conf: str | None = None,
+    lag: int = virtual.DEFAULT_LAG,
+    unprotected: bool = False,
+    online: bool = False,
+    limitless: bool = False,
+    finds_need: bool = True,
+    max_events: int = MAX_EVENTS,
+    stdout: int | None = None,
+    stderr: int | None = None,
+    progress: Progress = lambda _: None,
+) -> Run:
+    """Run a PyTorch program against a card that isn't there, and tell whether it fits.
+
+    Args:
+        command: Such as ``["python", "train.py"]``. That Python needs a CUDA build of torch.
+        gpu: A card's name, a profile or a profile's path.
+        gpus: How many ranks the job has.
+        rank: The one to play. Left out, it is the first, and each other that differs from it.
+        steps: Stop after so many optimizer steps, or with 0 run to the end. Left out, the run
+            skips ahead once the steps repeat.
+        time_limit: In seconds from a rank's first use of the GPU, or 0 for none. Left out, it is
+            600 unless ``steps`` is given.
+        output: Where to save the trace.
+        conf: The text of ``PYTORCH_CUDA_ALLOC_CONF``. Left out, this process's own.
+        lag: How many kernel launches pass before a recorded event completes.
+        unprotected: Let the command change real files. Only Python's HTTP clients are then checked.
+        online: Let it reach any server, with any request.
+        limitless: Lift the card's limit. The trace still names its true size.
+        finds_need: After an OOM, run again without the limit to see how much the job needs.
+        max_events: How many of the latest events the trace keeps.
+        stdout, stderr: Descriptors for the command's output.
+        progress: Called with a few words before each launch after the first.
+    """
+    card = find_gpu(gpu)
+    if time_limit is None:
+        time_limit = virtual.DEFAULT_TIME_LIMIT if steps is None else 0
+    _check(command, gpus, rank or 0, min(steps or 0, lag, time_limit), output)
+    with scratch_folder() as folder:
+        (messages := folder / "messages").mkdir()
+        options = LaunchOptions(
+            *(command, card, gpus, steps, time_limit, conf, lag, unprotected, online, limitless),
+            *(max_events, stdout, stderr, messages, rank or 0),
+        )
+        plays, unplayed = _play_ranks(options, progress, is_alone=rank is not None)
+        first = plays[0].launch
+        if not plays[0].results and (first.problem or not first.status):
+            refused = f". The run refused {', '.join(first.sandbox.refusals)}; --online allows that"
+            raise InputError(first.problem or _NO_TRACE + refused * bool(first.sandbox.refusals))
+        need = None
+        failed = [play for play in plays if play.fits is False]
+        if finds_need and failed and all(map(can_find_need, failed)):
+            progress("it does not fit, so it runs again without a limit, to see how much it needs")
+            need = _largest([find_need(play) for play in failed])
+    done = _outcome(plays, unplayed, Path(output) if output else None)
+    return replace(done, need=need, is_one_rank=rank is not None and gpus > 1)
+
+
+def _check(
+    command: Sequence[str],
+    gpus: int,
+    rank: int,
+    least: float,
+    output: str | os.PathLike[str] | None,
+) -> None:
+    if not command:
+        raise InputError("there is no command to run; put it after --")
+    if shutil.which(command[0]) is None:
+        raise InputError(f"{quote(command[0])} can't be run: there is no such program")
+    if not 0 < gpus <= _MOST_GPUS:
+        raise InputError(f"the number of GPUs must lie from 1 to {_MOST_GPUS:,}")
+    if not 0 <= rank < gpus:
+        raise InputError(f"the rank must lie from 0 to {gpus - 1:,}; --gpus gives the job's size")
+    if not least >= 0:
+        raise InputError("none of the steps, the lag and the time limit can be below 0")
+    if output:
+        check_output(output, TRACE, command)
+
+
+def _play_ranks(
+    options: LaunchOptions, progress: Progress, is_alone: bool
+) -> tuple[list[RankRun], set[int]]:
+    """Each rank names those that may differ from it. Also gives those that were not played."""
+    plays = [play_rank(options, progress)]
+    wanted: set[int] = set()
+    while not is_alone:
+        last = plays[-1].launch
+        wanted.update(last.journal["peer"], *last.journal["ranks"])
+        wanted = wanted.intersection(range(options.gpus)) - {play.options.rank for play in plays}
+        if last.journal["peer"] and len(plays) == _MOST_RANKS_PLAYED - 1 and wanted:
+            wanted.add(options.gpus - 1)  # A pipeline's last stage has the loss.
+        is_over = last.interruption or plays[0].fits is None or len(plays) == _MOST_RANKS_PLAYED
+        if is_over or not wanted:
+            break
+        # In rising order, so that each gets what the one before it has sent.
+        rank = max(wanted) if len(plays) == _MOST_RANKS_PLAYED - 1 else min(wanted)
+        progress(f"rank {rank} may differ, so it is played too")
+        plays.append(play_rank(replace(plays[-1].options, rank=rank), progress))
+    return plays, wanted
+
+
+def _largest(needs: list[Need | None]) -> Need | None:
+    known = [need for need in needs if need]
+    return max(known, key=lambda need: need.tensors) if len(known) == len(needs) else None
+
+
+def _outcome(plays: list[RankRun], unplayed: set[int], output: Path | None) -> Run:
+    is_pipeline = any(play.launch.journal["peer"] for play in plays)
+    # The other ranks of a pipeline are sure to differ, so nothing can be said without them.
+    unknown = [play for play in plays[1:] if play.fits is None and not is_pipeline]
+    plays = [play for play in plays if play not in unknown]
+    failed = next((play for play in plays if play.fits is None), None)
+    ranked = sorted(
+        (p for p in plays if p.results), key=lambda p: badness(p.results[0]), reverse=True
+    )
+    worst = ranked[0] if ranked and (failed is None or ranked[0].fits is False) else failed
+    assert worst is not None
+    results = [_without_lines_run_elsewhere(play, plays) for play in ranked]
+    status = worst.launch.status or int(worst.fits is False)
+    run = worst.results[0].worst.trace.virtual_run if worst.results else None
+    if run and run.stop_reason == "time_limit" and not run.steps:
+        status = status or _TIMED_OUT
+    launches = [play.launch for play in plays]
+    blocked = (
+        each for done in launches for each in (*done.journal["blocked"], *done.sandbox.refusals)
+    )
+    return Run(
+        status=next((done.status for done in launches if done.interruption), status),
+        has_failed=worst.launch.has_failed,
+        result=results[ranked.index(worst)] if worst.results else None,
+        problem=worst.launch.problem,
+        diverted=tuple(dict.fromkeys(each for done in launches for each in done.sandbox.changes)),
+        blocked=tuple(dict.fromkeys(blocked)),
+        traces=_save(ranked, output) if output else (),
+        processes=len(worst.results),
+        rank=worst.options.rank,
+        ranks=tuple(results),
+        unknown_ranks=tuple(sorted({*unplayed, *(play.options.rank for play in unknown)})),
+    )
+
+
+def _without_lines_run_elsewhere(play: RankRun, plays: list[RankRun]) -> Result:
+    """The rank's result, whose unreached lines are those that no rank ran."""
+    result = play.results[0]
+    if len(plays) == 1 or (run := result.worst.trace.virtual_run) is None:
+        return result
+    ran = {line for each in plays for lines in each.launch.journal["ran"] for line in lines}
+    infos = (each.results[0].worst.trace.virtual_run for each in plays if each.results)
+    lines = dict.fromkeys(line for info in infos if info for line in info.not_reached)
+    run = replace(run, not_reached=tuple(line for line in lines if line not in ran))
+    return with_relevant_caveats(replay(with_info(result.trace, run), gpu=play.options.card))
+
+
+def _save(plays: Sequence[RankRun], output: Path) -> tuple[Path, ...]:
+    """Writes the traces. The first, which the result is for, gets the plain name."""
+    names = []
+    for place, play in enumerate(plays):
+        for index, content in enumerate(play.launch.traces):
+            labels = [f"rank{play.options.rank}"] * bool(place) + [f"process{index + 1}"] * bool(
+                index
+            )
+            names.append(labelled(output, labels))
+            write_atomically(names[-1], content, TRACE)
+    return tuple(names)

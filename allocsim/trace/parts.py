@@ -1,0 +1,126 @@
+"""What each block is for, by the stacks that allocated it and that freed it."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from allocsim._core import Op
+from allocsim._inject.virtual import BACKWARD_FILE, SKIPPED_FILE
+from allocsim.trace.attribution import Holder, holders_of, is_cublas_workspace, live_blocks
+from allocsim.trace.requests import DeviceTrace
+from allocsim.trace.stacks import Frame, Stacks
+
+PARTS = (
+    *("weights", "gradients", "optimizer_state", "activations"),
+    *("temporaries", "communication", "kv_cache"),
+)
+IDLE = "cache"
+"""The key of what is reserved and holds no tensor. Reports call it idle."""
+
+Phase = Literal["load", "forward", "loss", "backward", "step", "other", "never"]
+
+_COMMUNICATING = re.compile(r"torch/(distributed/|nn/parallel/)|deepspeed/(runtime/zero|comm)/")
+# FSDP makes its buffers from inside these.
+_PLUMBING = re.compile(r"torch/(_ops|_tensor|_compile|utils/_|_dynamo/eval_frame|_library/)")
+_RECOMPUTING = re.compile(r"torch/utils/checkpoint\.py|activation_checkpointing/")
+_CACHING = re.compile(r"transformers/cache_utils\.py")
+_LOSS = re.compile(r"cross_entropy|\w+_loss|\w+Loss|loss_function")
+_LOADING = re.compile(
+    r"_apply|from_pretrained|_?from_config|__init__|_materialize_copy|load_state_dict|fully_shard"
+    r"|get_peft_model|prepare_model_for_kbit_training|load_file|prepared"
+)
+_CLOSURES = ("closure", "training_step")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The live tensors at their peak."""
+
+    sizes: dict[str, int]
+    """With ``IDLE`` they add up to the peak of reserved memory."""
+    holders: dict[str, list[Holder]]
+    """For each part, its call sites, largest first."""
+
+
+def find_parts(device_trace: DeviceTrace, stacks: Stacks, reserved: int) -> Parts:
+    requests, live = device_trace.requests, device_trace.live_after_each_request
+    blocks = live_blocks(device_trace, int(requests["event"][live.argmax()]) if len(live) else -1)
+    frees = requests[device_trace.is_free]
+    freed_by = dict(frees[np.isin(frees["block"], blocks["block"])][["block", "stack"]].tolist())
+    labels, frames = _labels(device_trace), cache(stacks.__getitem__)
+    phase = cache(lambda stack: _phase(frames(stack)))
+    is_workspace = is_cublas_workspace(blocks, device_trace, stacks)
+
+    @cache
+    def part_of(stack: int, freeing_stack: int | None, label: str | None) -> str:
+        freed = "never" if freeing_stack is None else phase(freeing_stack)
+        return _part(phase(stack), freed, frames(stack), label, device_trace.ends_at_oom)
+
+    rows = blocks[["block", "stack"]].tolist()
+    parts = np.array([part_of(s, freed_by.get(b), labels.get(b)) for b, s in rows], dtype=object)
+    parts[is_workspace] = "temporaries"
+    sizes = {part: int(blocks["size"][parts == part].sum()) for part in PARTS}
+    # Under a trainer the user's own line is the same for all but the weights.
+    holders = {p: holders_of(blocks[parts == p], stacks, p != "weights") for p in PARTS}
+    return Parts(sizes | {IDLE: reserved - sum(sizes.values())}, holders)
+
+
+def _labels(device_trace: DeviceTrace) -> dict[int, str]:
+    """By block, the part that the run noted for its address and size."""
+    run, recording = device_trace.virtual_run, device_trace.recording
+    if run is None or recording is None or not run.parts:
+        return {}
+    noted = {block: part for part, blocks in run.parts.items() for block in blocks}
+    is_alloc = device_trace.requests["op"] == Op.ALLOC
+    is_alloc &= np.isin(recording.addresses, [address for address, _ in noted])
+    rows = device_trace.requests[is_alloc][["block", "size"]].tolist()
+    places = zip(rows, recording.addresses[is_alloc].tolist(), strict=True)
+    return {block: noted[at, size] for (block, size), at in places if (at, size) in noted}
+
+
+def _phase(frames: list[Frame]) -> Phase:
+    if not frames or any(f.filename == BACKWARD_FILE or f.name == "backward" for f in frames):
+        return "backward"
+    if frames[0].filename == SKIPPED_FILE:
+        return "other"
+    for frame in frames:
+        if _LOSS.fullmatch(frame.name) and frame.name != "compute_loss":
+            return "loss"
+        if frame.name == "forward":
+            return "forward"
+        if frame.name in _CLOSURES:
+            return "other"
+        if frame.name == "step":
+            is_optimizers = any("torch/optim/" in f.filename or f.is_library for f in frames)
+            return "step" if is_optimizers else "other"
+    return "load" if any(_LOADING.fullmatch(frame.name) for frame in frames) else "other"
+
+
+def _part(made: Phase, freed: Phase, frames: list[Frame], label: str | None, is_cut: bool) -> str:
+    """``is_cut`` says that an OOM has ended the trace, and with it the lives of the blocks."""
+    own = frames[: next((i for i, f in enumerate(frames) if f.filename == BACKWARD_FILE), None)]
+    files = [frame.filename for frame in own if not _PLUMBING.search(frame.filename)]
+    is_communicated = bool(files and _COMMUNICATING.search(files[0]))
+    if (label and made in ("load", "step", "other") and freed != made) or (
+        label and freed == "never"
+    ):
+        return label
+    if made == "step":
+        return "temporaries" if freed == "step" else "optimizer_state"
+    if made == "load":
+        is_wrapper = is_communicated and any("nn/parallel/" in file for file in files)
+        return "temporaries" if freed == "load" else "communication" if is_wrapper else "weights"
+    if made == "backward":
+        if any(map(_RECOMPUTING.search, files[1:])) and not is_communicated:
+            return "activations"
+        if freed in ("other", "step") or (freed == "never" and not is_communicated):
+            return "gradients"
+    if is_communicated:
+        return "communication"
+    if files and _CACHING.search(files[0]) and freed != "backward":
+        return "kv_cache"
+    is_kept = freed == "backward" or (is_cut and made == "forward")
+    return "activations" if made in ("forward", "other") and is_kept else "temporaries"
