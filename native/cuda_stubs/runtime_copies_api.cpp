@@ -14,6 +14,8 @@ namespace {
 
 // A buffer this large is fresh from the kernel. Left untouched, it takes no memory of the host's.
 constexpr std::size_t kLargestWritten = std::size_t{32} << 20;
+// The tracker of values fills in a larger one itself.
+constexpr std::size_t kLargestWrittenIfTracked = std::size_t{64} << 10;
 constexpr std::size_t kHostAlignment = 4096;
 
 enum MemoryKind : std::uint8_t { kUnregistered, kPinned, kDevice };
@@ -60,7 +62,7 @@ ALLOCSIM_EXPORT int cudaMemcpyAsync(void* to, const void* from, std::size_t size
   if (is_on_device(to) || size == 0) return launch_copy();
   if (!is_on_device(from)) {
     std::memmove(to, from, size);
-  } else if (size <= kLargestWritten) {
+  } else if (size <= (count_to_read == kNoAnswer ? kLargestWritten : kLargestWrittenIfTracked)) {
     std::memset(to, 0, size);
     if (count_to_read > 0 && size <= sizeof count_to_read) std::memcpy(to, &count_to_read, size);
     if (count_to_read == kNoAnswer && on_unanswered_read != nullptr) on_unanswered_read();

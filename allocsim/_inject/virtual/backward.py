@@ -113,9 +113,15 @@ def _set_label(label: str, _gradients: Any) -> None:
     torch._C._cuda_setMemoryMetadata(label)
 
 
-def add_forward_frames(events: Iterable[dict[str, Any]]) -> None:
-    """Continues the stack of each labelled event with its node, and the lines that made that."""
-    for event in events:
-        if (label := event.get("user_metadata", "")).startswith(_LABEL):
-            frames, more = event.get("frames"), _labels[int(label[len(_LABEL) :])]
-            event["frames"], event["user_metadata"] = frames + more if frames else more, ""
+def take_label(event: dict[str, Any]) -> str | None:
+    """Removes a node's label from an event of the allocator's, and gives it."""
+    label: str = event.get("user_metadata", "")
+    if not label.startswith(_LABEL):
+        return None
+    event["user_metadata"] = ""
+    return label
+
+
+def frames_for(label: str | None) -> list[dict[str, Any]]:
+    """The node, and then the lines that made it."""
+    return _labels[int(label[len(_LABEL) :])] if label else []

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from . import SKIPPED_FILE, cuda_stubs, parts
-from .backward import add_forward_frames
+from .backward import frames_for, take_label
 from .journal import OWN_FILES, changes, is_users, run_config, write_journal
 from .skipping import ballast, loaders
 from .skipping.pace import pace
@@ -22,8 +21,7 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         write_journal("failed", True)
     events = list(itertools.chain(*snapshot["device_traces"]))
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
-    _mend_stacks(each["frames"] for each in (*events, *blocks) if each.get("frames"))
-    add_forward_frames(events)
+    _mend_stacks([*events, *blocks])
     config = run_config()
     if config.true_total:
         for device in snapshot["allocsim"]["devices"]:
@@ -58,15 +56,21 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
     }
 
 
-def _mend_stacks(stacks: Iterable[list[dict[str, Any]]]) -> None:
-    """Removes allocsim's own frames, marks ballast, and notes the lines that allocated."""
-    marker = {"filename": SKIPPED_FILE, "line": 0, "name": "skipped batches"}
-    # Events share their stacks, and stacks share their frames.
-    stacks = list({id(stack): stack for stack in stacks}.values())
-    frames = {id(frame): frame for stack in stacks for frame in stack}
-    own = {key for key, frame in frames.items() if frame["filename"].startswith(OWN_FILES)}
-    for stack in stacks:
-        is_ballast = stack[0]["filename"] == ballast.__file__
-        stack[:] = [marker] * is_ballast + [frame for frame in stack if id(frame) not in own]
-    places = {(frame["filename"], frame["line"]) for frame in frames.values()}
+def _mend_stacks(holders: list[dict[str, Any]]) -> None:
+    """Gives equal stacks one list, which keeps the file small, and mends each once."""
+    mended: dict[tuple[Any, ...], tuple[Any, list[dict[str, Any]]]] = {}
+    for holder in holders:
+        if "frames" in holder:
+            frames, label = holder["frames"], take_label(holder)
+            key = (label, *map(id, frames))
+            if key not in mended:  # The old list keeps those ids in use.
+                mended[key] = frames, _without_own(frames) + frames_for(label)
+            holder["frames"] = mended[key][1]
+    places = {(f["filename"], f["line"]) for frames, _ in mended.values() for f in frames}
     unreached.allocated_at.update(place for place in places if is_users(place[0]))
+
+
+def _without_own(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    is_ballast = bool(frames) and frames[0]["filename"] == ballast.__file__
+    marker = {"filename": SKIPPED_FILE, "line": 0, "name": "skipped batches"}
+    return [marker] * is_ballast + [f for f in frames if not f["filename"].startswith(OWN_FILES)]

@@ -1,5 +1,6 @@
 """Starting a command on the virtual GPU once, and gathering what it leaves."""
 
+import gzip
 import json
 import os
 import time
@@ -86,7 +87,7 @@ def launch(options: LaunchOptions) -> Launch:
         environment = {
             **sandboxed_environment(os.environ, shared, options.online),
             **settings,
-            **recording_environment(traces / "trace.pickle", shared, options.max_events),
+            **recording_environment(traces / "trace.pickle.gz", shared, options.max_events),
             **_rank_variables(options),
             **({} if options.conf is None else dict.fromkeys(VARIABLES, options.conf)),
             RANK_VARIABLE: str(options.rank),
@@ -109,7 +110,10 @@ def launch(options: LaunchOptions) -> Launch:
         has_failed = bool(status or journal["failed"])
         for path in paths if has_failed else ():
             mark_incomplete(path)
-        contents, seconds = [path.read_bytes() for path in paths], time.monotonic() - start
+        contents, seconds = (
+            [gzip.decompress(path.read_bytes()) for path in paths],
+            time.monotonic() - start,
+        )
         has_failed &= not (signal and paths and not problem)
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
 

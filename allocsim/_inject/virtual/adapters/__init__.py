@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
     from .. import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
+    from ..source import tracer  # noqa: F401
     from ..values import dispatch  # noqa: F401
     from . import deepspeed, diffusers, hub, lightning, peft, safetensors, timm  # noqa: F401
     from . import transformers as transformers
@@ -29,6 +30,7 @@ _ON_IMPORT = {
     "torch": "torch_setup.attach",
     "torch._dynamo": "values.dispatch.hide_from_dynamo",
     "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
+    "torch.distributed.tensor._sharding_prop": "source.tracer.spare_dtensor",
     "torchvision": "values.dispatch.watch_torchvision",
     "multiprocessing.process": "stopping.note_failures",
     "http.client": "http_guard.guard_http_client",

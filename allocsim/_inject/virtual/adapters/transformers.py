@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from functools import wraps
 from pathlib import Path
@@ -24,7 +25,9 @@ def follow_trainer(callbacks: Any) -> None:
         def finish() -> None:
             control.should_training_stop = True
 
-        self.callbacks[0]._allocsim_is_due = True
+        for callback in self.callbacks:
+            if isinstance(callback, flow):
+                callback._allocsim_is_due = True
         pace().enter(Trainer(state.max_steps - state.global_step, finish))
         return begin(self, args, state, control, **more)
 
@@ -33,8 +36,12 @@ def follow_trainer(callbacks: Any) -> None:
         return end(*args, **more)
 
     def on_step_end(self: Any, args: Any, state: Any, control: Any, **more: Any) -> Any:
-        is_skipping = control.should_training_stop or shortened_training()
-        if is_skipping and vars(self).pop("_allocsim_is_due", False):
+        epoch, step = (
+            shortened_training(),
+            state.eval_steps if args.eval_strategy == "steps" else state.save_steps,
+        )
+        is_time = control.should_training_stop or (epoch and epoch.has_come_to(step or 0))
+        if is_time and vars(self).pop("_allocsim_is_due", False):
             evaluates = args.eval_strategy == "steps" or (
                 args.eval_strategy == "epoch" and args.eval_delay > 1
             )
@@ -59,6 +66,10 @@ def load_without_weights(modeling: Any) -> None:
         place, downloads = pretrained_model_name_or_path, options.get("download_kwargs") or options
         subfolder = downloads.get("subfolder") or ""
         if place is not None and lacks_weights(folder := Path(place, subfolder), "config.json"):
+            if "quantization_config" in (folder / "config.json").read_text("utf-8"):
+                abort_run(
+                    f"{place} is stored quantised, and its layout is only in its weights' files"
+                )
             place, caller = new_folder(folder), sys._getframe(1).f_locals
             _save_stand_in(caller["cls"], caller["config"], Path(place, subfolder), options)
         return resolve(pretrained_model_name_or_path=place, **options)
@@ -67,14 +78,6 @@ def load_without_weights(modeling: Any) -> None:
 
 
 def _save_stand_in(kind: Any, config: Any, folder: Path, options: dict[str, Any]) -> None:
-    import copy
-
-    if getattr(config, "quantization_config", None) and "quantization_config" in (
-        Path(config.name_or_path, "config.json").read_text("utf-8")
-        if Path(config.name_or_path, "config.json").is_file()
-        else ""
-    ):
-        abort_run("a model that is stored quantised needs its safetensors files, for their layout")
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     config._attn_implementation = "eager"

@@ -16,7 +16,7 @@ Sizes = dict[tuple[str, str], int]
 """For each field of a batch: its count of elements, and its longest dimension."""
 
 _DEEPEST = 5
-_MOST_KEPT = 8
+_MOST_KEPT, _MOST_ELEMENTS_KEPT = 8, 1 << 26
 _SECONDS, _SECONDS_IF_ALIKE = 30.0, 5.0
 
 
@@ -118,9 +118,13 @@ def scan(
     records: Sizes,
     most: int | None,
     fewest: int,
+    affordable: int,
     on_progress: Callable[[int], None],
 ) -> Scan:
-    """Fetches batches until the data or its time is used up, but at least ``fewest``."""
+    """Fetches batches until the data or its time is used up, but at least ``fewest``.
+
+    It keeps the last ``affordable`` records, and the largest batch by each measure.
+    """
     kept: list[tuple[set[tuple[str, str]], list[tuple[int, Any]]]] = []
     last: deque[tuple[int, Any]] = deque(maxlen=fewest)
     count, start, has_ended = 0, time.monotonic(), False
@@ -132,11 +136,12 @@ def scan(
         except StopIteration:
             has_ended = True
             break
-        if broken := set(raise_records(records, data.note(batch))):
+        if broken := set(raise_records(records, sizes := data.note(batch))):
             for held, _ in kept:
                 held -= broken
             kept.append((broken, [*list(last)[-1:], (count, batch)]))
-            if len(kept) > _MOST_KEPT:
+            room = min(affordable, _MOST_ELEMENTS_KEPT // max(sizes["", "total"], 1))
+            if len(kept) > max(room, _MOST_KEPT):
                 del kept[next((i for i, (held, _) in enumerate(kept) if not held), 0)]
         last.append((count, batch))
         count += 1

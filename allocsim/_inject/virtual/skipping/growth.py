@@ -13,7 +13,7 @@ from .. import usage
 from .pace import Budget
 
 # More than this for each batch is no mere loss or count, and later code may square its size.
-_NOTABLE_BYTES = 4096
+_NOTABLE_BYTES, _FEW_BYTES = 4096, 256
 _FEWEST_SAMPLES, _CENSUS_SPAN = 9, 4
 _PATIENCE = 4
 
@@ -34,7 +34,12 @@ def find_growth(kernels_left: Callable[[], float]) -> Generator[None, None, list
     yield from samples.take(2)
     if samples.sizes[0] == samples.sizes[1] and samples.counts[0] == samples.counts[1]:
         return []
-    yield from samples.take(_FEWEST_SAMPLES - 2)
+    yield from samples.take(1)
+    first, second, third = samples.sizes
+    # A tensor of losses grows so, and is not worth a search.
+    if len(set(samples.counts)) == 1 and 0 < second - first == third - second < _FEW_BYTES:
+        return [Rise(third - second, None)]
+    yield from samples.take(_FEWEST_SAMPLES - 3)
     budget = Budget()
     while samples.grows_by_list or samples.grows_by_tensor:
         rises = yield from _census(samples)

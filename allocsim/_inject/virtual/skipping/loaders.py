@@ -28,7 +28,6 @@ _FEWEST_KERNELS_A_BATCH = 100  # Loading a batch takes time too.
 # A first epoch runs for at least so many kernels or batches, to show what happens now and then.
 _WARM_KERNELS, _WARM_BATCHES = 5_000, 32
 _MOST_ACCUMULATED = 1024
-_EPOCHS_THAT_ARE_NEW = 2
 _FEWEST_GATHERED = 1024
 
 _data_sets: dict[tuple[Any, ...], DataSet] = {}
@@ -78,25 +77,31 @@ def note_copy(source: Any) -> None:
 
 class Epoch:
     def __init__(self, iterator: Any) -> None:
-        self.rest: deque[Any] | None = None
-        """The batches that are still to run, once the others have been skipped."""
+        self.rest: deque[tuple[int, Any]] | None = None
+        """The batches that are still to run, once the others have been skipped, and their
+        positions after those that ran before."""
         self.read: Counter[Any] = Counter()
         self._place, self._length = users_line(), _length_of(iterator)
         key = self._place, self._length, type(iterator._dataset)
         self._data = _data_sets.setdefault(key, DataSet())
         self._data.epochs += 1
-        self._played = self._batches_a_step = self._last_step_at = 0
+        self._played = self._position = self._batches_a_step = self._last_step_at = 0
         self._records: Sizes = {}
         self._first_step, self._first_pass = pace().steps.taken, passes()
         self._step = self._first_step
         self._work = Budget()
         self._growth: Iterator[None] | None = None
-        self._is_new = True
+        self._is_new = self._data.epochs <= 2
         _open.add(self)
 
     @property
     def trains(self) -> bool:
         return pace().steps.taken > self._first_step
+
+    def has_come_to(self, step: int) -> bool:
+        """Whether the whole epoch would be at that step of the job, or this one is about to end."""
+        in_epoch = (self._played + self._position) // self._batches_a_step
+        return self._first_step + in_epoch >= step or len(self.rest or ()) <= self._batches_a_step
 
     @property
     def _name(self) -> str:
@@ -118,7 +123,8 @@ class Epoch:
             self._played += 1
             return batch
         if self.rest:
-            return self.rest.popleft()
+            self._position, batch = self.rest.popleft()
+            return batch
         _gathered.update((n, self._name) for n in self.read.values() if n >= _FEWEST_GATHERED)
         self._close()
         raise StopIteration
@@ -141,7 +147,9 @@ class Epoch:
             return None
         else:
             pace().activity = f"in {self._name}, batch {self._played:,}"
-        self._is_new = _epochs_at[self._place, self.trains] < _EPOCHS_THAT_ARE_NEW
+        # A second epoch is worth waiting for if it has larger batches to come.
+        epochs_before = _epochs_at[self._place, self.trains]
+        self._is_new = epochs_before < 1 + self._data.is_uneven
         if self._name in run_config().whole_loops:
             self._is_new &= not self.trains and self._length is not None
             return None
@@ -181,20 +189,25 @@ class Epoch:
         def show(count: int) -> None:
             pace().activity = f"looking for the largest batches, {count:,} seen"
 
-        found = scan(fetch, data, self._records, most, fewest + period - 1, show)
+        affordable = (
+            2 * _SHORT_JOB * self._played // max(self._work.kernels, 1) if data.epochs == 1 else 0
+        )
+        found = scan(fetch, data, self._records, most, fewest + period - 1, affordable, show)
         pace().activity = None
         length = found.length if found.has_ended else most
-        self.rest = deque(data.larger_than(self._records) * (data.epochs > 1))
+        self.rest = deque(
+            (0, batch) for batch in data.larger_than(self._records) * (data.epochs > 1)
+        )
         last_position = -1
         for position, batch in found.largest:
             # Only the first batch of an accumulated step runs without gradients in memory.
             if position % period and len(self.rest) % period == 0 and last_position >= 0:
-                self.rest.append(found.last[0][1])
-            self.rest.append(batch)
+                self.rest.append((position, found.last[0][1]))
+            self.rest.append((position, batch))
             last_position = position
         # The epoch ends at the same point of a step as the whole one would.
         count = fewest + ((length or 0) - len(self.rest) - fewest) % period
-        self.rest += (batch for at, batch in found.last[-count:] if at > last_position)
+        self.rest += (each for each in found.last[-count:] if each[0] > last_position)
 
         skipped = max((USUAL_LENGTH if length is None else length) - len(self.rest), 0)
         data.seen = max(data.seen, self._played + found.length)

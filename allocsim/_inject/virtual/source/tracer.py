@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from functools import wraps
 from types import FrameType
 from typing import Any
 
@@ -32,6 +33,28 @@ def trace_lines(on_new_line: Callable[[], None], on_repeated_line: Callable[[], 
     sys.settrace(on_call)
     atexit.register(sys.settrace, None)
     os.register_at_fork(after_in_child=_stop_in_loader_workers)
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a library's long work that calls no code of the user's. Tracing would slow it."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tracer = sys.gettrace()
+        if tracer is not on_call:
+            return function(*args, **kwargs)
+        sys.settrace(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    return call
+
+
+def spare_dtensor(module: Any) -> None:
+    owner, name = module.ShardingPropagator, "propagate_op_sharding_non_cached"
+    setattr(owner, name, untraced(getattr(owner, name)))
 
 
 def _stop_in_loader_workers() -> None:

@@ -80,7 +80,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     frame_hook = _set_frame_hook(None)
     try:
         with torch._C.DisableTorchFunction():
-            return _dispatch(_operator(name), keys, args, kwargs)
+            return _untraced_dispatch(_operator(name), keys, args, kwargs)
     finally:
         _set_frame_hook(frame_hook)
 
@@ -107,6 +107,9 @@ def _dispatch(operator: Operator, keys: Any, args: tuple[Any, ...], kwargs: dict
     return track(operator, arguments, run) if backend == _CUDA else run()
 
 
+_untraced_dispatch = tracer.untraced(_dispatch)
+
+
 def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
     other = next((each for each in args if isinstance(each, torch.Tensor)), 0)
 
@@ -119,5 +122,6 @@ def _with_tensors(args: tuple[Any, ...], numbers: list[int]) -> tuple[Any, ...]:
 
 def hide_from_dynamo(dynamo: Any) -> None:
     """Keeps torch.compile from compiling the interception itself."""
-    for function in (_kernel, tracer.on_call, tracer.on_line):
+    for function in (_kernel, _untraced_dispatch, tracer.on_call, tracer.on_line):
         dynamo.eval_frame.skip_code(function.__code__)
+    dynamo.convert_frame._compile = tracer.untraced(dynamo.convert_frame._compile)

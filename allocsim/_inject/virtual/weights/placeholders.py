@@ -94,7 +94,8 @@ def run_on_host(operator: Any, arguments: dict[str, Any], run: Callable[[], Any]
     if returns > 1 or not all(map(_is_large, written)):
         return run()
     can_be_made_up = operator.name == "copy_" or all(t.is_floating_point() for t in written)
-    if can_be_made_up and (has_made_up_input or (operator.is_random and _is_a_weight(written[0]))):
+    is_initialising = operator.is_random or operator.name == "zero_"
+    if can_be_made_up and (has_made_up_input or (is_initialising and _is_a_weight(written[0]))):
         for tensor in written:
             if not is_placeholder(tensor):
                 make_placeholder(tensor)
