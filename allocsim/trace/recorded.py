@@ -132,7 +132,7 @@ class VirtualRunInfo:
     not_reached: tuple[str, ...] = ()
     """The user's lines that could use the GPU, and never ran."""
     changes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
-    """What the adapters changed, by the name of the note that says so."""
+    """What the adapters changed, by the code of the note that says so."""
     parts: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
     """The address and size of blocks that are known to be weights, for instance."""
 

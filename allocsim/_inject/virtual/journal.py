@@ -54,11 +54,11 @@ def write_journal(kind: str, value: object) -> None:
 
 
 changes: dict[str, dict[str, object]] = {}
-"""What the adapters have changed, by the name of the note that says so."""
+"""What the adapters have changed, by the code of the note that says so."""
 
 
-def note_change(name: str, **figures: object) -> None:
-    known = changes.setdefault(name, figures)
+def note_change(code: str, **figures: object) -> None:
+    known = changes.setdefault(code, figures)
     known.update((key, True) for key, value in figures.items() if value is True)
 
 

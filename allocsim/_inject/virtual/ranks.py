@@ -55,7 +55,11 @@ def _store_for_later_ranks() -> Any:
     for name in ("ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "PROPAGATE_ERROR"):
         os.environ[f"TORCH_NCCL_{name}"] = "0"
     real = torch.distributed.HashStore()
-    methods = {name: staticmethod(getattr(real, name)) for name in _STORE_METHODS}
+
+    def passed_on(name: str) -> Any:
+        return lambda _, *args: getattr(real, name)(*args)
+
+    methods = {name: passed_on(name) for name in _STORE_METHODS}
     return type(
         "Store",
         (torch.distributed.Store,),

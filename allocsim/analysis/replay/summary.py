@@ -16,6 +16,12 @@ from allocsim.trace import VirtualRunInfo
 Subject = int | str | None
 """What a note speaks of: a GPU's number, a trace's name, or with None the job."""
 
+_STOPPED = {
+    "repeats": "verdict.stopped_by_repeats",
+    "time_limit": "verdict.stopped_by_time_limit",
+    "interrupt": "verdict.stopped_by_interrupt",
+}
+
 
 def summary_of(
     device: DeviceResult, subject: Subject, have_all_ended: bool = True
@@ -51,8 +57,8 @@ def summary_of(
 
 
 def _what_is_left_out(run: VirtualRunInfo) -> Iterator[Note]:
-    if run.stop_reason in ("repeats", "time_limit", "interrupt"):
-        yield statement(f"verdict.stopped_by_{run.stop_reason}", steps=run.steps or None)
+    if run.stop_reason in _STOPPED:
+        yield statement(_STOPPED[run.stop_reason], steps=run.steps or None)
     if loop := run.unseen_data:
         share = loop.seen / loop.length if loop.length else None
         yield statement("verdict.unseen_data", place=loop.place, seen=loop.seen, share=share)

@@ -13,7 +13,12 @@ _BY_STACK = {
     "remedy.gathered_logits": re.compile(r"trainer_pt_utils\.py:nested_concat"),
     "remedy.logits": re.compile(r"loss_utils\.py:|functional\.py:cross_entropy"),
 }
-_BY_PART = ("activations", "optimizer_state", "kv_cache", "communication")
+_BY_PART = {
+    "remedy.activations": "activations",
+    "remedy.optimizer_state": "optimizer_state",
+    "remedy.kv_cache": "kv_cache",
+    "remedy.communication": "communication",
+}
 
 
 def remedies(result: Result, capacity: int) -> Iterator[Note]:
@@ -25,7 +30,7 @@ def remedies(result: Result, capacity: int) -> Iterator[Note]:
         return
     peak = device_trace.requests["event"][device_trace.live_after_each_request.argmax()]
     blocks = live_blocks(device_trace, int(peak))
-    sizes = {f"remedy.{part}": parts[part] for part in _BY_PART} | dict.fromkeys(_BY_STACK, 0)
+    sizes = {code: parts[part] for code, part in _BY_PART.items()} | dict.fromkeys(_BY_STACK, 0)
     for stack in set(blocks["stack"].tolist()):
         text = " ".join(f"{frame.filename}:{frame.name}" for frame in stacks[stack])
         if code := next((code for code, sign in _BY_STACK.items() if sign.search(text)), None):

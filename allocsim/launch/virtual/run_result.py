@@ -126,7 +126,7 @@ class Run(Displayed):
         if (run := self.virtual_run) is None:
             return ()
         loops = (statement("change.shortened", **asdict(loop)) for loop in run.shortened)
-        adapted = (statement(f"change.{name}", **figures) for name, figures in run.changes.items())
+        adapted = (statement(code, **figures) for code, figures in run.changes.items())
         left = [statement("change.left_loop", steps=run.steps)] * run.left_loop
         return (*loops, *left, *adapted)
 

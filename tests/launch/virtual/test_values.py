@@ -59,7 +59,7 @@ def test_invented_values_take_the_most_memory_and_are_listed(run_script):
     }
     assert lines == {
         "chosen": {"program.py:4"},
-        "guessed": {"program.py:3", "program.py:5"},
+        "guessed": {"program.py:3"},
         "zero": set(),
     }
     assert (

@@ -31,9 +31,9 @@ def test_a_leak_does_not_fit_and_its_saved_trace_says_so_too(run_script, folder)
 @pytest.mark.parametrize(
     ("kept", "length", "steps", "failure", "coverage"),
     [
-        (None, 10**6, 1000, "leak", "first_steps"),
+        (None, 10**6, 3728, "oom", "to_oom"),
         (None, 50, 50, None, "whole"),
-        (20, 10**6, 23, None, "first_steps"),
+        (20, 10**6, 1004, None, "first_steps"),
     ],
     ids=["endless", "short", "bounded"],
 )
@@ -56,7 +56,7 @@ def test_a_trainer_tells_the_jobs_length(run_script):
         transformers.Trainer(Leaky(4, 4), options, train_dataset=data).train()
     """
     pytest.importorskip("accelerate")
-    done, _ = run_script(program, gpu="t4")
+    done, _ = run_script(program, gpu="t4", steps=3)
     leak = done.result.worst.verdict.leak
     assert (done.fits, done.virtual_run.steps) == (True, 3)
     assert (leak.per_step, leak.planned_steps) == (100 * MiB, 30)

@@ -22,7 +22,7 @@ def mebibytes(count):
 @pytest.fixture
 def peak_of(run_script):
     def run(name, steps=3, **options):
-        done, printed = run_script("workloads.py", name, **options)
+        done, printed = run_script("workloads.py", name, steps=steps, **options)
         assert (done.status, done.fits, done.virtual_run.steps) == (0, True, steps)
         assert done.steps_left is None
         assert allocsim.verify(done.result.trace).exact
@@ -35,7 +35,7 @@ def test_mixed_precision(peak_of):
     peak, done, printed = peak_of("amp", gpu="t4")
     assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
     assert printed == ["loss 1.0"] * 2
-    assert any("grad_scaler.py" in line for line in done.virtual_run.invented["guessed"])
+    assert done.result.worst.notes == ()
 
 
 def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
@@ -95,7 +95,8 @@ def test_fsdp(peak_of, name):
 def test_torch_compile_leaves_no_timings_behind(peak_of, monkeypatch, tmp_path):
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
-    peak, _, _ = peak_of("compiled")
+    peak, done, _ = peak_of("compiled")
+    assert done.result.worst.notes == ()
     assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
     assert not (tmp_path / "cache").exists()
 

@@ -46,7 +46,7 @@ def fetch_headers_only(downloads: Any) -> None:
             download(**about)
         else:
             _write_sparse(path, size, partial(_fetch, about["url_to_download"], about["headers"]))
-            note_change("headers_only")
+            note_change("change.headers_only")
 
     # Without the sandbox, the file would land in the real cache.
     if "ALLOCSIM_SANDBOX" in os.environ:

@@ -50,7 +50,7 @@ def validate_early(module: Any) -> None:
         if epoch and not epoch.rest and not is_due and loop.trainer.enable_validation:
             is_due = loop._should_check_val_epoch() or not loop._allocsim_has_validated
             if is_due and not loop._allocsim_has_validated:
-                note_change("lightning", evaluates=True, saves=False, step=loop.global_step)
+                note_change("change.lightning", evaluates=True, saves=False, step=loop.global_step)
         loop._allocsim_has_validated |= is_due
         return bool(is_due)
 
@@ -69,7 +69,9 @@ def save_early(module: Any) -> None:
             if self.monitor is None or self.monitor in candidates:
                 self._save_topk_checkpoint(trainer, candidates)
                 self._save_last_checkpoint(trainer, candidates)
-                note_change("lightning", evaluates=False, saves=True, step=trainer.global_step)
+                note_change(
+                    "change.lightning", evaluates=False, saves=True, step=trainer.global_step
+                )
 
     module.ModelCheckpoint.on_train_epoch_end = on_train_epoch_end
 

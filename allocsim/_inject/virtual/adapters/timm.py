@@ -18,7 +18,7 @@ def load_without_weights(builder: Any) -> None:
         about = pretrained_cfg or {}
         if about.get("source") == "local-dir" and lacks_weights(Path(about["file"]), "config.json"):
             # timm loads on the host, so the GPU sees no difference.
-            note_change("config_only", folder=Path(about["file"]).resolve().name)
+            note_change("change.config_only", folder=Path(about["file"]).resolve().name)
         else:
             load(model, pretrained_cfg, *args, **more)
 

@@ -49,7 +49,9 @@ def follow_trainer(callbacks: Any) -> None:
             control.should_evaluate |= evaluates
             control.should_save |= saves
             if evaluates or saves:
-                note_change("trainer", evaluates=evaluates, saves=saves, step=state.global_step)
+                note_change(
+                    "change.trainer", evaluates=evaluates, saves=saves, step=state.global_step
+                )
         return after_step(self, args, state, control, **more)
 
     handler.on_train_begin, handler.on_train_end = on_train_begin, on_train_end

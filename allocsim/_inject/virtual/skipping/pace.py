@@ -15,6 +15,7 @@ from .steps import step_counter
 
 # How long a job may repeat itself. Kernels come first, since they make the answer repeatable.
 _KERNELS, _SECONDS = 50_000, 20
+_FEWEST_KERNELS_A_STEP = 50
 # It gets so many times as long while its memory grows, or while GPU code lies ahead of the loop.
 _PATIENCE = 4
 _FEWEST_STEPS_OF_GROWTH = 12
@@ -36,6 +37,7 @@ class Budget:
 
     def __init__(self) -> None:
         self._kernels, self._time = cuda_stubs.kernels(), time.monotonic()
+        self._steps = step_counter().taken
 
     @property
     def kernels(self) -> int:
@@ -43,7 +45,8 @@ class Budget:
 
     def is_spent(self, times: int = 1) -> bool:
         seconds = time.monotonic() - self._time
-        return self.kernels > times * _KERNELS or seconds > min(times, 3) * _SECONDS
+        work = max(self.kernels, _FEWEST_KERNELS_A_STEP * (step_counter().taken - self._steps))
+        return work > times * _KERNELS or seconds > min(times, 3) * _SECONDS
 
 
 class Pace:

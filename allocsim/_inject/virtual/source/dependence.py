@@ -116,6 +116,13 @@ def effect_of_read(file: str, line: int) -> tuple[bool, list[Place]]:
     return flow.decides_a_size(), branches
 
 
+def is_in_a_while_loop(file: str, line: int) -> bool:
+    source = source_of(file)
+    if source is None or (statement := source.statement_at(line)) is None:
+        return True
+    return any(isinstance(node, ast.While) for node in (statement, *source.enclosing(statement)))
+
+
 def ranks_that_may_differ(ranks: int) -> set[int]:
     """Those for which the user's code may do something on the GPU that it didn't do here."""
     found: set[int] = set()
@@ -126,11 +133,13 @@ def ranks_that_may_differ(ranks: int) -> set[int]:
             if flows[file].decides_a_size():
                 return set(range(ranks))
     for file, source, branch, side in untaken_branches():
-        test = ast.unparse(branch.test)
-        # A rank of -1 means that the job isn't distributed.
-        if flows[file].reaches(branch.test) and "-1" not in test and _matters(source, side):
-            named = [int(number) for number in re.findall(r"\b[0-9]+\b", test)]
-            found.update(named, [ranks - 1], [1] * ("%" in test))
+        if flows[file].reaches(branch.test) and _matters(source, side):
+            tests = (n for n in ast.walk(branch.test) if isinstance(n, ast.Compare))
+            others = [ast.unparse(other) for test in tests for other in test.comparators]
+            named = [int(n) for text in others for n in re.findall(r"(?<![-+] )-?\b[0-9]+", text)]
+            # A rank of -1 means that the job isn't distributed.
+            if set(named) != {-1}:
+                found.update(named, [ranks - 1], [1] * ("%" in ast.unparse(branch.test)))
     return found & set(range(ranks))
 
 

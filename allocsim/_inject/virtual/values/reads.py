@@ -10,12 +10,13 @@ import torch
 
 from .. import cuda_stubs
 from ..journal import OWN_FILES, current_line, is_users, run_config
-from ..source.dependence import effect_of_read
+from ..skipping.steps import step_counter
+from ..source.dependence import effect_of_read, is_in_a_while_loop
 from ..source.unreached import Place
 from ..stopping import abort_run
 from .host_copies import Provenance
 
-# By one line, with no rise in reserved memory. A run to the end may well read a loss this often.
+# By one line, with no step and no rise in memory. A run to the end may read a loss this often.
 _MOST_READS, _MOST_READS_TO_THE_END = 10_000, 1_000_000
 _CHECK_EVERY = 1000
 
@@ -64,11 +65,14 @@ def _reader() -> Place | None:
 
 
 def _check_progress(line: str) -> None:
-    reserved = torch.cuda.max_memory_reserved()
-    if line not in _last_rise or reserved > _last_rise[line][1]:
-        _last_rise[line] = _reads[line] - _CHECK_EVERY, reserved
+    progress = torch.cuda.max_memory_reserved(cuda_stubs.own_device()) + step_counter().taken
+    if line not in _last_rise or progress > _last_rise[line][1]:
+        _last_rise[line] = _reads[line] - _CHECK_EVERY, progress
     most = _MOST_READS_TO_THE_END if run_config().steps == 0 else _MOST_READS
-    if _reads[line] - _last_rise[line][0] >= most:
+    place = _places[line]
+    # By default any other loop of the user's is stopped with a verdict.
+    may_wait = run_config().steps is not None or place is None or is_in_a_while_loop(*place)
+    if may_wait and _reads[line] - _last_rise[line][0] >= most:
         abort_run(
             f"{line} read an invented value {most:,} times while memory stood still. Nothing is "
             "computed here, so a loop that waits for a result can't end. Give it a limit, or if "

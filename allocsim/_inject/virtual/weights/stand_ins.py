@@ -24,7 +24,7 @@ def lacks_weights(folder: Path, configuration: str) -> bool:
 
 
 def new_folder(stands_for: Path) -> str:
-    note_change("config_only", folder=stands_for.resolve().name)
+    note_change("change.config_only", folder=stands_for.resolve().name)
     return tempfile.mkdtemp(dir=Path(run_config().journal).parent)
 
 

@@ -1,0 +1,67 @@
+"""Each rank that differs is played."""
+
+import pytest
+
+import allocsim
+from tests.support.notes import codes
+from tests.support.programs import MiB
+from tests.support.torch_python import needs_torch
+
+pytestmark = needs_torch
+
+START = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+rank, size = dist.get_rank(), dist.get_world_size()
+torch.cuda.set_device(rank)
+x = torch.ones(4, device="cuda")
+"""
+PIPELINE = """
+shape = [1 << 20]
+if rank > 0:
+    dist.recv_object_list(shape, rank - 1)
+y = torch.empty(shape[0], dtype=torch.uint8, device="cuda")
+if rank < size - 1:
+    dist.send_object_list([shape[0] * 128], rank + 1)
+"""
+
+
+def played(done):
+    return [device["rank"] for device in done.to_dict()["devices"]]
+
+
+def test_a_pipelines_stages_get_what_the_one_before_sent(run_script, folder):
+    done, _ = run_script(START + PIPELINE, gpu="t4", gpus=3, output="trace", finds_need=False)
+    assert (played(done), done.fits, done.result.worst.oom.requested) == (
+        [2, 1, 0],
+        False,
+        16384 * MiB,
+    )
+    assert [path.name for path in done.traces] == ["trace", "trace.rank1", "trace.rank0"]
+    assert not allocsim.replay(folder / "trace").fits
+
+
+@pytest.mark.parametrize(
+    ("text", "ranks"),
+    [
+        ("if rank == 0:\n    x.repeat(99)\ntorch.manual_seed(rank)\nx[rank::size].to(rank)", [0]),
+        ("if rank == size - 1:\n    x.repeat(1 << 24)", [7, 0]),
+    ],
+    ids=["alike", "the last"],
+)
+def test_other_ranks_are_played_only_if_the_code_may_differ(run_script, text, ranks):
+    done, _ = run_script(START + text, gpus=8)
+    assert (played(done), done.fits, done.is_complete, done.not_reached) == (ranks, True, True, ())
+
+
+def test_one_rank_can_be_asked_for(run_script):
+    done, printed = run_script(START + "dist.all_reduce(x); print(rank, x.device)", gpus=8, rank=5)
+    assert (played(done), printed) == ([5], ["5 cuda:5"])
+    with pytest.raises(allocsim.InputError, match="from 0 to 7"):
+        run_script(START, gpus=8, rank=8)
+
+
+def test_a_rank_that_fails_is_named(run_script):
+    done, _ = run_script(START + "if rank == 1:\n    torch.load('missing')", gpus=2)
+    assert (done.fits, done.is_complete, done.unknown_ranks) == (True, False, (1,))
+    assert "verdict.unknown_ranks" in codes(done.summary)

@@ -1,0 +1,81 @@
+"""The libraries' own training loops evaluate and save, however late that is due."""
+
+import pytest
+
+from tests.support.notes import codes
+from tests.support.programs import MiB
+from tests.support.torch_python import needs_torch
+
+pytestmark = needs_torch
+
+TRAINER = """
+import torch, transformers
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return {{"loss": logits.sum(), "logits": logits}}
+options = transformers.TrainingArguments(
+    "out", num_train_epochs=1, eval_strategy="steps", eval_steps=500, save_steps=500, report_to=[],
+    gradient_accumulation_steps=2, disable_tqdm=True, eval_accumulation_steps={}
+)
+data = [{{"x": torch.ones({}, 4), "labels": 0}}] * 80_000
+sets = {{"train_dataset": data, "eval_dataset": data[:8000]}}
+transformers.Trainer(Model(4, 4096), options, compute_metrics=lambda _: {{}}, **sets).train()
+"""
+
+
+def test_the_trainers_gathered_logits_and_their_remedy(run_script):
+    done, _ = run_script(TRAINER.format(None, 128), gpu="t4")
+    assert (done.fits, codes(done.advice)[0]) == (False, "remedy.gathered_logits")
+    assert done.need.tensors == pytest.approx(2 * 8000 * 2 * MiB, rel=0.01)
+    done, _ = run_script(TRAINER.format(4, 128), gpu="t4")
+    assert (done.fits, done.is_complete, done.result.worst.notes) == (True, True, ())
+    assert "change.trainer" in codes(done.changes)
+
+
+def test_lightning(run_script):
+    pytest.importorskip("lightning")
+    program = """
+        import lightning, torch
+        from torch.utils.data import DataLoader
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 4)
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def validation_step(self, batch):
+                torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(every_n_train_steps=5000)
+        loader = DataLoader(torch.ones(20_000, 4))
+        lightning.Trainer(
+            max_epochs=500, val_check_interval=5000, num_sanity_val_steps=0, callbacks=[saver],
+            enable_progress_bar=False, logger=False, enable_model_summary=False,
+        ).fit(Model(), loader, loader)
+        Model.load_from_checkpoint(saver.best_model_path)
+    """
+    done, _ = run_script(program)
+    assert (done.is_complete, done.virtual_run.left_loop) == (True, True)
+    assert done.result.worst.peak.allocated > 1024 * MiB
+
+
+def test_deepspeeds_sub_groups_are_one_step(run_script):
+    pytest.importorskip("deepspeed")
+    program = """
+        import deepspeed, torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
+        config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+        config["zero_optimization"] = {"stage": 3, "sub_group_size": 10**6}
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        for step in range(9):
+            print("step", step)
+            engine.backward(engine(torch.ones(1, 1024, device="cuda").bfloat16()).sum())
+            engine.step()
+    """
+    done, printed = run_script(program, gpus=2, steps=2)
+    assert [line for line in printed if line.startswith("step")] == ["step 0", "step 1"]
+    # Each rank has half of an fp32 copy and of two moments.
+    assert done.result.parts.sizes["optimizer_state"] == pytest.approx(36 * MiB, rel=0.01)
