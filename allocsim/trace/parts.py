@@ -47,16 +47,20 @@ class Parts:
 
 def find_parts(device_trace: DeviceTrace, stacks: Stacks, reserved: int) -> Parts:
     requests, live = device_trace.requests, device_trace.live_after_each_request
-    blocks = live_blocks(device_trace, int(requests["event"][live.argmax()]) if len(live) else -1)
+    peak = requests[live.argmax()] if len(live) else None
+    blocks = live_blocks(device_trace, -1 if peak is None else int(peak["event"]))
     frees = requests[device_trace.is_free]
     freed_by = dict(frees[np.isin(frees["block"], blocks["block"])][["block", "stack"]].tolist())
     labels, frames = _labels(device_trace), cache(stacks.__getitem__)
     phase = cache(lambda stack: _phase(frames(stack)))
+    is_loading = peak is not None and phase(int(peak["stack"])) == "load"
     is_workspace = is_cublas_workspace(blocks, device_trace, stacks)
 
     @cache
     def part_of(stack: int, freeing_stack: int | None, label: str | None) -> str:
         freed = "never" if freeing_stack is None else phase(freeing_stack)
+        if freed == "load" and not is_loading:  # The model is moved away at the end.
+            freed = "never"
         return _part(phase(stack), freed, frames(stack), label, device_trace.ends_at_oom)
 
     rows = blocks[["block", "stack"]].tolist()
@@ -104,9 +108,8 @@ def _part(made: Phase, freed: Phase, frames: list[Frame], label: str | None, is_
     own = frames[: next((i for i, f in enumerate(frames) if f.filename == BACKWARD_FILE), None)]
     files = [frame.filename for frame in own if not _PLUMBING.search(frame.filename)]
     is_communicated = bool(files and _COMMUNICATING.search(files[0]))
-    if (label and made in ("load", "step", "other") and freed != made) or (
-        label and freed == "never"
-    ):
+    # A label is for an address and size, which a short-lived block may have had before.
+    if label and (freed == "never" or (made in ("load", "step", "other") and freed != made)):
         return label
     if made == "step":
         return "temporaries" if freed == "step" else "optimizer_state"

@@ -58,7 +58,10 @@ def watch_backward() -> None:
         fx: Any = importlib.import_module("torch.fx.traceback")
         original = fx.format_stack
         fx.format_stack = lambda: original() if fx.has_preserved_node_meta() else _forward_lines()
-        torch.set_anomaly_enabled(True, False)
+        # Lightning, for one, switches it off again.
+        set_mode = torch.set_anomaly_enabled
+        torch.set_anomaly_enabled = lambda on, check_nan=True: set_mode(True, on and check_nan)
+        set_mode(True, False)
 
 
 def _forward_lines() -> list[str]:

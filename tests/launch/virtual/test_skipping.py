@@ -134,7 +134,10 @@ def test_lines_that_a_later_step_may_run_are_named_but_not_those_an_option_settl
                 evaluate()
             if index % 3000 == 2999:
                 print(index)
+            if index % 500 == 499:
+                new(1000)
     """)
+    assert done.result.worst.peak.allocated > 1000 * MiB
     assert (done.fits, done.is_complete, done.not_reached) == (True, True, lines(3, 10))
     assert codes(done.summary) == ["verdict.fits", "verdict.not_reached"]
 

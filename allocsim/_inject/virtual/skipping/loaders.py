@@ -16,6 +16,7 @@ import torch
 from .. import USUAL_LENGTH, cuda_stubs
 from ..backward import passes
 from ..journal import run_config, users_line, write_journal
+from ..source.unreached import lines_due_later
 from ..stopping import stop
 from . import ballast
 from .batches import DataSet, Sizes, raise_records, scan
@@ -27,6 +28,8 @@ _SHORT_JOB = 20_000
 _FEWEST_KERNELS_A_BATCH = 100  # Loading a batch takes time too.
 # A first epoch runs for at least so many kernels or batches, to show what happens now and then.
 _WARM_KERNELS, _WARM_BATCHES = 5_000, 32
+_CHEAP = 2_500  # In kernels for each batch.
+_BATCHES_BETWEEN_LOOKS = 16
 _MOST_ACCUMULATED = 1024
 _FEWEST_GATHERED = 1024
 
@@ -85,7 +88,9 @@ class Epoch:
         key = self._place, self._length, type(iterator._dataset)
         self._data = _data_sets.setdefault(key, DataSet())
         self._data.epochs += 1
-        self._played = self._position = self._batches_a_step = self._last_step_at = 0
+        self._played = self._next_look = self._position = self._batches_a_step = (
+            self._last_step_at
+        ) = 0
         self._records: Sizes = {}
         self._first_step, self._first_pass = pace().steps.taken, passes()
         self._step = self._first_step
@@ -155,7 +160,7 @@ class Epoch:
             return None
         is_warm = self._work.kernels >= _WARM_KERNELS or self._played >= _WARM_BATCHES
         is_short = cuda_stubs.kernels() + self._kernels_left() < _SHORT_JOB
-        if is_short or not (is_warm or self._data.epochs > 1):
+        if is_short or not (self._data.epochs > 1 or (is_warm and not self._awaits_a_branch())):
             return None
         self._growth = self._growth or find_growth(weakref.proxy(self)._kernels_left)
         try:
@@ -167,6 +172,14 @@ class Epoch:
     def _awaits_a_step(self) -> bool:
         is_accumulating = passes() > self._first_pass and pace().steps.has_optimizer
         return is_accumulating and self._played < _MOST_ACCUMULATED
+
+    def _awaits_a_branch(self) -> bool:
+        """Where steps are cheap, code that is due every so many of them is waited for."""
+        if self._growth or self._work.is_spent() or self._work.kernels > _CHEAP * self._played:
+            return False
+        if self._played >= self._next_look and any(lines_due_later()):
+            self._next_look = self._played + _BATCHES_BETWEEN_LOOKS
+        return self._played < self._next_look
 
     def _batches_left(self) -> float:
         steps = pace().steps_left if self.trains else None

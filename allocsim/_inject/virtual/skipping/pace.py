@@ -15,7 +15,7 @@ from .steps import step_counter
 
 # How long a job may repeat itself. Kernels come first, since they make the answer repeatable.
 _KERNELS, _SECONDS = 50_000, 20
-_FEWEST_KERNELS_A_STEP = 50
+_FEWEST_KERNELS_A_STEP = 40
 # It gets so many times as long while its memory grows, or while GPU code lies ahead of the loop.
 _PATIENCE = 4
 _FEWEST_STEPS_OF_GROWTH = 12

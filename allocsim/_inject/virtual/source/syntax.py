@@ -41,6 +41,7 @@ class Source:
                     home = getattr(node, "module", None) or alias.name
                     if home.partition(".")[0] in _HOST_MODULES:
                         self._host_names.add((alias.asname or alias.name).partition(".")[0])
+        self._host_names -= self.functions.keys()
 
     def may_use_gpu(self, node: ast.AST) -> bool:
         """Whether this is a product of matrices, or a call that isn't known to stay on the host."""
@@ -49,9 +50,10 @@ class Source:
         root = node.func
         while isinstance(root, ast.Attribute):
             root = root.value
-        if isinstance(root, ast.Name) and root.id in self._host_names - {*self.functions}:
+        if isinstance(root, ast.Name) and root.id in self._host_names:
             return False
-        return not _HOST_METHODS.fullmatch(name_of(node.func))
+        name = name_of(node.func)
+        return name in self.functions or not _HOST_METHODS.fullmatch(name)
 
     def gpu_statements(self, body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
         for statement in body:

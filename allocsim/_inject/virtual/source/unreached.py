@@ -28,10 +28,16 @@ def unreached(has_skipped: bool, invented_at: Iterable[Place]) -> list[str]:
     """``invented_at`` has the lines at which a made-up value decides a branch."""
     places, decided = set(lines_ahead()), set(invented_at)
     for file, source, branch, block in untaken_branches():
-        is_invented = any((file, line) in decided for line in lines_of(branch.test))
-        if is_invented or (has_skipped and _may_turn(source, branch, hits[file])):
+        if any((file, line) in decided for line in lines_of(branch.test)):
             places.update(_unrun(file, source, block))
-    return as_text(places)
+    return as_text(places.union(lines_due_later() if has_skipped else ()))
+
+
+def lines_due_later() -> Iterator[Place]:
+    """Those in branches that a later iteration of a loop may take."""
+    for file, source, branch, block in untaken_branches():
+        if _may_turn(source, branch, hits[file]):
+            yield from _unrun(file, source, block)
 
 
 def as_text(places: Iterable[Place]) -> list[str]:
