@@ -138,7 +138,7 @@ def _coverage(device_trace: DeviceTrace) -> Coverage:
     run = device_trace.virtual_run
     if run and run.was_stopped:
         return "first_steps" if run.steps else "partial"
-    if run and (run.not_reached or run.unseen_data) and device_trace.is_complete:
+    if run and run.has_gaps and device_trace.is_complete:
         return "partial"
     if device_trace.start.reserved and not run:
         return "late"

@@ -1,6 +1,7 @@
 """A run on the virtual GPU: the verdict, what holds the memory, and what was changed."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -62,6 +63,8 @@ def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:
         elif size >= _SMALLEST_PART:
             holder = run.fullest.parts.holders[part][0]
             site, share = printable(holder.site), holder.size / size
+            if package := re.search(r"-packages/([^/]+)/", holder.file or ""):
+                site = f"{printable(package[1])}: {site.rpartition('/')[2]}"
             site = site if len(site) <= _LONGEST_SITE else site.partition(" in ")[0]
             yield part, size, site[-_LONGEST_SITE:] + f" ({share:.0%})" * (share < 0.995)
 

@@ -98,6 +98,8 @@ class ShortenedLoop:
     is_uneven: bool
     carried: int
     """The bytes that were allocated for what the skipped batches would have left behind."""
+    is_irregular: bool
+    """Something else than a batch's shape may decide the sizes in its step."""
 
     @property
     def is_seen_whole(self) -> bool:
@@ -131,6 +133,10 @@ class VirtualRunInfo:
     shortened: tuple[ShortenedLoop, ...] = ()
     not_reached: tuple[str, ...] = ()
     """The user's lines that could use the GPU, and never ran."""
+    invented_exits: tuple[str, ...] = ()
+    """The lines at which a made-up value made the script leave a loop."""
+    unseen_shards: tuple[str, ...] = ()
+    """The loops in which another rank may get a larger batch than any that ran."""
     changes: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """What the adapters changed, by the code of the note that says so."""
     parts: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
@@ -140,3 +146,10 @@ class VirtualRunInfo:
     def unseen_data(self) -> ShortenedLoop | None:
         """A loop whose batches differ in size, and of which some were never measured."""
         return next((e for e in self.shortened if e.is_uneven and not e.is_seen_whole), None)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the real job may do something larger, even if the script ran to its end."""
+        is_irregular = any(loop.is_irregular for loop in self.shortened)
+        unseen = self.not_reached or self.invented_exits or self.unseen_shards or self.unseen_data
+        return is_irregular or bool(unseen)

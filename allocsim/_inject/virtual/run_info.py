@@ -27,9 +27,9 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         for device in snapshot["allocsim"]["devices"]:
             device.update(total=config.true_total, room=None)
 
-    has_skipped = bool(loaders.shortened or pace().has_left_loop)
+    invented, branches, exits = invented_reads()
+    has_skipped = bool(loaders.shortened or pace().has_left_loop or exits)
     is_partial = has_skipped or bool(stop_reasons) or not snapshot["allocsim"]["is_complete"]
-    invented, branches = invented_reads()
     if config.gpus > 1:
         write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.gpus)))
         ran = ((file, line) for file, lines in list(tracer.hits.items()) for line in list(lines))
@@ -43,6 +43,8 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         "left_loop": pace().has_left_loop,
         "shortened": list(loaders.shortened.values()),
         "not_reached": unreached.unreached(is_partial, branches),
+        "invented_exits": unreached.as_text(exits),
+        "unseen_shards": loaders.unseen_shards(),
         "changes": changes,
         "parts": parts.labels(),
         "gpus": config.gpus,

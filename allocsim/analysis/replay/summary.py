@@ -62,6 +62,12 @@ def _what_is_left_out(run: VirtualRunInfo) -> Iterator[Note]:
     if loop := run.unseen_data:
         share = loop.seen / loop.length if loop.length else None
         yield statement("verdict.unseen_data", place=loop.place, seen=loop.seen, share=share)
+    if places := tuple(dict.fromkeys(each.place for each in run.shortened if each.is_irregular)):
+        yield statement("verdict.irregular", places=places)
+    if run.unseen_shards:
+        yield statement("verdict.unseen_shards", places=run.unseen_shards)
+    if run.invented_exits:
+        yield statement("verdict.invented_exit", lines=run.invented_exits)
     if run.not_reached:
         yield statement("verdict.not_reached", lines=run.not_reached)
 

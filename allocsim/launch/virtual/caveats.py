@@ -11,7 +11,7 @@ from allocsim.analysis.replay import DeviceResult, Result, replay
 # Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
 _LARGEST_WORKSPACE_FACTOR = 4
 _LARGEST_ALL_TO_ALL = 3_300_000_000  # What NCCL has been seen to take for one.
-_NOTABLE_SHARE = 0.1
+_NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, 256 << 20
 
 
 def with_relevant_caveats(result: Result) -> Result:
@@ -24,13 +24,14 @@ def with_relevant_caveats(result: Result) -> Result:
 def _could_matter(note: Note, device: DeviceResult) -> bool:
     reserved, oom = device.peak.reserved, device.oom
     spare = (device.capacity or 0) - device.peak.committed
+    notable = max(_NOTABLE_SHARE * reserved, _NOTABLE_SIZE)
     if note.code == "virtual.workspaces":
         low, high = note.figures["low"], note.figures["high"]
-        return bool(oom or high - reserved > spare or high - low > _NOTABLE_SHARE * reserved)
+        return bool(oom or high - reserved > spare or high - low > notable)
     if note.code == "virtual.lag":
         line = device.timeline
         waiting = int(line.awaiting_streams.max(initial=0))
-        return waiting > (0 if oom else min(spare, _NOTABLE_SHARE * reserved))
+        return waiting > (0 if oom else min(spare, notable))
     if note.code == "virtual.nccl":
         return device.verdict.fits and spare < _LARGEST_ALL_TO_ALL
     # These say only that the job may need more.

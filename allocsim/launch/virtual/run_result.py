@@ -92,6 +92,10 @@ class Run(Displayed):
             notes.append(
                 statement("verdict.unknown_ranks", ranks=tuple(map(str, self.unknown_ranks)))
             )
+        if (oom := self.result.worst.oom) and len((trace := self.result.worst.trace).ooms):
+            frame = self.result.trace.stacks.call_site(int(trace.requests["stack"][trace.ooms[-1]]))
+            step = sum(end <= oom.event for end in trace.step_ends) or None
+            notes.insert(1, statement("verdict.oom_place", step=step, site=frame and frame.place))
         if need := self.need:
             room, at_least = self.result.worst.capacity, need.is_lower_bound
             notes.append(

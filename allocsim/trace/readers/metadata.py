@@ -62,6 +62,8 @@ class _VirtualRun(msgspec.Struct):
     left_loop: bool = False
     shortened: tuple[ShortenedLoop, ...] = ()
     not_reached: tuple[str, ...] = ()
+    invented_exits: tuple[str, ...] = ()
+    unseen_shards: tuple[str, ...] = ()
     changes: dict[str, dict[str, bool | int | str]] = {}
     parts: dict[Literal["weights", "gradients", "optimizer_state"], _Blocks] = {}
 
@@ -147,7 +149,7 @@ def _with_empty_cache(device_trace: DeviceTrace, next_events: tuple[int, ...]) -
 
 
 def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterator[Note]:
-    if run.was_stopped and run.stop_reason != "repeats":
+    if run.was_stopped and run.stop_reason in (None, "steps", "gathered"):
         yield risk("virtual.stopped", steps=run.steps)
     for loop in run.shortened:
         if not loop.is_seen_whole and not loop.is_uneven:

@@ -65,3 +65,17 @@ def test_a_rank_that_fails_is_named(run_script):
     done, _ = run_script(START + "if rank == 1:\n    torch.load('missing')", gpus=2)
     assert (done.fits, done.is_complete, done.unknown_ranks) == (True, False, (1,))
     assert "verdict.unknown_ranks" in codes(done.summary)
+
+
+def test_the_largest_batch_of_another_rank_is_played(run_script):
+    program = """
+data = [torch.zeros(4000 if index == 301 else 8) for index in range(400)]
+sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
+optimizer = torch.optim.SGD([x])
+for batch in torch.utils.data.DataLoader(data, sampler=sampler):
+    torch.ones(batch.numel() << 20, dtype=torch.uint8, device="cuda")
+    optimizer.step()
+"""
+    done, _ = run_script(START + program, gpus=2)
+    assert (played(done), done.result.worst.verdict.coverage) == ([0], "whole")
+    assert done.result.worst.peak.allocated > 4000 * MiB

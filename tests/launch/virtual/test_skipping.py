@@ -86,7 +86,7 @@ def test_what_skipped_batches_would_leave_is_carried_and_freed(job, keep, copies
     done, printed = job(
         f"""
         kept, before = [], torch.cuda.memory_allocated()
-        for batch in DataLoader(range(40_000)):
+        for batch in DataLoader(torch.zeros(40_000, 2)):
             y = torch.ones(512, device="cuda") * 2
             {keep}
         whole = torch.cat(kept)
@@ -112,10 +112,10 @@ def test_a_result_that_goes_back_to_the_gpu_has_its_whole_size(job):
 
 def test_a_script_that_needs_every_batch_runs_again_with_them(job):
     done, _ = job("""
-        for batch in DataLoader(range(5000)):
+        for batch in DataLoader(torch.zeros(5000, 2)):
             step(optimizer)
         x = torch.ones(256, device="cuda")
-        assert len([model(x).sum().item() for _ in DataLoader(range(900))]) == 900
+        assert len([model(x).sum().item() for _ in DataLoader(torch.zeros(900, 2))]) == 900
     """)
     assert (done.fits, done.is_complete) == (True, True)
     assert [loop.trains for loop in done.virtual_run.shortened] == [True]
@@ -126,7 +126,7 @@ def test_lines_that_a_later_step_may_run_are_named_but_not_those_an_option_settl
         def evaluate():
             new(20_000)
         half = False
-        for index, batch in enumerate(DataLoader(range(5000))):
+        for index, batch in enumerate(DataLoader(torch.zeros(5000, 2))):
             step(optimizer)
             if half:
                 model.half()
@@ -209,3 +209,59 @@ def test_only_a_made_up_value_that_decides_something_is_a_caveat(job):
     """)
     assert done.virtual_run.invented["guessed"] == lines(4, 6)
     assert (done.not_reached, codes(done.result.worst.notes)) == (lines(7), ["virtual.guessed"])
+
+
+@pytest.mark.parametrize(
+    ("data", "rows"),
+    [
+        (
+            "torch.arange(900.0).view(-1, 1)",
+            "100 + int(batch) % 7 * 50 + (int(batch) == 800) * 9000",
+        ),
+        ("torch.zeros(900, 1)", "9000 if index == 800 else 100"),
+        ("[f'{n}.png' for n in range(100, 1000)]", "9000 if batch[0] == '900.png' else 100"),
+    ],
+    ids=["by the batch's content", "by the step", "by a file"],
+)
+def test_a_loop_whose_sizes_the_batches_do_not_show_is_not_shortened(job, data, rows):
+    done, _ = job(f"""
+        for index, batch in enumerate(DataLoader({data})):
+            rows = {rows}
+            torch.empty(rows, 1 << 20, dtype=torch.uint8, device="cuda")
+            step(optimizer)
+    """)
+    assert (done.virtual_run.steps, done.result.worst.peak.allocated > 9000 * MiB) == (900, True)
+
+
+def test_growth_at_every_tenth_step_is_seen(job):
+    done, _ = job(
+        """
+        kept = []
+        for epoch in range(3):
+            for index, batch in enumerate(DataLoader(torch.zeros(600, 2))):
+                kept += [new(100)] if index % 10 == 0 else []
+                step(optimizer)
+    """,
+        finds_need=False,
+    )
+    assert done.fits is False
+
+
+def test_early_stopping_and_the_clock_leave_gaps(job):
+    done, _ = job("""
+        import time
+        best, bad, start = 9, 0, time.time()
+        for epoch in range(12):
+            step(optimizer)
+            loss = model(torch.ones(256, device="cuda")).sum().item()
+            if time.time() - start > 1800:
+                new(20_000)
+            if loss < best:
+                best = loss
+            else:
+                bad += 1
+            if bad >= 3:
+                break
+    """)
+    assert (done.virtual_run.invented_exits, done.not_reached) == (lines(13), lines(8))
+    assert done.result.worst.verdict.coverage == "partial"

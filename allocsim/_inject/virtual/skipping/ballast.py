@@ -28,8 +28,9 @@ def carry(rises: list[Rise], iterations: int) -> None:
     for rise in rises:
         storage, size = rise.storage and rise.storage(), int(rise.size * iterations)
         # One tensor that grows is one block, and the tensors of a list are many.
-        is_one = storage is not None and storage.nbytes() > 8 * rise.size
-        _tie(storage, size, 1 if is_one else min(iterations, _MOST_PIECES))
+        pieces = 1 if rise.is_one_tensor else max(_MOST_PIECES // len(rises), 1)
+        if size:
+            _tie(storage, size, min(pieces, iterations))
 
 
 def spread(inputs: list[Any], outputs: list[Any]) -> None:

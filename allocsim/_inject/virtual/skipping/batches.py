@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .pace import Budget
+
 Sizes = dict[tuple[str, str], int]
 """For each field of a batch: its count of elements, and its longest dimension."""
 
+_FILE_NAME = re.compile(r"\S+\.\w{1,7}")
 _DEEPEST = 5
 _MOST_KEPT, _MOST_ELEMENTS_KEPT = 8, 1 << 26
 _SECONDS, _SECONDS_IF_ALIKE = 30.0, 5.0
@@ -56,6 +60,18 @@ def sizes_of(batch: Any) -> Sizes:
     return sizes
 
 
+def holds_only_references(batch: Any) -> bool:
+    """Whether it is only file names or indices, for data that the loop itself looks up."""
+    fields = [field for _, field in _fields(batch)]
+    if any(isinstance(field, str) and _FILE_NAME.fullmatch(field) for field in fields):
+        return not any(len(getattr(field, "shape", ())) > 1 for field in fields)
+    return (
+        len(fields) == 1
+        and getattr(fields[0], "dtype", None) == torch.int64
+        and fields[0].dim() == 1
+    )
+
+
 def raise_records(records: Sizes, sizes: Sizes) -> list[tuple[str, str]]:
     """Updates the records, and gives those that the batch broke."""
     broken = [key for key, size in sizes.items() if size > records.get(key, -1)]
@@ -69,7 +85,9 @@ class DataSet:
     def __init__(self) -> None:
         self.epochs = self.seen = 0
         self.length: int | None = None
-        self.is_uneven = False
+        self.is_uneven = self.is_irregular = self.has_grown = False
+        self.work = Budget()
+        self.has_looked_at_shards = self.has_unseen_shards = False
         self.seconds_left = _SECONDS
         self._first: Sizes | None = None
         self._records: Sizes = {}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -23,30 +23,45 @@ class Rise(NamedTuple):
     """For each iteration."""
     storage: Any
     """A weak reference to a storage that lives as long as what was left, or None."""
+    is_one_tensor: bool = False
 
 
-def find_growth(kernels_left: Callable[[], float]) -> Generator[None, None, list[Rise]]:
+class Loop(Protocol):
+    def is_warm(self) -> bool:
+        """Whether enough has run for the rest to be skipped."""
+
+    def kernels_left(self) -> float: ...
+
+    def note_growth(self) -> None: ...
+
+
+def find_growth(loop: Loop) -> Generator[None, None, list[Rise]]:
     """Advance it once for each iteration. It ends when the rest may be skipped.
 
     Only the real loop gives the exact memory, so notable growth is followed while that is cheap.
     """
     samples = _Samples()
     yield from samples.take(2)
-    if samples.sizes[0] == samples.sizes[1] and samples.counts[0] == samples.counts[1]:
+    while not loop.is_warm():
+        yield from samples.take(1)
+    if samples.is_flat:
         return []
     yield from samples.take(1)
-    first, second, third = samples.sizes
+    steps = {b - a for a, b in zip(samples.sizes[1:], samples.sizes[2:])}
     # A tensor of losses grows so, and is not worth a search.
-    if len(set(samples.counts)) == 1 and 0 < second - first == third - second < _FEW_BYTES:
-        return [Rise(third - second, None)]
-    yield from samples.take(_FEWEST_SAMPLES - 3)
+    if len(set(samples.counts[1:])) == len(steps) == 1 and 0 <= max(steps) < _FEW_BYTES:
+        return [Rise(max(steps), None)]
+    yield from samples.take(_FEWEST_SAMPLES - len(samples.sizes))
     budget = Budget()
     while samples.grows_by_list or samples.grows_by_tensor:
+        loop.note_growth()
         rises = yield from _census(samples)
-        is_over = budget.is_spent(_PATIENCE if kernels_left() < _PATIENCE * budget.kernels else 1)
+        is_over = budget.is_spent(
+            _PATIENCE if loop.kernels_left() < _PATIENCE * budget.kernels else 1
+        )
         if is_over or sum(rise.size for rise in rises) < _NOTABLE_BYTES:
             return rises
-        yield from samples.take(len(samples.sizes) // 2)
+        yield from samples.take(len(samples.sizes) // 8)
     return []
 
 
@@ -64,6 +79,12 @@ class _Samples:
             stats = usage.memory_stats()
             self.sizes.append(stats["requested_bytes"]["all"]["current"])
             self.counts.append(stats["allocation"]["all"]["current"])
+
+    @property
+    def is_flat(self) -> bool:
+        """The first iteration may differ, unless there are only two."""
+        start = int(len(self.sizes) > 2)
+        return len(set(zip(self.sizes[start:], self.counts[start:]))) == 1
 
     @property
     def grows_by_list(self) -> bool:
@@ -88,12 +109,12 @@ def _minima(values: list[int]) -> list[int]:
 
 def _census(samples: _Samples) -> Generator[None, None, list[Rise]]:
     """Compares the tensors that exist at three moments."""
-    old = _storages()
-    yield from samples.take(_CENSUS_SPAN)
+    old, span = _storages(), max(len(samples.sizes) // 3, _CENSUS_SPAN)
+    yield from samples.take(span)
     middle = _storages()
     new = [(ref, size) for ref, size in middle.items() if ref not in old]
     yield from samples.take(2)
-    rises = [Rise(size / _CENSUS_SPAN, ref) for ref, size in new if ref() is not None]
+    rises = [Rise(size / span, ref) for ref, size in new if ref() is not None]
     unexplained = samples.slope - sum(rise.size for rise in rises)
     if unexplained < samples.slope / 2:
         return rises
@@ -104,7 +125,7 @@ def _census(samples: _Samples) -> Generator[None, None, list[Rise]]:
         newest.sort(key=lambda entry: -entry[0])
         gains = [(size - was, ref) for (size, ref), was in zip(newest, replaced) if size > was]
         if total := sum(gain for gain, _ in gains):
-            return rises + [Rise(unexplained * gain / total, ref) for gain, ref in gains]
+            return rises + [Rise(unexplained * gain / total, ref, True) for gain, ref in gains]
     # What autograd holds is no Python object.
     return rises if rises and not samples.grows_by_tensor else [*rises, Rise(unexplained, None)]
 

@@ -16,12 +16,15 @@ import torch
 from .. import USUAL_LENGTH, cuda_stubs
 from ..backward import passes
 from ..journal import run_config, users_line, write_journal
+from ..source.dependence import has_size_by_step
 from ..source.unreached import lines_due_later
 from ..stopping import stop
 from . import ballast
-from .batches import DataSet, Sizes, raise_records, scan
+from .batches import DataSet, Sizes, holds_only_references, raise_records, scan
+from .footprints import Footprints
 from .growth import Rise, find_growth
 from .pace import Budget, pace
+from .shards import all_shards, is_sharded
 
 _SHORT_JOB = 20_000
 """In kernels. A loop that ends within so many of the job's start is not shortened."""
@@ -30,6 +33,7 @@ _FEWEST_KERNELS_A_BATCH = 100  # Loading a batch takes time too.
 _WARM_KERNELS, _WARM_BATCHES = 5_000, 32
 _CHEAP = 2_500  # In kernels for each batch.
 _BATCHES_BETWEEN_LOOKS = 16
+_PATIENCE = 4
 _MOST_ACCUMULATED = 1024
 _FEWEST_GATHERED = 1024
 
@@ -58,6 +62,11 @@ def shorten_loaders() -> None:
         reset(iterator, *args, **kwargs)
 
     base.__next__, base._reset = fetch_or_skip, begin_again
+
+
+def unseen_shards() -> list[str]:
+    """The loops in which other ranks may get larger batches than any that ran here."""
+    return [key[0] for key, data in _data_sets.items() if data.is_uneven and data.has_unseen_shards]
 
 
 def shortened_training() -> Epoch | None:
@@ -97,6 +106,8 @@ class Epoch:
         self._work = Budget()
         self._growth: Iterator[None] | None = None
         self._is_new = self._data.epochs <= 2
+        self._footprints, self._has_references = Footprints(), False
+        self._iterator, self._is_sharded = weakref.ref(iterator), is_sharded(iterator)
         _open.add(self)
 
     @property
@@ -122,9 +133,15 @@ class Epoch:
                 batch = fetch()
             except StopIteration:
                 self._data.seen = self._data.length = self._played
+                if self._is_sharded and self._work.kernels:
+                    self._data.has_unseen_shards |= bool(self._data.larger_than(self._records))
                 self._close()
                 raise
-            raise_records(self._records, self._data.note(batch))
+            raise_records(self._records, sizes := self._data.note(batch))
+            if self._work.kernels:
+                self._footprints.note(sizes)
+            elif not self._played:
+                self._has_references = holds_only_references(batch)
             self._played += 1
             return batch
         if self.rest:
@@ -155,19 +172,51 @@ class Epoch:
         # A second epoch is worth waiting for if it has larger batches to come.
         epochs_before = _epochs_at[self._place, self.trains]
         self._is_new = epochs_before < 1 + self._data.is_uneven
+        self._is_new |= self._data.is_irregular and not self._data.work.is_spent(_PATIENCE)
+        if self._is_sharded and not self._data.has_looked_at_shards:
+            self._scan_shards()
         if self._name in run_config().whole_loops:
             self._is_new &= not self.trains and self._length is not None
             return None
-        is_warm = self._work.kernels >= _WARM_KERNELS or self._played >= _WARM_BATCHES
-        is_short = cuda_stubs.kernels() + self._kernels_left() < _SHORT_JOB
-        if is_short or not (self._data.epochs > 1 or (is_warm and not self._awaits_a_branch())):
-            return None
-        self._growth = self._growth or find_growth(weakref.proxy(self)._kernels_left)
+        # Through a proxy, so that an epoch which the script leaves is gone at once.
+        self._growth = self._growth or find_growth(weakref.proxy(self))
         try:
             return next(self._growth)
         except StopIteration as found:
             self._growth = None
             return found.value if self._batches_left() > self._fewest_left() else None
+
+    def is_warm(self) -> bool:
+        is_irregular = self._is_irregular()
+        is_short = cuda_stubs.kernels() + self.kernels_left() < _SHORT_JOB
+        if is_short and not (self._is_sharded and self._data.is_uneven):
+            return False
+        if is_irregular:
+            return self._data.work.is_spent(_PATIENCE)
+        has_begun = self._work.kernels >= _WARM_KERNELS or self._played >= _WARM_BATCHES
+        if self._data.epochs > 1:
+            return has_begun or not self._data.has_grown
+        return has_begun and not self._awaits_a_branch()
+
+    def note_growth(self) -> None:
+        self._data.has_grown = True
+
+    def _is_irregular(self) -> bool:
+        """Whether something else than a batch's shape may decide the sizes in its step."""
+        is_by_step = self.trains and has_size_by_step()
+        is_unexplained = self._footprints.are_unexplained or self._has_references
+        self._data.is_irregular |= is_unexplained or is_by_step
+        return self._data.is_irregular
+
+    def _scan_shards(self) -> None:
+        """The largest batches are kept, and played at the end of this epoch."""
+        data = self._data
+        data.has_looked_at_shards = data.has_unseen_shards = True
+        with suppress(Exception):  # The data set may work only in a loader's worker.
+            if shards := all_shards(self._iterator()):
+                found = scan(shards[0], data, {}, shards[1], 1, 0, _show_scan)
+                data.has_unseen_shards = not found.has_ended
+        pace().activity = None
 
     def _awaits_a_step(self) -> bool:
         is_accumulating = passes() > self._first_pass and pace().steps.has_optimizer
@@ -175,7 +224,7 @@ class Epoch:
 
     def _awaits_a_branch(self) -> bool:
         """Where steps are cheap, code that is due every so many of them is waited for."""
-        if self._growth or self._work.is_spent() or self._work.kernels > _CHEAP * self._played:
+        if self._work.is_spent() or self._work.kernels > _CHEAP * self._played:
             return False
         if self._played >= self._next_look and any(lines_due_later()):
             self._next_look = self._played + _BATCHES_BETWEEN_LOOKS
@@ -186,7 +235,7 @@ class Epoch:
         in_epoch = math.inf if self._length is None else self._length - self._played
         return in_epoch if steps is None else min(in_epoch, steps * self._batches_a_step)
 
-    def _kernels_left(self) -> float:
+    def kernels_left(self) -> float:
         each = max(self._work.kernels / self._played, _FEWEST_KERNELS_A_BATCH)
         return each * self._batches_left()
 
@@ -199,18 +248,13 @@ class Epoch:
         most, fewest = None if left == math.inf else int(left), self._fewest_left()
         write_journal("shortened", self._name)
 
-        def show(count: int) -> None:
-            pace().activity = f"looking for the largest batches, {count:,} seen"
-
         affordable = (
             2 * _SHORT_JOB * self._played // max(self._work.kernels, 1) if data.epochs == 1 else 0
         )
-        found = scan(fetch, data, self._records, most, fewest + period - 1, affordable, show)
+        found = scan(fetch, data, self._records, most, fewest + period - 1, affordable, _show_scan)
         pace().activity = None
         length = found.length if found.has_ended else most
-        self.rest = deque(
-            (0, batch) for batch in data.larger_than(self._records) * (data.epochs > 1)
-        )
+        self.rest = deque()
         last_position = -1
         for position, batch in found.largest:
             # Only the first batch of an accumulated step runs without gradients in memory.
@@ -218,6 +262,9 @@ class Epoch:
                 self.rest.append((position, found.last[0][1]))
             self.rest.append((position, batch))
             last_position = position
+        # Those of earlier epochs and of other ranks.
+        others = data.larger_than(self._records) if data.epochs > 1 or self._is_sharded else []
+        self.rest += ((last_position + 1, batch) for batch in others)
         # The epoch ends at the same point of a step as the whole one would.
         count = fewest + ((length or 0) - len(self.rest) - fewest) % period
         self.rest += (each for each in found.last[-count:] if each[0] > last_position)
@@ -228,10 +275,15 @@ class Epoch:
         if self.trains:
             pace().skipped_steps += skipped // period
         about = shortened.setdefault(data, {"played": self._played + len(self.rest), "carried": 0})
+        about["is_irregular"] = self._is_irregular()
         about.update(place=self._place, trains=self.trains, is_uneven=data.is_uneven)
         about.update(length=data.length, seen=data.seen)
         about["carried"] += int(sum(rise.size for rise in rises) * (skipped // period))
         ballast.carry(rises, skipped // period)
+
+
+def _show_scan(count: int) -> None:
+    pace().activity = f"looking for the largest batches, {count:,} seen"
 
 
 def _length_of(iterator: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""Whether a rank or a made-up value can decide a size or a branch.
+"""Whether a rank, a step's number or a made-up value can decide a size or a branch.
 
 Values are followed by name through one file. That errs towards saying that they can.
 """
@@ -8,8 +8,10 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
 
-from .syntax import FUNCTIONS, Source, name_of, own_nodes, source_of
+from .syntax import FUNCTIONS, LOOPS, Source, name_of, own_nodes, source_of
 from .tracer import hits
 from .unreached import Place, untaken_branches
 
@@ -25,12 +27,21 @@ _SIZELESS_CALLS = re.compile(
 )
 _SIZELESS_KEYWORDS = re.compile(r"\w*(device|rank|seed|location|disable)\w*")
 
+_STEP_NUMBER = re.compile(r"global_step|batch_idx|current_epoch")
+_SIZED_CALLS = re.compile(
+    r"(new_)?(zeros|ones|empty|full)|rand(n|int|perm)?|arange|interpolate|repeat\w*|expand|pad|narrow"
+    r"|[Rr]esize\w*|\w*[Cc]rop|generate"
+)
+_EARLY_STOP = re.compile(r"early|patience|stopper", re.IGNORECASE)
+
 
 class _Flow:
     """The names that depend on the given nodes, and where they are used."""
 
-    def __init__(self, source: Source, origins: set[ast.AST]) -> None:
-        self._source, self._origins = source, origins
+    def __init__(
+        self, source: Source, origins: set[ast.AST], follows_branches: bool = True
+    ) -> None:
+        self._source, self._origins, self._follows_branches = source, origins, follows_branches
         self._names: set[str] = set()
         count = -1
         while count < len(self._names):
@@ -55,6 +66,11 @@ class _Flow:
                 yield from (name for target in targets for name in _names_in(target))
         elif isinstance(node, (ast.For, ast.comprehension)) and self.reaches(node.iter):
             yield from _names_in(node.target)
+        elif isinstance(node, ast.If) and self._follows_branches and self.reaches(node.test):
+            for inner in (*node.body, *node.orelse):
+                for target in getattr(inner, "targets", [getattr(inner, "target", None)]):
+                    if not isinstance(inner, ast.For) and not self._uses_gpu(inner):
+                        yield from _names_in(target)
         elif isinstance(node, ast.Return) and self.reaches(node.value):
             yield from (n.name for n in self._source.enclosing(node) if isinstance(n, FUNCTIONS))
         elif isinstance(node, ast.Call):
@@ -64,6 +80,24 @@ class _Flow:
                 names = [each.arg for each in function.args.args if each.arg != "self"]
                 given = [*zip(names, node.args), *((k.arg, k.value) for k in node.keywords)]
                 yield from (name for name, value in given if name and self.reaches(value))
+
+    def _uses_gpu(self, statement: ast.stmt) -> bool:
+        return any(self._source.gpu_statements([statement]))
+
+    def gives_a_shape(self) -> bool:
+        """A stricter test than ``decides_a_size``, for values that most scripts pass about."""
+        for node in self._source.parents:
+            if isinstance(node, ast.Slice) and node.lower is None and self.reaches(node.upper):
+                return True
+            if isinstance(node, ast.Call) and _SIZED_CALLS.fullmatch(name_of(node.func)):
+                sizes = (
+                    k.value
+                    for k in node.keywords
+                    if re.search("size|scale|len|tokens", k.arg or "")
+                )
+                if any(map(self.reaches, (*node.args, *sizes))):
+                    return True
+        return False
 
     def decides_a_size(self) -> bool:
         return any(map(self._is_sized, self._source.parents))
@@ -84,20 +118,29 @@ class _Flow:
         return self._source.may_use_gpu(node) and any(map(self.reaches, (*node.args, *keywords)))
 
 
-def _names_in(target: ast.AST) -> Iterator[str]:
+def _names_in(target: ast.AST | None) -> Iterator[str]:
     if isinstance(target, (ast.Tuple, ast.List)):
         yield from (name for each in target.elts for name in _names_in(each))
     elif isinstance(target, (ast.Subscript, ast.Starred)):
         yield from _names_in(target.value)
-    elif name := name_of(target):
+    elif target and (name := name_of(target)):
         yield name
 
 
-def effect_of_read(file: str, line: int) -> tuple[bool, list[Place]]:
-    """For a made-up value: whether it may decide a size, and the untaken branches it decides."""
+class Effect(NamedTuple):
+    """What a made-up value may decide."""
+
+    is_a_size: bool
+    untaken: list[Place]
+    """Branches that may use the GPU."""
+    exits: list[Place]
+    """Lines at which it made the script leave a loop."""
+
+
+def effect_of_read(file: str, line: int) -> Effect:
     source = source_of(file)
     if source is None or (statement := source.statement_at(line)) is None:
-        return True, []
+        return Effect(True, [], [])
     nodes = list(own_nodes(statement))
     conversions = ("item", "tolist", "numpy", "cpu", "int", "float", "bool")
     origins: set[ast.AST] = {
@@ -106,14 +149,61 @@ def effect_of_read(file: str, line: int) -> tuple[bool, list[Place]]:
     is_test = isinstance(statement, (ast.If, ast.While, ast.Assert))
     # With no conversion to be seen, an operator has read it, perhaps as a size.
     if not (origins or is_test):
-        return any(source.may_use_gpu(n) or isinstance(n, ast.Slice) for n in nodes), []
+        return Effect(any(source.may_use_gpu(n) or isinstance(n, ast.Slice) for n in nodes), [], [])
     flow = _Flow(source, origins or {getattr(statement, "test", statement)})
     branches = [
         (file, branch.test.lineno)
         for its_file, _, branch, side in untaken_branches()
         if its_file == file and flow.reaches(branch.test) and any(source.gpu_statements(side))
     ]
-    return flow.decides_a_size(), branches
+    return Effect(flow.decides_a_size(), branches, list(_taken_exits(flow, file)))
+
+
+def _taken_exits(flow: _Flow, own_file: str) -> Iterator[Place]:
+    """Early stopping is also known by its name, as its state often lies in another file."""
+    for file, ran in list(hits.items()):
+        source = source_of(file) if ran else None
+        for branch in source.parents if source else ():
+            if not (
+                isinstance(branch, ast.If) and isinstance(branch.body[-1], (ast.Break, ast.Return))
+            ):
+                continue
+            assert source is not None
+            loop = next((n for n in source.enclosing(branch) if isinstance(n, LOOPS)), None)
+            is_decided = file == own_file and flow.reaches(branch.test)
+            if (
+                loop
+                and branch.body[-1].lineno in ran
+                and (is_decided or _EARLY_STOP.search(ast.unparse(branch.test)))
+            ):
+                yield file, branch.lineno
+
+
+def has_size_by_step() -> bool:
+    """Whether the user's code takes a tensor's shape from the number of a step."""
+    return any(_has_size_by_step(file) for file, ran in list(hits.items()) if ran)
+
+
+@cache
+def _has_size_by_step(file: str) -> bool:
+    if (source := source_of(file)) is None:
+        return False
+    counters = set()
+    for node in source.parents:
+        if isinstance(node, ast.AugAssign) and getattr(node.value, "value", None) == 1:
+            counters.add(name_of(node.target))
+        elif isinstance(node, ast.For) and re.match(
+            r"(tqdm.*\()?enumerate\(", ast.unparse(node.iter)
+        ):
+            is_over_data = re.search(
+                "load|batch|data|dl|bar", ast.unparse(node.iter), re.IGNORECASE
+            )
+            counters.update(list(_names_in(node.target))[:1] if is_over_data else ())
+    named = (node for node in source.parents if isinstance(node, (ast.Name, ast.Attribute)))
+    origins: set[ast.AST] = {
+        n for n in named if name_of(n) in counters or _STEP_NUMBER.fullmatch(name_of(n))
+    }
+    return _Flow(source, origins).gives_a_shape()
 
 
 def is_in_a_while_loop(file: str, line: int) -> bool:
@@ -129,7 +219,7 @@ def ranks_that_may_differ(ranks: int) -> set[int]:
     flows = {}
     for file in list(hits):
         if hits[file] and (source := source_of(file)):
-            flows[file] = _Flow(source, set(filter(_is_rank, source.parents)))
+            flows[file] = _Flow(source, set(filter(_is_rank, source.parents)), False)
             if flows[file].decides_a_size():
                 return set(range(ranks))
     for file, source, branch, side in untaken_branches():

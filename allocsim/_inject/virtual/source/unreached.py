@@ -6,6 +6,7 @@ A branch that an option settles, such as ``if args.fp16``, would not run there e
 from __future__ import annotations
 
 import ast
+import re
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ from .tracer import hits
 
 Place = tuple[str, int]
 
+_CLOCK = re.compile(r"\btime\(|elapsed|perf_counter|monotonic|\bnow\b")
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 allocated_at: set[Place] = set()
@@ -28,7 +30,9 @@ def unreached(has_skipped: bool, invented_at: Iterable[Place]) -> list[str]:
     """``invented_at`` has the lines at which a made-up value decides a branch."""
     places, decided = set(lines_ahead()), set(invented_at)
     for file, source, branch, block in untaken_branches():
-        if any((file, line) in decided for line in lines_of(branch.test)):
+        # The real job's clock runs on, whatever was skipped.
+        is_timed = _CLOCK.search(ast.unparse(branch.test)) and _may_turn(source, branch, hits[file])
+        if is_timed or any((file, line) in decided for line in lines_of(branch.test)):
             places.update(_unrun(file, source, block))
     return as_text(places.union(lines_due_later() if has_skipped else ()))
 

@@ -80,14 +80,16 @@ def _check_progress(line: str) -> None:
         )
 
 
-def invented_reads() -> tuple[dict[str, list[str]], list[Place]]:
-    """By kind, the lines whose read can change the answer, and the branches that they decided."""
+def invented_reads() -> tuple[dict[str, list[str]], list[Place], list[Place]]:
+    """By kind, the lines whose read can change the answer. Then what ``Effect`` says of them."""
     lines: dict[str, list[str]] = {"chosen": [], "guessed": [], "zero": []}
-    decided: list[Place] = []
+    untaken: list[Place] = []
+    exits: list[Place] = []
     for line, place in list(_places.items()):
         if place is not None:
-            is_a_size, branches = effect_of_read(*place)
-            decided += branches
-            if is_a_size or branches or line in _counts or _provenances[line] == Provenance.CHOSEN:
+            effect = effect_of_read(*place)
+            untaken += effect.untaken
+            exits += effect.exits
+            if any(effect) or line in _counts or _provenances[line] == Provenance.CHOSEN:
                 lines[_provenances[line].name.lower()].append(line)
-    return lines, decided
+    return lines, untaken, exits

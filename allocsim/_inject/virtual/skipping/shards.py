@@ -1,0 +1,38 @@
+"""Reads the batches that a loader gives to the other ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from ..journal import run_config
+
+
+def is_sharded(iterator: Any) -> bool:
+    """Whether other ranks may get other samples."""
+    sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+    is_plain = type(sampler) in (RandomSampler, SequentialSampler)
+    return run_config().gpus > 1 and (
+        not is_plain or hasattr(iterator._index_sampler, "process_index")
+    )
+
+
+def all_shards(iterator: Any) -> tuple[Callable[[], Any], int] | None:
+    """A function that fetches the next batch of the whole data set, and their number.
+
+    None for a way of sharding that is neither DistributedSampler's nor accelerate's.
+    """
+    batches, data = iterator._index_sampler, iterator._dataset
+    if isinstance(data, IterableDataset):
+        return None
+    if hasattr(batches, "process_index") and not getattr(batches, "split_batches", True):
+        batches = batches.batch_sampler
+    elif type(batches) is BatchSampler and hasattr(batches.sampler, "num_replicas"):
+        batches = BatchSampler(range(len(data)), batches.batch_size, drop_last=False)
+    else:
+        return None
+    fetcher, indices = _MapDatasetFetcher(data, True, iterator._collate_fn, False), iter(batches)
+    return lambda: fetcher.fetch(next(indices)), len(batches)
