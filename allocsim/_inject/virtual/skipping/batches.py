@@ -129,6 +129,22 @@ class Scan(NamedTuple):
     length: int
     has_ended: bool
 
+    def to_play(
+        self, others: list[Any], period: int, fewest: int, length: int
+    ) -> deque[tuple[int, Any]]:
+        """The largest batches and the last. ``period`` is the number of batches in a step."""
+        rest: deque[tuple[int, Any]] = deque()
+        for position, batch in self.largest:
+            # Only the first batch of an accumulated step runs without gradients in memory.
+            if position % period and rest and len(rest) % period == 0:
+                rest.append((position, self.last[0][1]))
+            rest.append((position, batch))
+        reached = rest[-1][0] if rest else -1
+        rest += ((reached + 1, batch) for batch in others)
+        # The epoch ends at the same point of a step as the whole one would.
+        count = fewest + (length - len(rest) - fewest) % period
+        return rest + deque(each for each in self.last[-count:] if each[0] > reached)
+
 
 def scan(
     fetch: Callable[[], Any],

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 from collections import deque
 
-from .. import usage
+from .. import cuda_stubs, usage
 from .batches import Sizes
 
-_REMEMBERED = 64
+_REMEMBERED, _MOST_FETCHED_AT_ONCE = 64, 1024
 _TOLERANCE = 1.02
 
 
 class Footprints:
     def __init__(self) -> None:
         self.are_unexplained = False
-        self._batches: deque[Sizes] = deque(maxlen=2)
-        self._before: tuple[int, int] | None = None
+        self._batches: list[Sizes] = []
+        self._kernels = cuda_stubs.kernels()
+        self._before: tuple[int, ...] | None = None
         self._known: deque[tuple[int, int, Sizes, Sizes]] = deque(maxlen=_REMEMBERED)
 
     def note(self, batch: Sizes) -> None:
         """Call it as each batch is fetched."""
-        stats = usage.memory_stats()
-        now = stats["allocation"]["all"]["allocated"], stats["requested_bytes"]["all"]["allocated"]
-        if self._before and len(self._batches) == 2:
-            # A loop that fetches ahead has worked on the older of the two.
-            least = {key: min(each.get(key, 0) for each in self._batches) for key in batch}
-            most = {key: max(each.get(key, 0) for each in self._batches) for key in batch}
-            self._compare(now[0] - self._before[0], now[1] - self._before[1], least, most)
-        self._before = now
-        self._batches.append(batch)
+        if self._kernels < (kernels := cuda_stubs.kernels()):
+            stats = usage.memory_stats()
+            now = tuple(
+                stats[name]["all"]["allocated"] for name in ("allocation", "requested_bytes")
+            )
+            if self._before:
+                least = {key: min(each.get(key, 0) for each in self._batches) for key in batch}
+                most = {key: max(each.get(key, 0) for each in self._batches) for key in batch}
+                self._compare(now[0] - self._before[0], now[1] - self._before[1], least, most)
+            # A loop that fetches ahead has yet to work on the last one.
+            self._before, self._kernels, self._batches = now, kernels, self._batches[-1:]
+        self._batches = [*self._batches[-_MOST_FETCHED_AT_ONCE:], batch]
 
     def _compare(self, count: int, size: int, least: Sizes, most: Sizes) -> None:
         # With another count of allocations a branch was taken, which the source shows.

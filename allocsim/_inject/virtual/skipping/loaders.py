@@ -97,9 +97,8 @@ class Epoch:
         key = self._place, self._length, type(iterator._dataset)
         self._data = _data_sets.setdefault(key, DataSet())
         self._data.epochs += 1
-        self._played = self._next_look = self._position = self._batches_a_step = (
-            self._last_step_at
-        ) = 0
+        self._played = self._position = self._next_look = 0
+        self._batches_a_step = self._last_step_at = 0
         self._records: Sizes = {}
         self._first_step, self._first_pass = pace().steps.taken, passes()
         self._step = self._first_step
@@ -124,7 +123,7 @@ class Epoch:
         return f"the {'training ' * self.trains}loop at {self._place}"
 
     def next_batch(self, fetch: Callable[[], Any]) -> Any:
-        if self.rest is None and (rises := self._rises_if_ready()) is not None:
+        if self.rest is None and self._played and (rises := self._rises_if_ready()) is not None:
             self._skip(fetch, rises)
         if self._is_new and self._work.kernels:
             pace().note_news()
@@ -138,9 +137,8 @@ class Epoch:
                 self._close()
                 raise
             raise_records(self._records, sizes := self._data.note(batch))
-            if self._work.kernels:
-                self._footprints.note(sizes)
-            elif not self._played:
+            self._footprints.note(sizes)
+            if not self._played:
                 self._has_references = holds_only_references(batch)
             self._played += 1
             return batch
@@ -254,20 +252,9 @@ class Epoch:
         found = scan(fetch, data, self._records, most, fewest + period - 1, affordable, _show_scan)
         pace().activity = None
         length = found.length if found.has_ended else most
-        self.rest = deque()
-        last_position = -1
-        for position, batch in found.largest:
-            # Only the first batch of an accumulated step runs without gradients in memory.
-            if position % period and len(self.rest) % period == 0 and last_position >= 0:
-                self.rest.append((position, found.last[0][1]))
-            self.rest.append((position, batch))
-            last_position = position
         # Those of earlier epochs and of other ranks.
         others = data.larger_than(self._records) if data.epochs > 1 or self._is_sharded else []
-        self.rest += ((last_position + 1, batch) for batch in others)
-        # The epoch ends at the same point of a step as the whole one would.
-        count = fewest + ((length or 0) - len(self.rest) - fewest) % period
-        self.rest += (each for each in found.last[-count:] if each[0] > last_position)
+        self.rest = found.to_play(others, period, fewest, length or 0)
 
         skipped = max((USUAL_LENGTH if length is None else length) - len(self.rest), 0)
         data.seen = max(data.seen, self._played + found.length)
