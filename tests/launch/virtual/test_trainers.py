@@ -65,9 +65,11 @@ def test_deepspeeds_sub_groups_are_one_step(run_script):
     pytest.importorskip("deepspeed")
     program = """
         import deepspeed, torch
-        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
         config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
         config["zero_optimization"] = {"stage": 3, "sub_group_size": 10**6}
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
+            assert (torch.ones(3) * 2).sum() == 6
         optimizer = torch.optim.AdamW(model.parameters())
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for step in range(9):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import cuda_stubs
+from .. import cuda_stubs, factories
 from .growth import Rise
 
 _MOST_PIECES = 64
@@ -55,4 +55,6 @@ def _tie(storage: Any, size: int, pieces: int) -> None:
         weakref.finalize(storage, _tied.pop, address, None).atexit = False
     held = _tied.setdefault(address, [])
     for _ in range(pieces):
-        held.append(torch.empty(size // pieces, dtype=torch.uint8, device=cuda_stubs.own_device()))
+        held.append(
+            factories.empty(size // pieces, dtype=torch.uint8, device=cuda_stubs.own_device())
+        )

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from .. import usage
-from .pace import Budget
+from .pace import PATIENCE, Budget
 
 # More than this for each batch is no mere loss or count, and later code may square its size.
 _NOTABLE_BYTES, _FEW_BYTES = 4096, 256
 _FEWEST_SAMPLES, _CENSUS_SPAN = 9, 4
-_PATIENCE = 4
 
 
 class Rise(NamedTuple):
@@ -57,7 +56,7 @@ def find_growth(loop: Loop) -> Generator[None, None, list[Rise]]:
         loop.note_growth()
         rises = yield from _census(samples)
         is_over = budget.is_spent(
-            _PATIENCE if loop.kernels_left() < _PATIENCE * budget.kernels else 1
+            PATIENCE if loop.kernels_left() < PATIENCE * budget.kernels else 1
         )
         if is_over or sum(rise.size for rise in rises) < _NOTABLE_BYTES:
             return rises

@@ -13,28 +13,16 @@ from typing import Any
 
 import torch
 
-from .. import USUAL_LENGTH, cuda_stubs
-from ..backward import passes
+from .. import USUAL_LENGTH
 from ..journal import run_config, users_line, write_journal
-from ..source.dependence import has_size_by_step
-from ..source.unreached import lines_due_later
 from ..stopping import stop
 from . import ballast
-from .batches import DataSet, Sizes, holds_only_references, raise_records, scan
-from .footprints import Footprints
+from .batches import DataSet, Sizes, raise_records, scan
 from .growth import Rise, find_growth
-from .pace import Budget, pace
+from .pace import PATIENCE, pace
+from .repetition import SHORT_JOB, Repetition
 from .shards import all_shards, is_sharded
 
-_SHORT_JOB = 20_000
-"""In kernels. A loop that ends within so many of the job's start is not shortened."""
-_FEWEST_KERNELS_A_BATCH = 100  # Loading a batch takes time too.
-# A first epoch runs for at least so many kernels or batches, to show what happens now and then.
-_WARM_KERNELS, _WARM_BATCHES = 5_000, 32
-_CHEAP = 2_500  # In kernels for each batch.
-_BATCHES_BETWEEN_LOOKS = 16
-_PATIENCE = 4
-_MOST_ACCUMULATED = 1024
 _FEWEST_GATHERED = 1024
 
 _data_sets: dict[tuple[Any, ...], DataSet] = {}
@@ -88,60 +76,48 @@ def note_copy(source: Any) -> None:
 
 
 class Epoch:
+    """One pass over a loader."""
+
     def __init__(self, iterator: Any) -> None:
         self.rest: deque[tuple[int, Any]] | None = None
-        """The batches that are still to run, once the others have been skipped, and their
-        positions after those that ran before."""
+        """Once the others are skipped: the batches still to run, with their positions."""
         self.read: Counter[Any] = Counter()
-        self._place, self._length = users_line(), _length_of(iterator)
-        key = self._place, self._length, type(iterator._dataset)
-        self._data = _data_sets.setdefault(key, DataSet())
+        """The elements that have been copied to the host, by the shape of a row."""
+        self._place, length = users_line(), _length_of(iterator)
+        self._data = _data_sets.setdefault(
+            (self._place, length, type(iterator._dataset)), DataSet()
+        )
         self._data.epochs += 1
-        self._played = self._position = self._next_look = 0
-        self._batches_a_step = self._last_step_at = 0
+        self._loop = Repetition(self._data, length, is_sharded(iterator))
+        self._iterator, self._position = weakref.ref(iterator), 0
         self._records: Sizes = {}
-        self._first_step, self._first_pass = pace().steps.taken, passes()
-        self._step = self._first_step
-        self._work = Budget()
         self._growth: Iterator[None] | None = None
         self._is_new = self._data.epochs <= 2
-        self._footprints, self._has_references = Footprints(), False
-        self._iterator, self._is_sharded = weakref.ref(iterator), is_sharded(iterator)
         _open.add(self)
 
     @property
     def trains(self) -> bool:
-        return pace().steps.taken > self._first_step
-
-    def has_come_to(self, step: int) -> bool:
-        """Whether the whole epoch would be at that step of the job, or this one is about to end."""
-        in_epoch = (self._played + self._position) // self._batches_a_step
-        return self._first_step + in_epoch >= step or len(self.rest or ()) <= self._batches_a_step
+        return self._loop.trains
 
     @property
     def _name(self) -> str:
         return f"the {'training ' * self.trains}loop at {self._place}"
 
+    def has_come_to(self, step: int) -> bool:
+        """Whether the whole epoch would be at that step of the job, or this one is about to end."""
+        loop = self._loop
+        in_epoch = (loop.played + self._position) // loop.batches_a_step
+        return loop.first_step + in_epoch >= step or len(self.rest or ()) <= loop.batches_a_step
+
     def next_batch(self, fetch: Callable[[], Any]) -> Any:
-        if self.rest is None and self._played and (rises := self._rises_if_ready()) is not None:
-            self._skip(fetch, rises)
-        if self._is_new and self._work.kernels:
+        if self.rest is None and self._loop.is_between_steps():
+            self._note_step()
+            if (rises := self._rises_if_ready()) is not None:
+                self._skip(fetch, rises)
+        if self._is_new and self._loop.work.kernels:
             pace().note_news()
         if self.rest is None:
-            try:
-                batch = fetch()
-            except StopIteration:
-                self._data.seen = self._data.length = self._played
-                if self._is_sharded and self._work.kernels:
-                    self._data.has_unseen_shards |= bool(self._data.larger_than(self._records))
-                self._close()
-                raise
-            raise_records(self._records, sizes := self._data.note(batch))
-            self._footprints.note(sizes)
-            if not self._played:
-                self._has_references = holds_only_references(batch)
-            self._played += 1
-            return batch
+            return self._fetch(fetch)
         if self.rest:
             self._position, batch = self.rest.popleft()
             return batch
@@ -149,62 +125,38 @@ class Epoch:
         self._close()
         raise StopIteration
 
+    def _fetch(self, fetch: Callable[[], Any]) -> Any:
+        data, loop = self._data, self._loop
+        try:
+            batch = fetch()
+        except StopIteration:
+            data.seen = data.length = loop.played
+            if loop.is_sharded and loop.work.kernels:
+                data.has_unseen_shards |= bool(data.larger_than(self._records))
+            self._close()
+            raise
+        raise_records(self._records, sizes := data.note(batch))
+        loop.note_batch(batch, sizes)
+        return batch
+
     def _close(self) -> None:
         _open.discard(self)
         _epochs_at[self._place, self.trains] += 1
         pace().activity, self._is_new = None, False
 
-    def _rises_if_ready(self) -> list[Rise] | None:
-        """What each step leaves behind, once the steps repeat. Until then, None."""
-        steps = pace().steps
-        has_stepped, self._step = steps.taken > self._step, steps.taken
-        if has_stepped:
-            self._batches_a_step = self._played - self._last_step_at
-            self._last_step_at = self._played
-            if steps.taken == 1:
-                self._records.clear()  # Those batches ran without the optimizer's state.
-        elif self.trains or not self._work.kernels or self._awaits_a_step():
-            return None
-        else:
-            pace().activity = f"in {self._name}, batch {self._played:,}"
+    def _note_step(self) -> None:
+        data = self._data
+        if not self.trains:
+            pace().activity = f"in {self._name}, batch {self._loop.played:,}"
+        elif pace().steps.taken == 1:
+            self._records.clear()  # Those batches ran without the optimizer's state.
         # A second epoch is worth waiting for if it has larger batches to come.
-        epochs_before = _epochs_at[self._place, self.trains]
-        self._is_new = epochs_before < 1 + self._data.is_uneven
-        self._is_new |= self._data.is_irregular and not self._data.work.is_spent(_PATIENCE)
-        if self._is_sharded and not self._data.has_looked_at_shards:
-            self._scan_shards()
+        self._is_new = _epochs_at[self._place, self.trains] < 1 + data.is_uneven
+        self._is_new |= data.is_irregular and not data.work.is_spent(PATIENCE)
         if self._name in run_config().whole_loops:
-            self._is_new &= not self.trains and self._length is not None
-            return None
-        # Through a proxy, so that an epoch which the script leaves is gone at once.
-        self._growth = self._growth or find_growth(weakref.proxy(self))
-        try:
-            return next(self._growth)
-        except StopIteration as found:
-            self._growth = None
-            return found.value if self._batches_left() > self._fewest_left() else None
-
-    def is_warm(self) -> bool:
-        is_irregular = self._is_irregular()
-        is_short = cuda_stubs.kernels() + self.kernels_left() < _SHORT_JOB
-        if is_short and not (self._is_sharded and self._data.is_uneven):
-            return False
-        if is_irregular:
-            return self._data.work.is_spent(_PATIENCE)
-        has_begun = self._work.kernels >= _WARM_KERNELS or self._played >= _WARM_BATCHES
-        if self._data.epochs > 1:
-            return has_begun or not self._data.has_grown
-        return has_begun and not self._awaits_a_branch()
-
-    def note_growth(self) -> None:
-        self._data.has_grown = True
-
-    def _is_irregular(self) -> bool:
-        """Whether something else than a batch's shape may decide the sizes in its step."""
-        is_by_step = self.trains and has_size_by_step()
-        is_unexplained = self._footprints.are_unexplained or self._has_references
-        self._data.is_irregular |= is_unexplained or is_by_step
-        return self._data.is_irregular
+            self._is_new &= not self.trains and self._loop.length is not None
+        if self._loop.is_sharded and not data.has_looked_at_shards:
+            self._scan_shards()
 
     def _scan_shards(self) -> None:
         """The largest batches are kept, and played at the end of this epoch."""
@@ -216,57 +168,44 @@ class Epoch:
                 data.has_unseen_shards = not found.has_ended
         pace().activity = None
 
-    def _awaits_a_step(self) -> bool:
-        is_accumulating = passes() > self._first_pass and pace().steps.has_optimizer
-        return is_accumulating and self._played < _MOST_ACCUMULATED
-
-    def _awaits_a_branch(self) -> bool:
-        """Where steps are cheap, code that is due every so many of them is waited for."""
-        if self._work.is_spent() or self._work.kernels > _CHEAP * self._played:
-            return False
-        if self._played >= self._next_look and any(lines_due_later()):
-            self._next_look = self._played + _BATCHES_BETWEEN_LOOKS
-        return self._played < self._next_look
-
-    def _batches_left(self) -> float:
-        steps = pace().steps_left if self.trains else None
-        in_epoch = math.inf if self._length is None else self._length - self._played
-        return in_epoch if steps is None else min(in_epoch, steps * self._batches_a_step)
-
-    def kernels_left(self) -> float:
-        each = max(self._work.kernels / self._played, _FEWEST_KERNELS_A_BATCH)
-        return each * self._batches_left()
+    def _rises_if_ready(self) -> list[Rise] | None:
+        """What each step leaves behind, once the rest may be skipped. Until then, None."""
+        if self._name in run_config().whole_loops:
+            return None
+        self._growth = self._growth or find_growth(self._loop)
+        try:
+            return next(self._growth)
+        except StopIteration as found:
+            self._growth = None
+            return found.value if self._loop.batches_left() > self._fewest_left() else None
 
     def _fewest_left(self) -> int:
         """A trainer evaluates after the next step, and a batch more shows what that leaves."""
-        return self._batches_a_step + 1 if self.trains and not self._data.seen else 1
+        return self._loop.batches_a_step + 1 if self.trains and not self._data.seen else 1
 
     def _skip(self, fetch: Callable[[], Any], rises: list[Rise]) -> None:
-        data, left, period = self._data, self._batches_left(), self._batches_a_step or 1
-        most, fewest = None if left == math.inf else int(left), self._fewest_left()
+        data, loop = self._data, self._loop
+        left, period, fewest = loop.batches_left(), loop.batches_a_step or 1, self._fewest_left()
+        most = None if left == math.inf else int(left)
         write_journal("shortened", self._name)
 
-        affordable = (
-            2 * _SHORT_JOB * self._played // max(self._work.kernels, 1) if data.epochs == 1 else 0
-        )
+        affordable = 2 * SHORT_JOB * loop.played // max(loop.work.kernels, 1) * (data.epochs == 1)
         found = scan(fetch, data, self._records, most, fewest + period - 1, affordable, _show_scan)
         pace().activity = None
         length = found.length if found.has_ended else most
         # Those of earlier epochs and of other ranks.
-        others = data.larger_than(self._records) if data.epochs > 1 or self._is_sharded else []
+        others = data.larger_than(self._records) if data.epochs > 1 or loop.is_sharded else []
         self.rest = found.to_play(others, period, fewest, length or 0)
 
-        skipped = max((USUAL_LENGTH if length is None else length) - len(self.rest), 0)
-        data.seen = max(data.seen, self._played + found.length)
-        data.length = data.length if length is None else self._played + length
-        if self.trains:
-            pace().skipped_steps += skipped // period
-        about = shortened.setdefault(data, {"played": self._played + len(self.rest), "carried": 0})
-        about["is_irregular"] = self._is_irregular()
-        about.update(place=self._place, trains=self.trains, is_uneven=data.is_uneven)
-        about.update(length=data.length, seen=data.seen)
-        about["carried"] += int(sum(rise.size for rise in rises) * (skipped // period))
-        ballast.carry(rises, skipped // period)
+        skipped = max((USUAL_LENGTH if length is None else length) - len(self.rest), 0) // period
+        data.seen = max(data.seen, loop.played + found.length)
+        data.length = data.length if length is None else loop.played + length
+        pace().skipped_steps += skipped * self.trains
+        about = shortened.setdefault(data, {"played": loop.played + len(self.rest), "carried": 0})
+        about.update(place=self._place, trains=self.trains, length=data.length, seen=data.seen)
+        about.update(is_uneven=data.is_uneven, is_irregular=loop.is_irregular())
+        about["carried"] += int(sum(rise.size for rise in rises) * skipped)
+        ballast.carry(rises, skipped)
 
 
 def _show_scan(count: int) -> None:

@@ -17,7 +17,7 @@ from .steps import step_counter
 _KERNELS, _SECONDS = 50_000, 20
 _FEWEST_KERNELS_A_STEP = 40
 # It gets so many times as long while its memory grows, or while GPU code lies ahead of the loop.
-_PATIENCE = 4
+PATIENCE = 4
 _FEWEST_STEPS_OF_GROWTH = 12
 _STEPS_TO_SETTLE = 3  # A leak may skip a step or two.
 _MOST_RESERVED_PER_BYTE = 4  # A growing tensor is copied, and blocks don't fill their segments.
@@ -128,7 +128,7 @@ class Pace:
     def _is_spent(self, is_growing: bool) -> bool:
         if self._has_code_ahead is None:
             self._has_code_ahead = bool(lines_ahead())
-        return self._since_news.is_spent(_PATIENCE if is_growing or self._has_code_ahead else 1)
+        return self._since_news.is_spent(PATIENCE if is_growing or self._has_code_ahead else 1)
 
 
 pace = cache(Pace)

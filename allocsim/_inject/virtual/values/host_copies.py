@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import factories
+
 Tensor = Any
 
 DISCRETE = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
@@ -60,7 +62,7 @@ def is_constant(host: Tensor) -> bool:
 
 
 def guess(tensor: Tensor) -> Value:
-    return Value(torch.ones((), dtype=tensor.dtype).expand(tensor.shape), Provenance.GUESSED)
+    return Value(factories.ones((), dtype=tensor.dtype).expand(tensor.shape), Provenance.GUESSED)
 
 
 def value_of(tensor: Tensor) -> Value | None:
@@ -129,9 +131,9 @@ def _keep(tensor: Tensor, value: Value) -> None:
 
 
 def _blank(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype)
+    return factories.empty(tensor.shape, dtype=tensor.dtype)
 
 
 def _view(host: Any, tensor: Tensor) -> Tensor:
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype).set_(host, *layout)
+    return factories.empty(0, dtype=tensor.dtype).set_(host, *layout)

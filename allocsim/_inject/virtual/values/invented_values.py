@@ -8,6 +8,7 @@ from typing import Optional
 
 import torch
 
+from .. import factories
 from .host_copies import Provenance, Tensor, Value, is_small
 from .operator_call import Call
 
@@ -31,28 +32,28 @@ def _spread(call: Call, indices: Tensor) -> Invented:
     choices = scores.numel() if dim is None else scores.shape[dim]
     first = int(choices * _FIRST_CHOICE)
     if dim is None or indices.dim() < scores.dim():
-        spread = torch.arange(indices.numel()).view(indices.shape)
+        spread = factories.arange(indices.numel()).view(indices.shape)
     else:
         rows = indices.shape[: dim % scores.dim()] + indices.shape[dim % scores.dim() + 1 :]
         each = indices.shape[dim]
-        starts = torch.arange(math.prod(rows)).view(*rows, 1) * (each if each < choices else 1)
-        spread = (starts + torch.arange(each)).movedim(-1, dim)
+        starts = factories.arange(math.prod(rows)).view(*rows, 1) * (each if each < choices else 1)
+        spread = (starts + factories.arange(each)).movedim(-1, dim)
     return Value((spread + first) % choices, Provenance.CHOSEN)
 
 
 def _either_is_larger(call: Call, _: Tensor) -> Invented:
     """A comparison of two unknown numbers is true, so that a beam search keeps going."""
-    return Value(torch.tensor(True), Provenance.GUESSED) if call.unknown == 2 else None
+    return Value(factories.tensor(True), Provenance.GUESSED) if call.unknown == 2 else None
 
 
 def _even_odds(call: Call, output: Tensor) -> Invented:
     if not is_small(output) or not output.numel() * output.dim():
         return None
-    return Value(torch.tensor(1 / output.shape[call["dim"]]), Provenance.GUESSED)
+    return Value(factories.tensor(1 / output.shape[call["dim"]]), Provenance.GUESSED)
 
 
 def _nothing_overflowed(call: Call, output: Tensor) -> Invented:
-    return Value(torch.zeros(()), Provenance.GUESSED) if output is call["found_inf"] else None
+    return Value(factories.zeros(()), Provenance.GUESSED) if output is call["found_inf"] else None
 
 
 INVENTED_VALUES: dict[str, Callable[[Call, Tensor], Invented]] = {

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from .. import factories
 from ..journal import run_config, write_journal
 from .host_copies import DISCRETE, Provenance, Value, assign, value_of
 
@@ -60,7 +61,7 @@ def _receive(kind: str, tensor: Any) -> None:
     if messages := _earlier_messages().get(kind):
         content = messages[min(_received[kind], len(messages) - 1)]
         _received[kind] += 1
-        host = torch.tensor(content, dtype=tensor.dtype, device="cpu").view(tensor.shape)
+        host = factories.tensor(content, dtype=tensor.dtype, device="cpu").view(tensor.shape)
         assign(tensor, Value(host, Provenance.TRUE))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import factories
 from .host_copies import Provenance, Tensor, Value, guess, is_constant, is_small, value_of
 
 _TensorType = torch.Tensor
@@ -126,7 +127,9 @@ class Call:
 
     def _stand_in(self, name: str, tensor: Tensor, shrinks: bool) -> Tensor:
         if name in self.operator.overwritten:
-            return torch.empty((1,) * tensor.dim() if shrinks else tensor.shape, dtype=tensor.dtype)
+            return factories.empty(
+                (1,) * tensor.dim() if shrinks else tensor.shape, dtype=tensor.dtype
+            )
         host = (self.values.get(id(tensor)) or guess(tensor)).host
         if shrinks and host.numel():
             host = host[(slice(1),) * host.dim()]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import cuda_stubs
+from .. import cuda_stubs, factories
 from ..skipping import ballast, loaders
 from ..weights import placeholders
 from .host_copies import (
@@ -149,7 +149,7 @@ def _count(call: Call, run: Kernel) -> Any:
 def _keep_every_box(call: Call, run: Kernel) -> Any:
     note_read(Provenance.GUESSED, is_a_size=True)
     kept = _run_alone(run, len(call["dets"]))
-    assign(kept, Value(torch.arange(len(kept)), Provenance.GUESSED))
+    assign(kept, Value(factories.arange(len(kept)), Provenance.GUESSED))
     return kept
 
 
