@@ -106,7 +106,9 @@ def launch(options: LaunchOptions) -> Launch:
         is_cut_short = problem or (status and not journal["stopped"]) or not paths
         if is_cut_short and (has_no_space or report.ran_out_of_space):
             problem = _NO_SPACE.format(folder.parent)
-        status = 128 + signal if signal else 2 if problem else 0 if journal["stopped"] else status
+        status = 2 if problem else 0 if journal["stopped"] else status
+        # An interrupted script may end as if all were well, or with some other exception.
+        status = 128 + signal if signal and status in (0, 1) else status
         has_failed = bool(status or journal["failed"])
         for path in paths if has_failed else ():
             mark_incomplete(path)

@@ -92,13 +92,15 @@ def test_only_headers_are_fetched_and_the_load_is_the_real_one(run_script, hub, 
 
 def test_real_data_on_the_host_keeps_its_values(run_script):
     program = """
-        import torch
+        import gzip, torch
         from safetensors.torch import load_file, save_file
         data = torch.rand(500_000) + 1
         made_up = torch.nn.Linear(1024, 1024).cuda()(torch.ones(1024, 1024, device="cuda"))
         both = {"data": data, "made_up": made_up.detach(), "ids": torch.arange(9, device="cuda")}
         save_file(both, "both.safetensors")
         torch.save(both, "both.pt")
+        with gzip.open("both.pt.gz", "wb", 1) as stream:
+            torch.save(both, stream)
         for back in (load_file("both.safetensors"), torch.load("both.pt")):
             print(torch.equal(back["data"] * 2, data * 2), back["ids"].sum().item())
     """

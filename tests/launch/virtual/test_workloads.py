@@ -35,7 +35,7 @@ def test_mixed_precision(peak_of):
     peak, done, printed = peak_of("amp", gpu="t4")
     assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
     assert printed == ["loss 1.0"] * 2
-    assert done.result.worst.notes == ()
+    assert codes(done.result.worst.notes) == ["virtual.stopped"]
 
 
 def test_the_trainer_with_padding_workers_and_saving(peak_of, folder):
@@ -73,6 +73,9 @@ def test_every_expert_trains(peak_of):
 def test_cudnn(peak_of, name, size):
     peak, done, _ = peak_of(name)
     assert peak == mebibytes(size)
+    if name == "resnet":  # Its workspaces are too small to matter.
+        assert "virtual.workspaces" not in codes(done.result.worst.notes)
+        return
     bounds = figures(done.result.worst.notes, "virtual.workspaces")
     assert bounds["low"] <= done.result.worst.peak.reserved <= bounds["high"]
 
@@ -96,7 +99,7 @@ def test_torch_compile_leaves_no_timings_behind(peak_of, monkeypatch, tmp_path):
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
     peak, done, _ = peak_of("compiled")
-    assert done.result.worst.notes == ()
+    assert codes(done.result.worst.notes) == ["virtual.stopped"]
     assert TRAINED * MLP < peak < TRAINED * MLP + 64 * MiB
     assert not (tmp_path / "cache").exists()
 

@@ -17,7 +17,7 @@ class Footprints:
         self._batches: list[Sizes] = []
         self._kernels = cuda_stubs.kernels()
         self._before: tuple[int, ...] | None = None
-        self._known: deque[tuple[int, int, Sizes, Sizes]] = deque(maxlen=_REMEMBERED)
+        self._known: deque[tuple[int, int, int, Sizes, Sizes]] = deque(maxlen=_REMEMBERED)
 
     def note(self, batch: Sizes) -> None:
         """Call it as each batch is fetched."""
@@ -35,14 +35,21 @@ class Footprints:
         self._batches = [*self._batches[-_MOST_FETCHED_AT_ONCE:], batch]
 
     def _compare(self, count: int, size: int, least: Sizes, most: Sizes) -> None:
+        live = usage.live_bytes()
         # With another count of allocations a branch was taken, which the source shows.
-        for other_count, other_size, other_least, other_most in self._known:
-            if count == other_count and (
-                (size > other_size * _TOLERANCE and _is_within(most, other_least))
-                or (other_size > size * _TOLERANCE and _is_within(other_most, least))
+        for other_count, other_size, other_live, other_least, other_most in self._known:
+            # A tensor that is copied as it grows explains as much as it has grown.
+            is_growth = abs(size - other_size) <= _TOLERANCE * abs(live - other_live)
+            if (
+                count == other_count
+                and not is_growth
+                and (
+                    (size > other_size * _TOLERANCE and _is_within(most, other_least))
+                    or (other_size > size * _TOLERANCE and _is_within(other_most, least))
+                )
             ):
                 self.are_unexplained = True
-        self._known.append((count, size, least, most))
+        self._known.append((count, size, live, least, most))
 
 
 def _is_within(sizes: Sizes, bounds: Sizes) -> bool:

@@ -235,6 +235,8 @@ def ranks_that_may_differ(ranks: int) -> set[int]:
 
 def _is_rank(node: ast.AST) -> bool:
     text = node.value if isinstance(node, ast.Constant) else name_of(getattr(node, "func", node))
+    if isinstance(node, ast.Constant) and not str(text).isupper():  # Only a variable's name.
+        return False
     return isinstance(text, str) and _RANK.fullmatch(text) is not None
 
 

@@ -21,7 +21,17 @@ _MOST_READS, _MOST_READS_TO_THE_END = 10_000, 1_000_000
 _CHECK_EVERY = 1000
 
 _TORCH_FILES = torch.__path__[0] + "/"
-_COMPILERS = ("/_inductor/", "/_dynamo/", "/triton/")
+_SIZELESS_READERS = (
+    *(
+        "/_inductor/",
+        "/_dynamo/",
+        "/triton/",
+        "/torch/amp/",
+        "/torch/optim/",
+        "/torch/distributed/",
+    ),
+    *("/clip_grad.py", "/torch/serialization.py", "/torch/_tensor_str.py"),
+)
 
 _provenances: dict[str, Provenance] = {}
 _places: dict[str, Place | None] = {}
@@ -55,7 +65,7 @@ def _reader() -> Place | None:
     place = None
     for frame, line in traceback.walk_stack(sys._getframe()):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if place is None and any(part in file for part in _COMPILERS):
+        if place is None and any(part in file for part in _SIZELESS_READERS):
             return None
         if place is None and not file.startswith((OWN_FILES, _TORCH_FILES)):
             place = file, line

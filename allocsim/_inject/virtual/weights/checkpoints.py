@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import sys
+import threading
 import traceback
 import zipfile
 from functools import wraps
@@ -47,10 +49,21 @@ def _map_holes() -> None:
 
 def _save_holes() -> None:
     writer, load = torch._C.PyTorchFileWriter, torch.load
-    write_record = writer.write_record
+    write_record, open_writer = writer.write_record, torch.serialization._open_zipfile_writer
+    target = threading.local()
+
+    def open_and_note(file: Any) -> Any:
+        # A distributed checkpoint hides its file behind a wrapper that can't seek.
+        file = file.raw if type(file).__name__ == "NoCloseWriter" else file
+        is_plain = type(file) in (io.BufferedWriter, io.BufferedRandom)
+        target.can_seek = isinstance(file, (str, os.PathLike)) or (
+            is_plain and file.seekable() and "a" not in file.mode
+        )
+        return open_writer(file)
 
     def write_or_skip(self: Any, name: str, data: Any, size: int) -> None:
-        if isinstance(data, torch.UntypedStorage) and is_placeholder_storage(data):
+        can_skip = getattr(target, "can_seek", False) and isinstance(data, torch.UntypedStorage)
+        if can_skip and is_placeholder_storage(data):
             self.write_record_metadata(name, size)
         else:
             write_record(self, name, data, size)
@@ -63,3 +76,4 @@ def _save_holes() -> None:
         return load(f, *args, **kwargs)
 
     writer.write_record, torch.load = write_or_skip, load_or_map
+    torch.serialization._open_zipfile_writer = open_and_note
