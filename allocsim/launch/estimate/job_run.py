@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from allocsim._inject.estimate.job import Job
+from allocsim._util.files import TRACE, check_output, write_atomically
 from allocsim._util.scratch import scratch_folder
 from allocsim.analysis.replay import Result
 from allocsim.errors import InputError, Interrupted
@@ -31,6 +32,8 @@ class JobRun:
 
 
 def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: bool) -> JobRun:
+    if output:
+        check_output(output, TRACE)
     with scratch_folder() as folder:
         file, log = Path(folder, "job.json"), Path(folder, "log")
         file.write_text(json.dumps(asdict(job)), "utf-8")
@@ -45,13 +48,14 @@ def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: boo
                 finds_need=False,
                 limitless=limitless,
                 max_events=2**32 - 1,  # The parts need the whole history.
-                output=output,
+                output=output and folder / "trace",
                 conf=job.conf,
                 unprotected=True,  # It is our own script, which saves nothing.
                 stdout=printed.fileno(),
                 stderr=printed.fileno(),
             )
         found = json.loads(file.read_text("utf-8"))
+        traces = [path.read_bytes() for path in done.traces]
         last_words = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
     if done.status - 128 in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         raise Interrupted(done.status - 128)
@@ -59,6 +63,8 @@ def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: boo
         raise InputError(problem)
     if done.result is None or done.fits is None:
         raise InputError(f"the job can't run: {found.get('failure') or last_words or done.status}")
+    if output:
+        write_atomically(output, traces[0], TRACE)
     return JobRun(
         Job(**found["job"]),
         done.result,
