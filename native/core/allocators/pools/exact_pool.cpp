@@ -67,7 +67,7 @@ std::vector<BlockInfo> ExactPool::blocks_in_use() const {
   std::vector<BlockInfo> infos;
   for (BlockId id = 0; id < blocks_.end(); ++id) {
     const Held held = blocks_.get(id);
-    if (held.requested == 0 || !(held.in_use || awaiting_.count(id) > 0)) continue;
+    if (held.requested == 0 || (!held.in_use && awaiting_.count(id) == 0)) continue;
     BlockInfo& info = infos.emplace_back();
     info.address = held.address;
     info.size = round_up(held.requested, alignment_);
