@@ -23,6 +23,8 @@ class Op(enum.IntEnum):
     END_CAPTURE = 8
     RELEASE_POOL = 9
     DESTROY_POOL = 10
+    CONFIGURE = 11
+    RESTORE = 12
 
 class OnFailure(enum.IntEnum):
     STOP = 0
@@ -131,6 +133,7 @@ class TorchSettings:
     tie_break: TieBreak
     rounds_fraction: bool
     retries_in_pools: bool
+    def add_change(self, later: TorchSettings) -> None: ...
 
 class CachingAllocator(Allocator):
     def __init__(self, driver: Driver, settings: TorchSettings, /) -> None: ...

@@ -42,6 +42,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="play only this rank (default: the first, and each that may differ from it)",
     )
     add(
+        "--one-process",
+        action="store_true",
+        help="give all the GPUs to one process, for device_map and DataParallel",
+    )
+    add(
         "--lag",
         metavar="N",
         type=int,
@@ -67,6 +72,7 @@ def run(arguments: Namespace) -> int:
         command,
         gpu=common.required_gpu(arguments),
         gpus=1 if arguments.gpus is None else arguments.gpus,
+        one_process=arguments.one_process,
         rank=arguments.rank,
         steps=arguments.steps,
         time_limit=arguments.time_limit,

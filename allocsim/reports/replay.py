@@ -56,9 +56,9 @@ def measurements(device: DeviceResult) -> Iterator[str]:
         yield f"As recorded, reserved memory peaked at {format_size(reserved)}."
 
 
-def in_brief(device: DeviceResult) -> str:
+def in_brief(device: DeviceResult, by_rank: bool = False) -> str:
     run = device.trace.virtual_run
-    name = f"Rank {run.rank}" if run else f"GPU {device.device}"
+    name = f"Rank {run.rank}" if run and by_rank else f"GPU {device.device}"
     if device.oom:
         size = format_size(device.oom.requested)
         return f"{name}: out of memory at event {device.oom.event:,}, asking for {size}"

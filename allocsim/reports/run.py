@@ -45,13 +45,15 @@ def _answer(run: Run, result: Result) -> Iterator[str]:
     yield from ("", *replay.ledger(result))
     if words := prose(run.advice):
         yield from ("", *paragraph(words))
-    yield from bullets("Other ranks (--rank N shows one in full):", other_ranks(run))
+    heading = "Other ranks (--rank N shows one in full):" if run.ranks[1:] else "Other GPUs:"
+    yield from bullets(heading, other_gpus(run))
     yield from bullets("Changed for this run:", map(str, run.changes))
     yield from bullets("Not exact:", result.worst.assumptions)
 
 
-def other_ranks(run: Run) -> list[str]:
-    return [replay.in_brief(other.worst) for other in run.ranks if other is not run.result]
+def other_gpus(run: Run) -> list[str]:
+    others = (each for _, each in run.devices if not run.result or each is not run.result.worst)
+    return [replay.in_brief(each, by_rank=len(run.ranks) > 1) for each in others]
 
 
 def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:

@@ -107,6 +107,44 @@ class ShortenedLoop:
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    """What one rank's tensors take on the host."""
+
+    peak: int
+    pinned: int
+    offloads: bool
+    """An optimizer keeps its state there."""
+
+
+@dataclass(frozen=True)
+class ServingInfo:
+    """How vLLM divided one GPU's memory. A figure is None if its start didn't get that far."""
+
+    total: int
+    utilization: float
+    max_model_len: int
+    tensor_parallel_size: int
+    attention_heads: int
+    free_at_start: int | None = None
+    weights: int | None = None
+    activations: int | None = None
+    graphs: int | None = None
+    other_tensors: int | None = None
+    outside_pytorch: int | None = None
+    kv_cache_bytes: int | None = None
+    """What the rest leaves of the budget. It is below 0 if they overrun it."""
+    kv_cache_tokens: int | None = None
+    concurrency: float | None = None
+    """How many requests of ``max_model_len`` the cache holds."""
+    request_bytes: int | None = None
+    """The cache that one such request takes."""
+    longest_request: int | None = None
+    """In tokens, where that is less than ``max_model_len``."""
+    is_refused: bool = False
+    """vLLM's own checks of its memory failed."""
+
+
+@dataclass(frozen=True)
 class VirtualRunInfo:
     """How a run on the virtual GPU went."""
 
@@ -126,7 +164,7 @@ class VirtualRunInfo:
     """The source lines that read a ``chosen`` or a ``guessed`` value."""
     rank: int = 0
     stop_reason: str | None = None
-    """``steps``, ``repeats``, ``time_limit`` or ``interrupt``."""
+    """Such as ``steps``, ``repeats``, ``time_limit``, ``ready`` or ``interrupt``."""
     skipped_steps: int = 0
     left_loop: bool = False
     """A trainer was told to finish once its epochs repeated."""
@@ -141,6 +179,8 @@ class VirtualRunInfo:
     """What the adapters changed, by the code of the note that says so."""
     parts: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
     """The address and size of blocks that are known to be weights, for instance."""
+    host: HostMemory | None = None
+    serving: ServingInfo | None = None
 
     @property
     def unseen_data(self) -> ShortenedLoop | None:

@@ -35,6 +35,8 @@ class DeviceTrace:
     """For each optimizer step that was noted, the program's next event."""
     workspaces: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
     """The blocks that PyTorch can do without, by choosing another plan for a convolution."""
+    settings: tuple[str, ...] = ()
+    """If the program changed the allocator's: their text at first, and at each ``CONFIGURE``."""
     rejections: int = 0
     """Requests that ``throw_on_cudamalloc_oom`` refused. PyTorch records no event for them."""
     has_every_empty_cache: bool = False

@@ -94,7 +94,9 @@ void bind_torch(nb::module_& module) {
       .def_rw("throw_on_cudamalloc_oom", &Settings::throw_on_cudamalloc_oom)
       .def_rw("tie_break", &Settings::tie_break)
       .def_rw("rounds_fraction", &Settings::rounds_fraction)
-      .def_rw("retries_in_pools", &Settings::retries_in_pools);
+      .def_rw("retries_in_pools", &Settings::retries_in_pools)
+      .def("add_change",
+           [](Settings& self, const Settings& later) { self.changes.push_back(later); });
   nb::class_<torch::CachingAllocator, Allocator>(module, "CachingAllocator")
       .def(nb::init<Driver&, const Settings&>(), nb::keep_alive<1, 2>());
 }

@@ -58,7 +58,9 @@ void bind_enums(nb::module_& module) {
       .value("BEGIN_CAPTURE", Op::BeginCapture)
       .value("END_CAPTURE", Op::EndCapture)
       .value("RELEASE_POOL", Op::ReleasePool)
-      .value("DESTROY_POOL", Op::DestroyPool);
+      .value("DESTROY_POOL", Op::DestroyPool)
+      .value("CONFIGURE", Op::Configure)
+      .value("RESTORE", Op::Restore);
   nb::enum_<Use>(module, "Use", nb::is_arithmetic())
       .value("FREE", Use::Free)
       .value("LIVE", Use::Live)

@@ -13,6 +13,7 @@ using StreamId = std::uint32_t;
 using PoolId = std::uint32_t;
 using StackId = std::uint32_t;
 
+inline constexpr BlockId kNoBlock = ~BlockId{0};
 inline constexpr PoolId kDefaultPool = 0;
 inline constexpr StackId kNoStack = 0;
 
@@ -28,6 +29,10 @@ enum class Op : std::uint8_t {
   EndCapture,
   ReleasePool,  // The last graph that used a private pool is gone.
   DestroyPool,  // A MemPool is gone: as above, and its unused segments go back at once.
+  Configure,    // The program changed the allocator's settings, to the next that the model has.
+  // The next allocation restores a private pool's checkpoint, and goes where `block` once was. With
+  // kNoBlock it only fills a gap between such allocations, and is freed at once.
+  Restore,
 };
 
 // What becomes of the program if an allocation fails.

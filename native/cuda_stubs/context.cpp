@@ -19,29 +19,60 @@ class Context::Call {
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
-  ~Call() { publish_usage(context_.overhead_ + context_.driver_.committed()); }
+  ~Call() { publish_usage(context_.device_, context_.overhead_ + context_.driver_.committed()); }
 
  private:
   Context& context_;
   std::scoped_lock<std::mutex> lock_;
 };
 
-Context& Context::get() {
+namespace {
+
+struct Contexts {
+  std::mutex mutex;
+  std::vector<Context*> made;
+};
+
+Contexts& contexts() {
   // Never destroyed: libraries still call CUDA while the process exits.
-  static auto* const the = new Context;
+  static auto* const the = new Contexts;
   return *the;
 }
 
-Context::Context()
-    : driver_({settings().rules, settings().total, settings().total, kAddressesEnd}),
+}  // namespace
+
+Context& Context::get(int device) {
+  const std::scoped_lock lock(contexts().mutex);
+  auto& made = contexts().made;
+  for (Context* context : made) {
+    if (context->device_ == device) return *context;
+  }
+  return *made.emplace_back(new Context(device, Address{made.size()} << kContextShift));
+}
+
+Context& Context::owning(Address address) {
+  const std::vector<Context*> made = all();
+  const Address number = address >> kContextShift;
+  return number < made.size() ? *made[number] : get();
+}
+
+std::vector<Context*> Context::all() {
+  const std::scoped_lock lock(contexts().mutex);
+  return contexts().made;
+}
+
+Context::Context(int device, Address tag)
+    : device_(device),
+      tag_(tag),
+      driver_({settings().rules, settings().total, settings().total, kAddressesEnd}),
       pool_(driver_, {settings().rules.alignment, settings().pool_step}),
       overhead_(settings().bare_context) {
-  publish_usage(overhead_);
+  publish_usage(device_, overhead_);
 }
 
 Bytes Context::room() const {
   Bytes taken = overhead_;
-  for (const ProcessUsage& process : process_table())
+  for (const ProcessUsage& process : process_table(device_))
     taken += process.pid == getpid() ? 0 : process.held;
   return std::max(settings().total - std::min(taken, settings().total), driver_.committed());
 }
@@ -71,7 +102,7 @@ Bytes Context::free_memory() {
 
 Handle Context::new_handle() {
   const std::scoped_lock lock(mutex_);
-  return last_handle_ += 16;
+  return tag_ + (last_handle_ += 16);
 }
 
 Status Context::malloc(Address* address, Bytes size) {
@@ -79,14 +110,14 @@ Status Context::malloc(Address* address, Bytes size) {
   const Call call(*this);
   const auto found = size <= kLargestBlock ? driver_.malloc(size) : std::nullopt;
   if (!found) return kNoMemory;
-  allocations_.insert(*address = *found);
+  allocations_.insert(*address = tag_ + *found);
   return kSuccess;
 }
 
 Status Context::free(Address address) {
   const Call call(*this);
   if (allocations_.erase(address) == 0) return kInvalidValue;
-  driver_.free(address);
+  driver_.free(address - tag_);
   return kSuccess;
 }
 
@@ -95,7 +126,7 @@ Status Context::reserve(Address* address, Bytes size) {
   const Call call(*this);
   const auto found = driver_.reserve(size);
   if (!found) return kNoMemory;
-  reservations_[*address = *found] = size;
+  reservations_[*address = tag_ + *found] = size;
   return kSuccess;
 }
 
@@ -104,7 +135,7 @@ Status Context::unreserve(Address address, Bytes size) {
   const auto found = reservations_.find(address);
   if (found == reservations_.end() || found->second != size) return kInvalidValue;
   reservations_.erase(found);
-  driver_.unreserve(address, size);
+  driver_.unreserve(address - tag_, size);
   return kSuccess;
 }
 
@@ -112,7 +143,7 @@ Status Context::create_pages(Handle* handle, Bytes size) {
   if (size == 0 || size % settings().rules.page != 0) return kInvalidValue;
   const Call call(*this);
   if (!driver_.map(0, size)) return kNoMemory;
-  pages_[*handle = last_handle_ += 16] = size;
+  pages_[*handle = tag_ + (last_handle_ += 16)] = size;
   return kSuccess;
 }
 
@@ -133,7 +164,7 @@ Status Context::malloc_async(Address* address, Bytes size, Handle stream) {
   const auto number = streams_.try_emplace(stream, static_cast<StreamId>(streams_.size())).first;
   const Address found = pool_.allocate({size, spare_ids_.back(), number->second});
   if (found == kOutOfMemory) return kNoMemory;
-  pool_blocks_[*address = found] = spare_ids_.back();
+  pool_blocks_[*address = tag_ + found] = spare_ids_.back();
   spare_ids_.pop_back();
   pool_peak_.requested = std::max(pool_peak_.requested, pool_.usage().requested);
   pool_peak_.reserved = std::max(pool_peak_.reserved, pool_.usage().reserved);

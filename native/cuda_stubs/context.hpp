@@ -1,4 +1,4 @@
-// This process's share of the card: the driver model, behind a lock.
+// This process's share of one card: the driver model, behind a lock.
 #pragma once
 
 #include <cstdint>
@@ -25,17 +25,26 @@ using Handle = std::uint64_t;
 
 // No part of the host's memory lies among these addresses.
 inline constexpr Address kAddressesEnd = 3 * kFirstAddress;
+// Each further context has the same addresses, with its number above this bit.
+inline constexpr int kContextShift = 48;
 
 inline bool is_on_device(const void* pointer) {
-  const auto address = reinterpret_cast<Address>(pointer);
+  const auto address = reinterpret_cast<Address>(pointer) % (Address{1} << kContextShift);
   return address >= kFirstAddress && address < kAddressesEnd;
 }
 
+inline thread_local int current_device = 0;
+
 class Context {
  public:
-  // The first call creates it, and charges it to the card.
-  static Context& get();
+  // The first call for a device creates its context, and charges that to the card.
+  static Context& get(int device = current_device);
+  // The one that gave out an address or a handle of pages, or else the current one.
+  static Context& owning(Address address);
+  // In the order of their creation.
+  static std::vector<Context*> all();
 
+  int device() const { return device_; }
   void load_libraries();
   Status add_communicator();
   int communicators();
@@ -61,9 +70,11 @@ class Context {
  private:
   class Call;
 
-  Context();
+  Context(int device, Address tag);
   Bytes room() const;
 
+  int device_;
+  Address tag_;  // Added to each address and handle.
   std::mutex mutex_;
   Driver driver_;
   StreamOrderedPool pool_;

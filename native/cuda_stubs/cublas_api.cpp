@@ -9,6 +9,11 @@ namespace {
 
 constexpr std::size_t kHeuristicResultSize = 96;  // sizeof(cublasLtMatmulHeuristicResult_t)
 
+int validated(int* info) {
+  answer(info, 0);
+  return launch();
+}
+
 }  // namespace
 
 ALLOCSIM_EXPORT int cublasCreate_v2(Handle* handle) {
@@ -30,6 +35,25 @@ ALLOCSIM_ACCEPTS(cublasSetSmCountTarget)
 ALLOCSIM_ACCEPTS(cublasSetStream_v2)
 ALLOCSIM_ACCEPTS(cublasSetWorkspace_v2)
 ALLOCSIM_LAUNCHES(cublasSgemm_v2)
+
+// These tell the host whether their arguments were valid.
+#define ALLOCSIM_BATCHED(type)                                                                     \
+  ALLOCSIM_EXPORT int cublas##type##geqrfBatched(Handle, int, int, Address, int, Address,          \
+                                                 int* info) {                                      \
+    return validated(info);                                                                        \
+  }                                                                                                \
+  ALLOCSIM_EXPORT int cublas##type##getrsBatched(Handle, int, int, int, Address, int, Address,     \
+                                                 Address, int, int* info) {                        \
+    return validated(info);                                                                        \
+  }                                                                                                \
+  ALLOCSIM_EXPORT int cublas##type##gelsBatched(Handle, int, int, int, int, Address, int, Address, \
+                                                int, int* info) {                                  \
+    return validated(info);                                                                        \
+  }
+ALLOCSIM_BATCHED(S)
+ALLOCSIM_BATCHED(D)
+ALLOCSIM_BATCHED(C)
+ALLOCSIM_BATCHED(Z)
 
 ALLOCSIM_CREATES(cublasLtCreate)
 ALLOCSIM_ACCEPTS(cublasLtDestroy)

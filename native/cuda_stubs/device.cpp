@@ -4,8 +4,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <string_view>
 #include <vector>
 
 #include "cuda_stubs/settings.hpp"
@@ -81,6 +83,22 @@ std::vector<Property> properties() {
 }
 
 }  // namespace
+
+int visible_devices() {
+  const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::string_view listed = variable == nullptr ? "" : variable;
+  const auto count = static_cast<int>(std::count(listed.begin(), listed.end(), ',')) + 1;
+  return listed.empty() ? settings().gpus : std::min(count, settings().gpus);
+}
+
+// The devices are told apart by their PCI domain.
+std::string bus_id(int device) {
+  std::array<char, 32> text{};
+  std::snprintf(text.data(), text.size(), "%04X:01:00.0", static_cast<unsigned>(device));
+  return text.data();
+}
+
+int device_at(const char* bus_id) { return static_cast<int>(std::strtol(bus_id, nullptr, 16)); }
 
 int capability() { return (settings().capability_major * 10) + settings().capability_minor; }
 

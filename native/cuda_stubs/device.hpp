@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace allocsim::virtual_gpu {
 
@@ -10,6 +11,12 @@ inline constexpr int kThreadsPerBlock = 1024;
 inline constexpr int kRegistersPerThread = 32;
 
 enum class Runtime : std::uint8_t { Cuda12, Cuda13 };
+
+// The job's GPUs, or fewer if the program has listed fewer in CUDA_VISIBLE_DEVICES.
+int visible_devices();
+
+std::string bus_id(int device);
+int device_at(const char* bus_id);
 
 // Such as 75 for 7.5.
 int capability();

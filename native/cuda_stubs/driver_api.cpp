@@ -1,10 +1,10 @@
 // libcuda.
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
 #include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
-#include "cuda_stubs/own_device.hpp"
 #include "cuda_stubs/settings.hpp"
 #include "cuda_stubs/unsupported_calls.hpp"
 
@@ -25,10 +25,15 @@ enum FunctionAttribute : std::uint8_t { kMostThreads = 0, kRegisters = 4 };
 constexpr int kDevicePointer = 3;
 
 int check(int device) {
-  return device >= 0 && device < settings().gpus ? kSuccess : kInvalidDevice;
+  return device >= 0 && device < visible_devices() ? kSuccess : kInvalidDevice;
 }
 
 }  // namespace
+
+// The start of a CUmemAllocationProp.
+struct PageProperties {
+  int type, handle_types, location_type, device;
+};
 
 // Callers ask by the name without its version. Each entry point has one version here.
 int cuGetProcAddress_v2(const char* name, void** function, int /*version*/, std::uint64_t /*flags*/,
@@ -45,7 +50,7 @@ ALLOCSIM_EXPORT int cuGetExportTable() { return kNotSupported; }
 
 ALLOCSIM_EXPORT int cuInit() { return kSuccess; }
 ALLOCSIM_EXPORT int cuDriverGetVersion(int* version) { return answer(version, kCudaVersion); }
-ALLOCSIM_EXPORT int cuDeviceGetCount(int* count) { return answer(count, settings().gpus); }
+ALLOCSIM_EXPORT int cuDeviceGetCount(int* count) { return answer(count, visible_devices()); }
 
 ALLOCSIM_EXPORT int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;
@@ -56,8 +61,8 @@ ALLOCSIM_EXPORT int cuDeviceGetName(char* name, unsigned capacity) {
   return answer_text(name, capacity, settings().name);
 }
 
-ALLOCSIM_EXPORT int cuDeviceGetPCIBusId(char* id, unsigned capacity) {
-  return answer_text(id, capacity, kPciBusId);
+ALLOCSIM_EXPORT int cuDeviceGetPCIBusId(char* id, unsigned capacity, int device) {
+  return answer_text(id, capacity, bus_id(device));
 }
 
 ALLOCSIM_EXPORT int cuDeviceTotalMem_v2(Bytes* total) { return answer(total, settings().total); }
@@ -72,22 +77,30 @@ ALLOCSIM_EXPORT int cuGetErrorString(int status, const char** text) {
 
 ALLOCSIM_EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
   *flags = 0;
-  return answer(is_active, device == own_device());
+  const auto all = Context::all();
+  return answer(is_active, std::any_of(all.begin(), all.end(), [&](const Context* context) {
+                  return context->device() == device;
+                }));
 }
 
 ALLOCSIM_EXPORT int cuDevicePrimaryCtxRetain(Handle* context, int device) {
-  Context::get();
-  *context = kPrimaryContext;
-  return check(device);
+  if (check(device) != kSuccess) return kInvalidDevice;
+  return answer(context, kPrimaryContext + static_cast<Handle>(Context::get(device).device()));
 }
 
-ALLOCSIM_EXPORT int cuCtxGetCurrent(Handle* context) { return answer(context, kPrimaryContext); }
+ALLOCSIM_EXPORT int cuCtxGetCurrent(Handle* context) {
+  return answer(context, kPrimaryContext + static_cast<Handle>(current_device));
+}
 ALLOCSIM_EXPORT int cuCtxGetDevice(int* device) { return answer(device, current_device); }
 ALLOCSIM_EXPORT int cuCtxGetLimit(Bytes* limit) { return answer(limit, 0); }
 ALLOCSIM_ACCEPTS(cuCtxSetLimit)
 ALLOCSIM_ACCEPTS(cuLogsRegisterCallback)
 ALLOCSIM_ACCEPTS(cuLogsUnregisterCallback)
-ALLOCSIM_ACCEPTS(cuCtxSetCurrent)
+
+ALLOCSIM_EXPORT int cuCtxSetCurrent(Handle context) {
+  if (context >= kPrimaryContext) current_device = static_cast<int>(context - kPrimaryContext);
+  return kSuccess;
+}
 
 int cuCtxSynchronize() {
   finish_all_work();
@@ -106,7 +119,7 @@ ALLOCSIM_EXPORT int cuMemAlloc_v2(Address* address, Bytes size) {
   return Context::get().malloc(address, size);
 }
 
-ALLOCSIM_EXPORT int cuMemFree_v2(Address address) { return Context::get().free(address); }
+ALLOCSIM_EXPORT int cuMemFree_v2(Address address) { return Context::owning(address).free(address); }
 
 ALLOCSIM_EXPORT int cuMemGetAllocationGranularity(Bytes* granularity) {
   return answer(granularity, settings().rules.page);
@@ -117,15 +130,16 @@ ALLOCSIM_EXPORT int cuMemAddressReserve(Address* address, Bytes size) {
 }
 
 ALLOCSIM_EXPORT int cuMemAddressFree(Address address, Bytes size) {
-  return Context::get().unreserve(address, size);
+  return Context::owning(address).unreserve(address, size);
 }
 
-ALLOCSIM_EXPORT int cuMemCreate(Handle* pages, Bytes size) {
-  claim_device();
-  return Context::get().create_pages(pages, size);
+ALLOCSIM_EXPORT int cuMemCreate(Handle* pages, Bytes size, const PageProperties* properties) {
+  return Context::get(properties->device).create_pages(pages, size);
 }
 
-ALLOCSIM_EXPORT int cuMemRelease(Handle pages) { return Context::get().release_pages(pages); }
+ALLOCSIM_EXPORT int cuMemRelease(Handle pages) {
+  return Context::owning(pages).release_pages(pages);
+}
 
 // Pages are charged when they are created, and no address is ever touched.
 ALLOCSIM_ACCEPTS(cuMemMap)
@@ -150,7 +164,9 @@ ALLOCSIM_EXPORT int cuMemAllocAsync(Address* address, Bytes size, Handle stream)
   return Context::get().malloc_async(address, size, stream);
 }
 
-ALLOCSIM_EXPORT int cuMemFreeAsync(Address address) { return Context::get().free_async(address); }
+ALLOCSIM_EXPORT int cuMemFreeAsync(Address address) {
+  return Context::owning(address).free_async(address);
+}
 
 int cuMemPoolTrimTo(Handle /*pool*/, Bytes kept) {
   Context::get().trim_pool(kept);

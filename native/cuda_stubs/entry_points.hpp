@@ -24,7 +24,6 @@
 namespace allocsim::virtual_gpu {
 
 inline constexpr int kCudaVersion = 13000;
-inline constexpr const char* kPciBusId = "0000:01:00.0";
 
 template <class Out, class Value>
 int answer(Out* out, Value&& value) {

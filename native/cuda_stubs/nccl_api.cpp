@@ -21,10 +21,12 @@ constexpr int kNoColour = -1;
 
 thread_local const char* last_error = "";
 std::atomic<bool> ran_out = false;
+// A split's size follows from the other ranks' colours, which this rank is not told.
+std::atomic<int> next_split_size = 0;
 
 // Creates a communicator, and charges its memory to the card. None is ever deleted.
-int join(Communicator** out, Communicator communicator) {
-  if (communicator.size > 1 && Context::get().add_communicator() != kSuccess) {
+int join(Communicator** out, Communicator communicator, int device = current_device) {
+  if (communicator.size > 1 && Context::get(device).add_communicator() != kSuccess) {
     last_error = "Cuda failure 2 'out of memory'";
     ran_out = true;
     return kUnhandledCudaError;
@@ -35,7 +37,10 @@ int join(Communicator** out, Communicator communicator) {
 }  // namespace
 
 // For allocsim/_inject/virtual.
-ALLOCSIM_EXPORT int allocsim_communicators() { return Context::get().communicators(); }
+ALLOCSIM_EXPORT int allocsim_communicators(int device) {
+  return Context::get(device).communicators();
+}
+ALLOCSIM_EXPORT void allocsim_set_split_size(int size) { next_split_size = size; }
 ALLOCSIM_EXPORT bool allocsim_nccl_ran_out() { return ran_out; }
 
 ALLOCSIM_EXPORT int ncclGetUniqueId(UniqueId* id) { return answer(id, UniqueId{}); }
@@ -56,7 +61,18 @@ ALLOCSIM_EXPORT int ncclCommInitRankScalable(Communicator** out, int size, int r
 
 ALLOCSIM_EXPORT int ncclCommSplit(const Communicator* whole, int colour, int key,
                                   Communicator** out) {
-  return colour == kNoColour ? answer(out, nullptr) : join(out, {whole->size, key});
+  if (colour == kNoColour) return answer(out, nullptr);
+  const int size = next_split_size > 0 ? next_split_size.load() : whole->size;
+  return join(out, {size, key % size});
+}
+
+// One process drives all of these devices, as in DataParallel.
+ALLOCSIM_EXPORT int ncclCommInitAll(Communicator** out, int size, const int* devices) {
+  for (int rank = 0; rank < size; ++rank) {
+    const int status = join(out + rank, {size, rank}, devices == nullptr ? rank : devices[rank]);
+    if (status != kSuccess) return status;
+  }
+  return kSuccess;
 }
 
 ALLOCSIM_EXPORT int ncclCommCount(const Communicator* group, int* size) {

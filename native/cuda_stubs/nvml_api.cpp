@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
 #include "cuda_stubs/process_table.hpp"
 #include "cuda_stubs/settings.hpp"
@@ -10,14 +11,16 @@
 namespace allocsim::virtual_gpu {
 namespace {
 
-constexpr Handle kCard = 0x300;
+constexpr Handle kFirstCard = 0x300;
 constexpr int kNvmlNotSupported = 3;
 constexpr int kNvmlInsufficientSize = 7;
 constexpr unsigned kNoInstance = ~0U;
 
+int device_of(Handle card) { return static_cast<int>(card - kFirstCard); }
+
 template <class Process>
-int list_tenants(unsigned* count, Process* processes) {
-  const std::vector<ProcessUsage> found = process_table();
+int list_tenants(Handle card, unsigned* count, Process* processes) {
+  const std::vector<ProcessUsage> found = process_table(device_of(card));
   const unsigned capacity = *count;
   *count = static_cast<unsigned>(found.size());
   if (found.size() > capacity) return kNvmlInsufficientSize;
@@ -72,27 +75,38 @@ ALLOCSIM_EXPORT int nvmlSystemGetDriverVersion(char* version, unsigned capacity)
   return answer_text(version, capacity, "allocsim-virtual");
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetCount_v2(unsigned* count) { return answer(count, 1); }
-
-ALLOCSIM_EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned /*index*/, Handle* card) {
-  return answer(card, kCard);
+ALLOCSIM_EXPORT int nvmlDeviceGetCount_v2(unsigned* count) {
+  return answer(count, settings().gpus);
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetHandleByPciBusId_v2(const char* /*id*/, Handle* card) {
-  return answer(card, kCard);
+ALLOCSIM_EXPORT int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle* card) {
+  return answer(card, kFirstCard + index);
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetIndex(Handle /*card*/, unsigned* index) {
-  return answer(index, 0);
+ALLOCSIM_EXPORT int nvmlDeviceGetHandleByPciBusId_v2(const char* id, Handle* card) {
+  return answer(card, kFirstCard + static_cast<Handle>(device_at(id)));
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetIndex(Handle card, unsigned* index) {
+  return answer(index, device_of(card));
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetCudaComputeCapability(Handle /*card*/, int* major, int* minor) {
+  answer(major, settings().capability_major);
+  return answer(minor, settings().capability_minor);
+}
+
+ALLOCSIM_EXPORT int nvmlDeviceGetUUID(Handle card, char* text, unsigned capacity) {
+  return answer_text(text, capacity, "GPU-virtual-" + std::to_string(device_of(card)));
 }
 
 ALLOCSIM_EXPORT int nvmlDeviceGetName(Handle /*card*/, char* name, unsigned capacity) {
   return answer_text(name, capacity, settings().name);
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle /*card*/, NvmlMemory* memory) {
+ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle card, NvmlMemory* memory) {
   memory->used = 0;
-  for (const ProcessUsage& process : process_table()) memory->used += process.held;
+  for (const ProcessUsage& process : process_table(device_of(card))) memory->used += process.held;
   memory->reserved = settings().driver_reserve;
   memory->total = settings().total + memory->reserved;
   memory->free = settings().total - std::min(memory->used, settings().total);
@@ -105,14 +119,14 @@ ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo(Handle card, OlderNvmlMemory* memory
   return answer(memory, OlderNvmlMemory{newer.total, newer.free, newer.used + newer.reserved});
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(Handle /*card*/, unsigned* count,
+ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(Handle card, unsigned* count,
                                                             NvmlProcess* processes) {
-  return list_tenants(count, processes);
+  return list_tenants(card, count, processes);
 }
 
-ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses(Handle /*card*/, unsigned* count,
+ALLOCSIM_EXPORT int nvmlDeviceGetComputeRunningProcesses(Handle card, unsigned* count,
                                                          OlderNvmlProcess* processes) {
-  return list_tenants(count, processes);
+  return list_tenants(card, count, processes);
 }
 
 }  // namespace allocsim::virtual_gpu

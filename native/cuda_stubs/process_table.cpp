@@ -9,6 +9,8 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 
 #include "cuda_stubs/settings.hpp"
 
@@ -17,6 +19,7 @@ namespace {
 
 struct Slot {
   std::atomic<int> pid;
+  std::atomic<int> device;
   std::atomic<Bytes> held;
 };
 using Slots = std::array<Slot, 256>;
@@ -49,20 +52,26 @@ int owner_of(Slot& slot) {
 
 }  // namespace
 
-void publish_usage(Bytes held_by_this_process) {
-  static Slot* own = nullptr;
+void publish_usage(int device, Bytes held_by_this_process) {
+  static auto* const own = new std::map<int, Slot*>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   const int pid = getpid();
+  Slot*& mine = (*own)[device];
   for (Slot& slot : slots()) {
-    if (own != nullptr && own->pid == pid) break;
+    if (mine != nullptr && mine->pid == pid) break;
     int vacant = 0;
-    if (owner_of(slot) == 0 && slot.pid.compare_exchange_strong(vacant, pid)) own = &slot;
+    if (owner_of(slot) == 0 && slot.pid.compare_exchange_strong(vacant, pid)) mine = &slot;
   }
-  if (own != nullptr && own->pid == pid) own->held = held_by_this_process;
+  if (mine == nullptr || mine->pid != pid) return;
+  mine->device = device;
+  mine->held = held_by_this_process;
 }
 
-std::vector<ProcessUsage> process_table() {
+std::vector<ProcessUsage> process_table(int device) {
   std::vector<ProcessUsage> found;
   for (Slot& slot : slots()) {
+    if (slot.device != device) continue;
     if (const int pid = owner_of(slot); pid != 0) found.push_back({pid, slot.held});
   }
   return found;

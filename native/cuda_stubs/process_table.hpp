@@ -1,4 +1,4 @@
-// What each process holds on the card. It lies in a shared file, so that they see each other.
+// What each process holds on each card. It lies in a shared file, so that they see each other.
 #pragma once
 
 #include <vector>
@@ -12,9 +12,9 @@ struct ProcessUsage {
   Bytes held = 0;
 };
 
-void publish_usage(Bytes held_by_this_process);
+void publish_usage(int device, Bytes held_by_this_process);
 
 // The living processes that have posted.
-std::vector<ProcessUsage> process_table();
+std::vector<ProcessUsage> process_table(int device);
 
 }  // namespace allocsim::virtual_gpu

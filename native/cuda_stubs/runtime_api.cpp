@@ -3,8 +3,6 @@
 
 #include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
-#include "cuda_stubs/own_device.hpp"
-#include "cuda_stubs/settings.hpp"
 #include "cuda_stubs/unsupported_calls.hpp"
 
 namespace allocsim::virtual_gpu {
@@ -14,24 +12,23 @@ thread_local int last_error = kSuccess;
 
 int remembered(int status) { return status == kSuccess ? status : last_error = status; }
 
-Context& context_for_allocating() {
-  claim_device();
-  return Context::get();
-}
-
 }  // namespace
 
-// For allocsim/_inject/virtual.
-ALLOCSIM_EXPORT int allocsim_own_device() { return own_device(); }
+// For allocsim/_inject/virtual. The second lists the devices with a context, and then gives -1.
+ALLOCSIM_EXPORT int allocsim_visible_devices() { return visible_devices(); }
+ALLOCSIM_EXPORT int allocsim_device_in_use(std::size_t index) {
+  const auto all = Context::all();
+  return index < all.size() ? all[index]->device() : -1;
+}
 
 ALLOCSIM_EXPORT int cudaGetLastError() { return std::exchange(last_error, kSuccess); }
 ALLOCSIM_EXPORT int cudaPeekAtLastError() { return last_error; }
 ALLOCSIM_EXPORT int cudaDriverGetVersion(int* version) { return answer(version, kCudaVersion); }
-ALLOCSIM_EXPORT int cudaGetDeviceCount(int* count) { return answer(count, settings().gpus); }
+ALLOCSIM_EXPORT int cudaGetDeviceCount(int* count) { return answer(count, visible_devices()); }
 ALLOCSIM_EXPORT int cudaGetDevice(int* device) { return answer(device, current_device); }
 
 ALLOCSIM_EXPORT int cudaSetDevice(int device) {
-  if (device < 0 || device >= settings().gpus) return remembered(kInvalidDevice);
+  if (device < 0 || device >= visible_devices()) return remembered(kInvalidDevice);
   current_device = device;
   Context::get();
   return kSuccess;
@@ -61,8 +58,8 @@ ALLOCSIM_EXPORT int cudaDeviceGetAttribute(int* value, int attribute) {
   return cuDeviceGetAttribute(value, attribute);
 }
 
-ALLOCSIM_EXPORT int cudaDeviceGetPCIBusId(char* id, unsigned capacity) {
-  return answer_text(id, capacity, kPciBusId);
+ALLOCSIM_EXPORT int cudaDeviceGetPCIBusId(char* id, unsigned capacity, int device) {
+  return answer_text(id, capacity, bus_id(device));
 }
 
 ALLOCSIM_EXPORT int cudaDeviceCanAccessPeer(int* can) { return answer(can, 0); }
@@ -76,21 +73,20 @@ ALLOCSIM_EXPORT int cudaMemGetInfo(Bytes* free, Bytes* total) {
 
 // Unlike the driver API, the runtime takes a size of 0 and a null pointer.
 ALLOCSIM_EXPORT int cudaMalloc(Address* address, Bytes size) {
-  return size == 0 ? answer(address, 0)
-                   : remembered(context_for_allocating().malloc(address, size));
+  return size == 0 ? answer(address, 0) : remembered(Context::get().malloc(address, size));
 }
 
 ALLOCSIM_EXPORT int cudaFree(Address address) {
-  Context& context = Context::get();
+  Context& context = Context::owning(address);
   return address == 0 ? kSuccess : remembered(context.free(address));
 }
 
 ALLOCSIM_EXPORT int cudaMallocAsync(Address* address, Bytes size, Handle stream) {
-  return remembered(context_for_allocating().malloc_async(address, size, stream));
+  return remembered(Context::get().malloc_async(address, size, stream));
 }
 
 ALLOCSIM_EXPORT int cudaFreeAsync(Address address) {
-  return address == 0 ? kSuccess : remembered(Context::get().free_async(address));
+  return address == 0 ? kSuccess : remembered(Context::owning(address).free_async(address));
 }
 
 ALLOCSIM_EXPORT int cudaDeviceGetDefaultMemPool(Handle* pool, int device) {

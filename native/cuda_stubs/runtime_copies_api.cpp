@@ -1,13 +1,12 @@
 // libcudart: pinned memory and copies. The device's memory holds nothing, and reads as zeros.
 #include <cstdint>
-#include <cstdlib>
 #include <cstring>
 #include <iterator>
 #include <map>
 #include <mutex>
 
 #include "cuda_stubs/entry_points.hpp"
-#include "cuda_stubs/own_device.hpp"
+#include "cuda_stubs/host_memory.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
@@ -53,6 +52,12 @@ struct PointerAttributes {
 // For allocsim/_inject/virtual. An operator such as nonzero reads its output's length from the
 // device.
 ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_read = count; }
+ALLOCSIM_EXPORT Bytes allocsim_pinned() {
+  const std::scoped_lock lock(pinned().mutex);
+  Bytes total = 0;
+  for (const auto& [start, size] : pinned().sizes) total += size;
+  return total;
+}
 ALLOCSIM_EXPORT Bytes allocsim_kernels() { return kernels(); }
 ALLOCSIM_EXPORT void allocsim_on_unanswered_read(void (*handler)()) {
   on_unanswered_read = handler;
@@ -75,6 +80,7 @@ ALLOCSIM_EXPORT int cudaMemcpy(void* to, const void* from, std::size_t size) {
   return cudaMemcpyAsync(to, from, size);
 }
 
+ALLOCSIM_EXPORT int cudaMemcpyPeerAsync() { return launch_copy(); }
 ALLOCSIM_LAUNCHES(cudaMemcpy2DAsync)
 ALLOCSIM_LAUNCHES(cudaMemcpyToSymbol)
 ALLOCSIM_LAUNCHES(cudaMemcpyToSymbolAsync)
@@ -98,7 +104,7 @@ ALLOCSIM_EXPORT int cudaHostUnregister(void* pointer) {
 }
 
 ALLOCSIM_EXPORT int cudaHostAlloc(void** pointer, std::size_t size) {
-  if (posix_memalign(pointer, kHostAlignment, size) != 0) return kNoMemory;
+  if (allocate_on_host(pointer, kHostAlignment, size) != 0) return kNoMemory;
   return cudaHostRegister(*pointer, size);
 }
 
@@ -108,7 +114,7 @@ ALLOCSIM_EXPORT int cudaMallocHost(void** pointer, std::size_t size) {
 
 ALLOCSIM_EXPORT int cudaFreeHost(void* pointer) {
   cudaHostUnregister(pointer);
-  std::free(pointer);
+  free_on_host(pointer);
   return kSuccess;
 }
 
@@ -117,8 +123,10 @@ ALLOCSIM_EXPORT int cudaHostGetDevicePointer(void** on_device, void* on_host) {
 }
 
 ALLOCSIM_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const char* pointer) {
-  if (is_on_device(pointer))
-    return answer(out, PointerAttributes{kDevice, own_device(), pointer, nullptr});
+  if (is_on_device(pointer)) {
+    const int device = Context::owning(reinterpret_cast<Address>(pointer)).device();
+    return answer(out, PointerAttributes{kDevice, device, pointer, nullptr});
+  }
   if (is_pinned(pointer)) return answer(out, PointerAttributes{kPinned, 0, pointer, pointer});
   return answer(out, PointerAttributes{kUnregistered, -2, nullptr, pointer});
 }

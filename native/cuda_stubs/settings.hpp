@@ -18,7 +18,7 @@ struct Settings {
   Bytes libraries = 0;     // What cuBLAS adds to the context.
   Bytes communicator = 0;  // What NCCL adds for each group.
   Bytes lag = 0;           // In kernel launches, before an event completes.
-  int gpus = 0;            // Only the first has memory.
+  int gpus = 0;
   int capability_major = 0;
   int capability_minor = 0;
   int multiprocessors = 0;

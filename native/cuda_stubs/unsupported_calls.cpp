@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/host_memory.hpp"
 
 namespace allocsim::virtual_gpu {
 namespace {
@@ -72,16 +73,27 @@ void* replacement_for(const std::string& name) {
   const bool needs_no_gpu =
       contains_any(name, {"Version", "GetProperty", "GetErrorString", "GetErrorName", "GetStatus"});
   if (!is_nvidias(name) || needs_no_gpu || own_symbol(name) != nullptr) return nullptr;
-  // cuBLAS has hundreds of routines, and only those with these words give the caller anything.
-  const bool only_computes = starts_with_any(name, {"cublas"}) &&
-                             !contains_any(name, {"Get", "Create", "Set", "Lt", "Xt"});
+  // These libraries have hundreds of routines, and only those with such words give the caller
+  // anything.
+  const bool only_computes = starts_with_any(name, {"cublas"})
+                                 ? !contains_any(name, {"Get", "Create", "Set", "Lt", "Xt"})
+                                 : starts_with_any(name, {"cusolverDn", "cusparse"}) &&
+                                       !contains_any(name, {"Get", "Create", "create", "Size",
+                                                            "Nnz", "Pivot", "SpGEMM", "Lt"});
   return only_computes ? reinterpret_cast<void*>(&launch) : stopping_stub(name);
+}
+
+// PyTorch's libc10 allocates the host's tensors with these.
+void* host_allocator(std::string_view name) {
+  if (name == "posix_memalign") return reinterpret_cast<void*>(&allocate_on_host);
+  return name == "free" ? reinterpret_cast<void*>(&free_on_host) : nullptr;
 }
 
 // NOLINTBEGIN(performance-no-int-to-ptr): ELF's tables hold addresses as numbers.
 class LoadedLibrary {
  public:
-  explicit LoadedLibrary(const dl_phdr_info& info) : base_(info.dlpi_addr) {
+  explicit LoadedLibrary(const dl_phdr_info& info)
+      : base_(info.dlpi_addr), is_c10_(contains_any(info.dlpi_name, {"/libc10.so"})) {
     for (const auto* header = info.dlpi_phdr; header != info.dlpi_phdr + info.dlpi_phnum;
          ++header) {
       if (header->p_type != PT_DYNAMIC) continue;
@@ -110,9 +122,10 @@ class LoadedLibrary {
       const ElfW(Rela) & relocation = table<ElfW(Rela)>(relocations)[index];
       const ElfW(Sym) & symbol = table<ElfW(Sym)>(DT_SYMTAB)[ELF64_R_SYM(relocation.r_info)];
       const char* name = table<char>(DT_STRTAB) + symbol.st_name;
-      if (symbol.st_shndx != SHN_UNDEF || !starts_with_any(name, {"cu", "__cu", "nccl", "nvjpeg"}))
-        continue;
-      void* replacement = replacement_for(name);
+      if (symbol.st_shndx != SHN_UNDEF) continue;
+      void* replacement = is_c10_ ? host_allocator(name) : nullptr;
+      if (starts_with_any(name, {"cu", "__cu", "nccl", "nvjpeg"}))
+        replacement = replacement_for(name);
       const ElfW(Addr) slot = base_ + relocation.r_offset;
       if (replacement != nullptr && mprotect(reinterpret_cast<void*>(slot / page * page), page,
                                              PROT_READ | PROT_WRITE) == 0) {
@@ -122,6 +135,7 @@ class LoadedLibrary {
   }
 
   ElfW(Addr) base_;
+  bool is_c10_;
   std::array<ElfW(Addr), DT_NUM> tags_{};
 };
 // NOLINTEND(performance-no-int-to-ptr)

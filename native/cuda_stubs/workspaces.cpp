@@ -21,9 +21,9 @@ Noted& noted() {
 
 }  // namespace
 
-Bytes modelled_workspace(Bytes size, bool is_optional) {
+Bytes modelled_workspace(Bytes size, bool is_optional, Bytes unit) {
   if (size == 0) return 0;
-  size = (size / 512 * 512) + 509;
+  size = (size / 512 * 512) + 512 - (3 * unit);
   const std::scoped_lock lock(noted().mutex);
   auto& sizes = is_optional ? noted().optional_sizes : noted().sizes;
   if (std::find(sizes.begin(), sizes.end(), size) == sizes.end()) sizes.push_back(size);

@@ -8,6 +8,7 @@ namespace allocsim::virtual_gpu {
 
 // About `size`, changed a little so that a trace's tensors are most unlikely to share it.
 // `is_optional` says that the caller falls back on a slower plan if it can't have it.
-Bytes modelled_workspace(Bytes size, bool is_optional = false);
+// The result is a multiple of `unit`.
+Bytes modelled_workspace(Bytes size, bool is_optional = false, Bytes unit = 1);
 
 }  // namespace allocsim::virtual_gpu

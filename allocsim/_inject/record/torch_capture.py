@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .capture import CaptureOptions, warn
@@ -13,6 +15,12 @@ from .nvml_watcher import NvmlWatcher
 _CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _BY_THE_PROGRAM = ("alloc", "free_requested", "oom")
 _SNAPSHOT_TRIES = 5
+# PyTorch keeps these when it is given new settings that leave them out. It resets the others.
+_LASTING_SETTINGS = re.compile(
+    r"(expandable_segments|large_segment_size_mb|per_process_memory_fraction"
+    r"|throw_on_cudamalloc_oom):[^,]+"
+)
+_SETTERS = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")
 
 
 class TorchCapture:
@@ -22,6 +30,8 @@ class TorchCapture:
         self._originals: dict[str, Any] = {}
         self._empty_caches: list[list[int]] = []
         self._steps: list[list[int]] = []
+        self._settings: list[str] = []
+        self._settings_changes: list[list[int]] = []
         self._forgotten: dict[int, int] = {}
         self._fractions: dict[int, float] = {}
         self._fractions_at_oom: dict[int, float] = {}
@@ -31,6 +41,8 @@ class TorchCapture:
         self._was_recording = self._saw_oom = False
         if self._is_attached:
             self._wrap("_cuda_setMemoryFraction", self._set_fraction)
+            for name in _SETTERS:
+                self._wrap(name, self._set_settings)
             # Not at once: a program may yet choose its GPUs or settings, or fork.
             torch.cuda._lazy_call(self._start)
 
@@ -112,6 +124,19 @@ class TorchCapture:
             self._changed_midway.add(device)
         self._fractions[device] = fraction
 
+    def _set_settings(self, original: Callable[[str], None], text: str) -> None:
+        original(text)
+        before = self._settings[-1] if self._settings else _conf_in_environment()
+        kept = _LASTING_SETTINGS.finditer(before.replace(" ", ""))
+        parts = (*(each[0] for each in kept if each[1] not in text), text.strip().strip(","))
+        counts = self._event_counts() if self._watcher else []
+        if any(counts):
+            self._settings = self._settings or [before]
+            self._settings_changes.append(counts)
+        else:
+            self._settings = []  # Nothing has been allocated under the earlier ones.
+        self._settings.append(",".join(filter(None, parts)))
+
     def _on_oom(self, device: int, *_: int) -> None:
         # The one that was in force at the last OOM is the one that explains it.
         self._fractions_at_oom[device] = self._fractions.get(device, 1.0)
@@ -148,7 +173,8 @@ class TorchCapture:
             framework="torch",
             is_complete=is_complete,
             version=str(self._torch.__version__),
-            conf=next((os.environ[name] for name in _CONF_VARIABLES if name in os.environ), ""),
+            conf=_conf_in_environment(),
+            settings=self._settings,
             # cuDNN's benchmarking empties the cache from C++.
             sees_every_empty_cache=is_still and not self._torch.backends.cudnn.benchmark,
             devices=[self._about(d, snapshot, counts[d] if is_still else None) for d in used],
@@ -160,6 +186,7 @@ class TorchCapture:
     def _about(self, device: int, snapshot: Any, count: int | None) -> dict[str, Any]:
         assert self._watcher is not None
         card = self._torch.cuda.get_device_properties(device)
+        next_events: Any = partial(_next_events, device=device, snapshot=snapshot, count=count)
         return {
             "device": device,
             "name": card.name,
@@ -167,23 +194,29 @@ class TorchCapture:
             "memory_fraction": (self._fractions | self._fractions_at_oom).get(device, 1.0),
             "memory_fraction_changed": device in self._changed_midway,
             "rejections": self._torch._C._cuda_memoryStats(device).get("num_oom_rejections", 0),
-            "empty_cache": _next_events(self._empty_caches, device, snapshot, count),
-            "steps": _next_events(self._steps, device, snapshot, count),
+            "empty_cache": sorted({*next_events(self._empty_caches)} - {None}),
+            "steps": sorted({*next_events(self._steps)} - {None}),
+            "settings_changes": [event or 0 for event in next_events(self._settings_changes)],
             **self._watcher.about_card(device),
         }
 
 
+def _conf_in_environment() -> str:
+    return next((os.environ[name] for name in _CONF_VARIABLES if name in os.environ), "")
+
+
 def _next_events(
     moments: list[list[int]], device: int, snapshot: Any, count: int | None
-) -> list[int]:
+) -> list[int | None]:
     """For each moment, the program's next event. A moment is each GPU's count of events by then.
 
-    The history may have wrapped, so events are counted back from its end.
+    The history may have wrapped, so events are counted back from its end. A moment before its
+    start gives None.
     """
     if count is None or not moments:
         return []
     events = snapshot["device_traces"][device]
     places = [i for i, event in enumerate(events) if event["action"] in _BY_THE_PROGRAM]
     places.append(len(events))
-    since = {count - counts[device] for counts in moments}
-    return sorted(places[-1 - number] for number in since if 0 <= number < len(places))
+    since = (count - counts[device] for counts in moments)
+    return [places[-1 - number] if 0 <= number < len(places) else None for number in since]

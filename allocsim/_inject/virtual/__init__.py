@@ -17,6 +17,9 @@ DEFAULT_LAG = 100
 DEFAULT_TIME_LIMIT = 600
 """In seconds, from the first use of the GPU."""
 
+SERVING_OUTSIDE = 200 << 20
+SERVING_GRAPHS = 0
+
 BACKWARD_FILE = "<backward>"
 """The file of a frame that stands for a node of autograd. The lines that made the node follow."""
 

@@ -18,7 +18,7 @@ import torch
 from . import BACKWARD_FILE, cuda_stubs
 from .journal import OWN_FILES, is_users
 
-_TORCH_FILES = torch.__path__[0] + "/"
+TORCH_FILES = torch.__path__[0] + "/"
 _LABEL = "allocsim:"
 
 _frames: dict[str, dict[str, Any]] = {}
@@ -80,7 +80,7 @@ def _forward_lines() -> list[str]:
 
 @cache
 def _kind(file: str) -> tuple[bool, bool]:
-    return not file.startswith((_TORCH_FILES, OWN_FILES, "<")), is_users(file)
+    return not file.startswith((TORCH_FILES, OWN_FILES, "<")), is_users(file)
 
 
 @cache

@@ -16,14 +16,23 @@ NO_ANSWER = -1
 ReadHandler = ctypes.CFUNCTYPE(None)
 on_unanswered_read = ctypes.CFUNCTYPE(None, ReadHandler)(("allocsim_on_unanswered_read", _library))
 kernels = ctypes.PYFUNCTYPE(ctypes.c_int64)(("allocsim_kernels", _library))
-own_device = ctypes.PYFUNCTYPE(ctypes.c_int)(("allocsim_own_device", _library))
-communicators = ctypes.CFUNCTYPE(ctypes.c_int)(("allocsim_communicators", _library))
+visible_devices = ctypes.PYFUNCTYPE(ctypes.c_int)(("allocsim_visible_devices", _library))
+_device_in_use = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(("allocsim_device_in_use", _library))
+communicators = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(("allocsim_communicators", _library))
+set_split_size = ctypes.CFUNCTYPE(None, ctypes.c_int)(("allocsim_set_split_size", _library))
+host_peak = ctypes.CFUNCTYPE(ctypes.c_uint64)(("allocsim_host_peak", _library))
+pinned = ctypes.CFUNCTYPE(ctypes.c_uint64)(("allocsim_pinned", _library))
 nccl_ran_out = ctypes.CFUNCTYPE(ctypes.c_bool)(("allocsim_nccl_ran_out", _library))
 _workspace = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_bool, ctypes.c_size_t)(
     ("allocsim_workspace", _library)
 )
 
 
+def devices_in_use() -> list[int]:
+    """Those on which this process has a context."""
+    return list(takewhile(lambda device: device >= 0, map(_device_in_use, count())))
+
+
 def workspaces(optional: bool) -> set[int]:
-    """The sizes given for cuDNN's workspaces. PyTorch can do without the ``optional`` ones."""
+    """The sizes given for libraries' workspaces. PyTorch can do without the ``optional`` ones."""
     return set(takewhile(bool, (_workspace(optional, index) for index in count())))

@@ -34,13 +34,16 @@ class RunConfig(NamedTuple):
     whole_loops: list[str]
     """Those that must not be shortened."""
     gpus: int
+    ranks: int
+    """As many as there are GPUs, or 1 if one process has them all."""
     rank: int
     messages: str
     """The folder in which each rank leaves what it sent."""
     lag: int
     online: bool
-    true_total: int | None
-    """The card's size, where its limit was lifted."""
+    total: int
+    """The card's true size."""
+    is_limitless: bool
 
 
 @cache
@@ -55,6 +58,9 @@ def write_journal(kind: str, value: object) -> None:
 
 changes: dict[str, dict[str, object]] = {}
 """What the adapters have changed, by the code of the note that says so."""
+
+serving: dict[str, object] = {}
+"""What an inference engine's adapter has found, as the fields of ``ServingInfo``."""
 
 
 def note_change(code: str, **figures: object) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 _labels: dict[tuple[int, int], str] = {}
+offloading: set[int] = set()
+"""The optimizers that keep their state on the host."""
 
 
 def label(part: str, tensors: Iterable[Any]) -> None:
@@ -23,7 +25,10 @@ def label(part: str, tensors: Iterable[Any]) -> None:
 def label_optimizer(optimizer: Any) -> None:
     label("weights", (each for group in optimizer.param_groups for each in group["params"]))
     states = (state for state in optimizer.state.values() if isinstance(state, dict))
-    label("optimizer_state", (each for state in states for each in state.values()))
+    state = [each for state in states for each in state.values() if isinstance(each, torch.Tensor)]
+    label("optimizer_state", state)
+    if any(each.is_cpu and each.numel() > 1 for each in state):
+        offloading.add(id(optimizer))
 
 
 def labels() -> dict[str, list[tuple[int, int]]]:

@@ -12,10 +12,16 @@ from typing import Any
 
 import torch
 
+from . import cuda_stubs
+from .journal import run_config, write_journal
 from .stopping import abort_run
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
 _NCCL_ID_SIZE = 128
+
+
+_joined: list[int] = []
+"""The size of each job that this process has joined."""
 
 
 def run_one_rank(own: int, gpus: int) -> None:
@@ -38,14 +44,47 @@ def run_one_rank(own: int, gpus: int) -> None:
             os._exit(0)
         in_url = url.partition("world_size=")[2].partition("&")[0]
         size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
-        if size != gpus:
-            abort_run(f"the job has {size} ranks; to run one of them, add --gpus {size}")
+        if size not in (1, gpus):
+            abort_run(f"the job has {size} ranks; to run one of them, add --gpus {size}" + " and leave out --one-process" * (gpus < run_config().gpus))
+        _joined.append(size)
         yield (_store_for_later_ranks() if own else torch.distributed.HashStore()), own, size
 
     groups = torch.distributed.distributed_c10d
     groups.rendezvous = fake_rendezvous
+    _tell_split_sizes(groups, own)
     if gpus > 1 and hasattr(groups, "ProcessGroupGloo"):
         groups.ProcessGroupGloo = _GlooWithNoPeers
+
+
+def check_own_gpu(used: set[int]) -> None:
+    """The other ranks' memory is on no card here, so a rank must keep to its own."""
+    if len(used) > 1 and max(_joined, default=1) > 1:
+        listed = " and ".join(map(str, sorted(used)))
+        write_journal(
+            "problem",
+            f"rank {run_config().rank} allocated on GPUs {listed}, where other ranks' memory would "
+            "lie too. Give each rank one GPU, or if the job is one process, add --one-process",
+        )
+
+
+def _tell_split_sizes(groups: Any, own: int) -> None:
+    """NCCL learns the size of a group that is split off from the other ranks, which aren't here."""
+    make, split = groups._new_process_group_helper, getattr(groups, "split_group", None)
+
+    @wraps(make)
+    def make_of_size(group_size: int, *args: Any, **options: Any) -> Any:
+        cuda_stubs.set_split_size(group_size)
+        return make(group_size, *args, **options)
+
+    def split_of_size(parent_pg: Any = None, split_ranks: Any = None, *args: Any, **options: Any) -> Any:
+        place = own if parent_pg is None else parent_pg.rank()
+        cuda_stubs.set_split_size(sum(len(part) for part in split_ranks or () if place in part))
+        return split(parent_pg, split_ranks, *args, **options)  # type: ignore[misc]
+
+    groups._new_process_group_helper = make_of_size
+    if split is not None:
+        groups.split_group = torch.distributed.split_group = wraps(split)(split_of_size)
+        torch.distributed.device_mesh.split_group = groups.split_group
 
 
 @cache

@@ -8,7 +8,8 @@ from typing import Any
 
 from . import SKIPPED_FILE, cuda_stubs, parts
 from .backward import frames_for, take_label
-from .journal import OWN_FILES, changes, is_users, run_config, write_journal
+from .journal import OWN_FILES, changes, is_users, run_config, serving, write_journal
+from .ranks import check_own_gpu
 from .skipping import ballast, loaders
 from .skipping.pace import pace
 from .source import dependence, tracer, unreached
@@ -23,15 +24,16 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
     _mend_stacks([*events, *blocks])
     config = run_config()
-    if config.true_total:
+    check_own_gpu({device for device, trace in enumerate(snapshot["device_traces"]) if _allocates(trace)})
+    if config.is_limitless:
         for device in snapshot["allocsim"]["devices"]:
-            device.update(total=config.true_total, room=None)
+            device.update(total=config.total, room=None)
 
     invented, branches, exits = invented_reads()
     has_skipped = bool(loaders.shortened or pace().has_left_loop or exits)
     is_partial = has_skipped or bool(stop_reasons) or not snapshot["allocsim"]["is_complete"]
-    if config.gpus > 1:
-        write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.gpus)))
+    if config.ranks > 1:
+        write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.ranks)))
         ran = ((file, line) for file, lines in list(tracer.hits.items()) for line in list(lines))
         write_journal("ran", unreached.as_text(filter(unreached.has_run, ran)))
     snapshot["allocsim"]["played"] = {
@@ -50,12 +52,18 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         "gpus": config.gpus,
         "rank": config.rank,
         "lag": config.lag,
-        "communicators": cuda_stubs.communicators(),
+        "communicators": max(map(cuda_stubs.communicators, cuda_stubs.devices_in_use())),
         "nccl_ran_out": cuda_stubs.nccl_ran_out(),
         "workspaces": sorted(cuda_stubs.workspaces(True) | cuda_stubs.workspaces(False)),
         "optional_workspaces": sorted(cuda_stubs.workspaces(True)),
         "invented": invented,
+        "host": {"peak": cuda_stubs.host_peak(), "pinned": cuda_stubs.pinned(), "offloads": bool(parts.offloading)},
+        "serving": serving or None,
     }
+
+
+def _allocates(events: list[dict[str, Any]]) -> bool:
+    return any(event["action"] in ("alloc", "oom") for event in events)
 
 
 def _mend_stacks(holders: list[dict[str, Any]]) -> None:

@@ -36,9 +36,9 @@ def attach(torch: Any) -> None:
     from .weights.checkpoints import use_sparse_files
 
     cuda_stubs.stub_unsupported_calls(_on_stop)
-    # NVML's count would be cut down by any CUDA_VISIBLE_DEVICES that the script sets.
-    torch.cuda._device_count_nvml = lambda: -1
-    run_one_rank(run_config().rank, run_config().gpus)
+    # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
+    torch.cuda._device_count_nvml = lambda: cuda_stubs.visible_devices()  # noqa: PLW0108 (torch hashes it)
+    run_one_rank(run_config().rank, run_config().ranks)
     track_values()
     use_sparse_files()
     # Made-up probabilities would fail its checks.

@@ -55,7 +55,7 @@ class Result(Displayed):
 
     def subject(self, device: DeviceResult) -> Subject:
         """The GPU's number or its rank for a note, or None where the note can speak of the job."""
-        if run := device.trace.virtual_run:
+        if (run := device.trace.virtual_run) and len(self.devices) == 1:
             return f"Rank {run.rank}" if run.rank else None
         return device.device if len(self.devices) > 1 or device.device else None
 
@@ -76,7 +76,10 @@ class Result(Displayed):
     @cached_property
     def parts(self) -> Parts:
         """What the worst GPU's tensors are for, at their peak. It takes a virtual GPU's stacks."""
-        return find_parts(self.worst.trace, self.trace.stacks, self.worst.peak.reserved)
+        return self.parts_of(self.worst)
+
+    def parts_of(self, device: DeviceResult) -> Parts:
+        return find_parts(device.trace, self.trace.stacks, device.peak.reserved)
 
     def save_snapshot(self, path: str | os.PathLike[str]) -> None:
         """Save a what-if as the snapshot that the real allocator would have made."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from allocsim._util.notes import Note, risk
 from allocsim.analysis.replay import DeviceResult, Result, replay
+from allocsim.trace import DeviceTrace, Trace
 
 # Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
 _LARGEST_WORKSPACE_FACTOR = 4
@@ -15,10 +16,11 @@ _NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, 256 << 20
 
 
 def with_relevant_caveats(result: Result) -> Result:
-    device = result.worst
-    notes = (*device.notes, *_about_workspaces(result))
-    kept = tuple(note for note in notes if _could_matter(note, device))
-    return replace(result, devices=(replace(device, notes=kept),))
+    def kept(device: DeviceResult) -> DeviceResult:
+        notes = (*device.notes, *_about_workspaces(device.trace, result.trace))
+        return replace(device, notes=tuple(note for note in notes if _could_matter(note, device)))
+
+    return replace(result, devices=tuple(map(kept, result.devices)))
 
 
 def _could_matter(note: Note, device: DeviceResult) -> bool:
@@ -42,9 +44,8 @@ def _could_matter(note: Note, device: DeviceResult) -> bool:
     )
 
 
-def _about_workspaces(result: Result) -> Iterator[Note]:
+def _about_workspaces(device_trace: DeviceTrace, trace: Trace) -> Iterator[Note]:
     """Replays the trace with smaller and larger workspaces, to show how much they matter."""
-    device_trace = result.worst.trace
     assert device_trace.virtual_run is not None
     is_workspace = np.isin(device_trace.requests["size"], device_trace.virtual_run.workspaces)
     if not is_workspace.any():
@@ -54,7 +55,7 @@ def _about_workspaces(result: Result) -> Iterator[Note]:
         requests = device_trace.requests.copy()
         requests["size"][is_workspace] = np.maximum(requests["size"][is_workspace] * factor, 1)
         other = replace(device_trace, requests=requests, recording=None, card=None)
-        peaks.append(replay(replace(result.trace, devices=(other,))).worst.peak.reserved)
+        peaks.append(replay(replace(trace, devices=(other,))).worst.peak.reserved)
     yield risk(
         "virtual.workspaces", factor=_LARGEST_WORKSPACE_FACTOR, low=min(peaks), high=max(peaks)
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from allocsim._inject import virtual
+from allocsim._inject.virtual import mailbox
 from allocsim._inject.virtual.adapters import RANK_VARIABLE
 from allocsim._inject.virtual.journal import RunConfig
 from allocsim._util.processes import run_in_foreground
@@ -28,15 +29,17 @@ _NO_SPACE = (
     "the temporary folder {} ran out of space. All that the command writes or downloads goes "
     "there first; set TMPDIR to a folder with more room"
 )
+_WAITING = "rank {} waits for an object from rank {}, which did not get as far as sending it"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
     """``runner.run`` describes most of these."""
 
     command: Sequence[str]
     gpu: Gpu
     gpus: int
+    ranks: int
     steps: int | None
     time_limit: float
     conf: str | None
@@ -77,6 +80,7 @@ class Launch(NamedTuple):
 
 def launch(options: LaunchOptions) -> Launch:
     card, start = options.card, time.monotonic()
+    mailbox.clear(options.messages, options.rank)
     with (
         virtual_card(card, gpus=options.gpus, lag=options.lag) as settings,
         scratch_folder() as folder,
@@ -93,6 +97,7 @@ def launch(options: LaunchOptions) -> Launch:
             RANK_VARIABLE: str(options.rank),
             virtual.VARIABLE: json.dumps(run_config._asdict()),
         }
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # It speaks of this machine's cards.
         _check_backend(environment)
         own_folders = [shared, options.messages, Path(settings[PROCESS_TABLE]).parent]
         sandbox = None if options.unprotected else Sandbox(folder, own_folders, options.online)
@@ -103,6 +108,8 @@ def launch(options: LaunchOptions) -> Launch:
         journal = _read_journal(Path(run_config.journal))
         report = sandbox.finish(journal["kept"]) if sandbox else SandboxReport()
         problem, paths = next(iter(journal["problem"]), None), sorted(traces.glob("trace*"))
+        if "waiting" in journal["stopped"]:
+            problem = _WAITING.format(options.rank, journal["missed"][-1][0])
         is_cut_short = problem or (status and not journal["stopped"]) or not paths
         if is_cut_short and (has_no_space or report.ran_out_of_space):
             problem = _NO_SPACE.format(folder.parent)
@@ -129,11 +136,13 @@ def _run_config(options: LaunchOptions, journal: Path) -> RunConfig:
         time_limit=options.time_limit,
         whole_loops=list(options.whole_loops),
         gpus=options.gpus,
+        ranks=options.ranks,
         rank=options.rank,
         messages=str(options.messages),
         lag=options.lag,
         online=options.online,
-        true_total=options.gpu.total if options.limitless else None,
+        total=options.gpu.total or 0,
+        is_limitless=options.limitless,
     )
 
 
@@ -151,8 +160,8 @@ def _check_backend(environment: Mapping[str, str]) -> None:
 
 def _rank_variables(options: LaunchOptions) -> Mapping[str, str]:
     """What torchrun would set, unless the command is a launcher that does so itself."""
-    launchers = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed"}
-    if options.gpus == 1 or launchers & {Path(word).name for word in options.command[:3]}:
+    launchers = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed", "vllm"}
+    if options.ranks == 1 or launchers & {Path(word).name for word in options.command[:3]}:
         return {}
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(options.rank)),

@@ -62,7 +62,7 @@ def can_find_need(failed: RankRun) -> bool:
 
 def find_need(failed: RankRun) -> Need | None:
     seconds = max(failed.launch.seconds, _FEWEST_SECONDS)
-    limit = failed.options.time_limit and min(failed.options.time_limit, seconds)
+    limit = min(failed.options.time_limit or seconds, seconds)
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         silent = {"stdout": nowhere.fileno(), "stderr": nowhere.fileno()}
         options = replace(failed.options, limitless=True, time_limit=limit, **silent)  # type: ignore[arg-type]

@@ -24,6 +24,11 @@ class RankRun:
     """One for each process, the worst first. ``launch.traces`` has the same order."""
 
     @property
+    def is_waiting(self) -> bool:
+        """It was stopped at an object that another rank has yet to send."""
+        return "waiting" in self.launch.journal["stopped"]
+
+    @property
     def fits(self) -> bool | None:
         if self.results and not self.results[0].fits:
             return False
@@ -82,4 +87,4 @@ def _info_of(trace: Trace) -> VirtualRunInfo:
 
 
 def with_info(trace: Trace, info: VirtualRunInfo) -> Trace:
-    return replace(trace, devices=(replace(trace.devices[0], virtual_run=info),))
+    return replace(trace, devices=tuple(replace(each, virtual_run=info) for each in trace.devices))

@@ -6,12 +6,13 @@ from typing import Any
 
 from allocsim._util.display import Displayed
 from allocsim._util.notes import Note, as_dicts, next_step, statement
-from allocsim.analysis.replay import Result
-from allocsim.analysis.replay.summary import summary_of
+from allocsim.analysis.replay import DeviceResult, Result
+from allocsim.analysis.replay.summary import Subject, summary_of
 from allocsim.launch.virtual.need import Need
 from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
 from allocsim.trace import VirtualRunInfo
+from allocsim.trace.recorded import HostMemory
 
 _HOLDERS_LISTED = 10
 
@@ -50,6 +51,12 @@ class Run(Displayed):
         return None if self.has_failed else True
 
     @property
+    def devices(self) -> list[tuple[Result, DeviceResult]]:
+        """Each GPU that was played, the worst first, with the result of its rank."""
+        found = ((result, device) for result in self.ranks for device in result.devices)
+        return sorted(found, key=lambda each: (each[1].verdict.fits, each[1] is not each[0].worst))
+
+    @property
     def virtual_run(self) -> VirtualRunInfo | None:
         return self.result.worst.trace.virtual_run if self.result else None
 
@@ -86,8 +93,12 @@ class Run(Displayed):
         if self.result is None or self.fits is None:
             return ()
         is_of_one = self.is_one_rank or self.unknown_ranks or (self.ranks[1:] and not self.fits)
-        subject = f"Rank {self.rank}" if is_of_one else None
+        subject: Subject = f"Rank {self.rank}" if is_of_one else None
+        gpus, worst = len(self.result.devices), self.result.worst.device
+        subject = worst if gpus > 1 and not self.fits else subject
         notes = list(summary_of(self.result.worst, subject, self.is_complete))
+        if gpus > 1 and self.fits:
+            notes.insert(1, statement("verdict.fullest_gpu", device=worst, gpus=gpus))
         if self.unknown_ranks and self.fits:
             notes.append(
                 statement("verdict.unknown_ranks", ranks=tuple(map(str, self.unknown_ranks)))
@@ -107,6 +118,9 @@ class Run(Displayed):
                     at_least=at_least,
                 )
             )
+        run = self.fullest.worst.trace.virtual_run if self.fullest else None
+        if run and run.host and run.host.offloads:
+            notes.append(host_note(run.host, run.gpus if gpus == 1 else 1))
         return tuple(notes)
 
     @property
@@ -141,7 +155,7 @@ class Run(Displayed):
             "complete": self.is_complete,
             "not_reached": list(self.not_reached),
             "notes": as_dicts((*self.summary, *self.advice, *self.changes)),
-            "devices": list(map(_device_dict, self.ranks)),
+            "devices": [_device_dict(result, device) for result, device in self.devices],
             "unknown_ranks": list(self.unknown_ranks),
             "needs": self.need and self.need.to_dict(),
             "serving": None,
@@ -155,12 +169,17 @@ class Run(Displayed):
         }
 
 
-def _device_dict(result: Result) -> dict[str, Any]:
-    run = result.worst.trace.virtual_run
-    by_part = result.parts.holders.items()
+def host_note(host: HostMemory, ranks: int) -> Note:
+    return statement("verdict.host", peak=host.peak, pinned=host.pinned or None, ranks=ranks if ranks > 1 else None, total=ranks * host.peak)
+
+
+def _device_dict(result: Result, device: DeviceResult) -> dict[str, Any]:
+    run, parts = device.trace.virtual_run, result.parts_of(device)
+    by_part = parts.holders.items()
     holders = [{"part": part, **asdict(holder)} for part, found in by_part for holder in found]
-    return result.worst.to_dict() | {
+    return device.to_dict() | {
         "rank": run.rank if run else 0,
-        "parts": result.parts.sizes,
+        "parts": parts.sizes,
+        "host": asdict(run.host) if run and run.host else None,
         "holders": sorted(holders, key=lambda holder: -holder["size"])[:_HOLDERS_LISTED],
     }

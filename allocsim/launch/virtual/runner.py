@@ -17,11 +17,12 @@ from allocsim.errors import InputError
 from allocsim.launch.virtual.caveats import with_relevant_caveats
 from allocsim.launch.virtual.launcher import LaunchOptions
 from allocsim.launch.virtual.need import Need, can_find_need, find_need
-from allocsim.launch.virtual.rank_run import Progress, RankRun, badness, play_rank, with_info
+from allocsim.launch.virtual.rank_run import Progress, RankRun, badness, with_info
+from allocsim.launch.virtual.ranks import play_ranks
 from allocsim.launch.virtual.run_result import Run
 from allocsim.models.gpus import GpuOrName, find_gpu
 
-_MOST_GPUS, _MOST_RANKS_PLAYED = 1 << 16, 8
+_MOST_GPUS = 1 << 16
 _TIMED_OUT = 124  # As timeout(1) has it.
 _NO_TRACE = (
     "no Python process allocated on the GPU through PyTorch's own allocator. Check that the script "
@@ -34,6 +35,7 @@ def run(
     *,
     gpu: GpuOrName,
     gpus: int = 1,
+    one_process: bool = False,
     rank: int | None = None,
     steps: int | None = None,
     time_limit: float | None = None,
@@ -54,7 +56,8 @@ def run(
     Args:
         command: Such as ``["python", "train.py"]``. That Python needs a CUDA build of torch.
         gpu: A card's name, a profile or a profile's path.
-        gpus: How many ranks the job has.
+        gpus: How many the job has, with a rank on each.
+        one_process: One process has all the GPUs, as with ``device_map`` or ``DataParallel``.
         rank: The one to play. Left out, it is the first, and each other that differs from it.
         steps: Stop after so many optimizer steps, or with 0 run to the end. Left out, the run
             skips ahead once the steps repeat.
@@ -74,14 +77,15 @@ def run(
     card = find_gpu(gpu)
     if time_limit is None:
         time_limit = virtual.DEFAULT_TIME_LIMIT if steps is None else 0
+    if one_process and rank:
+        raise InputError("one process has no ranks to choose from; leave out --rank")
     _check(command, gpus, rank or 0, min(steps or 0, lag, time_limit), output)
     with scratch_folder() as folder:
         (messages := folder / "messages").mkdir()
         options = LaunchOptions(
-            *(command, card, gpus, steps, time_limit, conf, lag, unprotected, online, limitless),
-            *(max_events, stdout, stderr, messages, rank or 0),
+            command=command, gpu=card, gpus=gpus, ranks=1 if one_process else gpus, rank=rank or 0, steps=steps, time_limit=time_limit, conf=conf, lag=lag, unprotected=unprotected, online=online, limitless=limitless, max_events=max_events, stdout=stdout, stderr=stderr, messages=messages,
         )
-        plays, unplayed = _play_ranks(options, progress, is_alone=rank is not None)
+        plays, unplayed = play_ranks(options, progress, is_alone=rank is not None)
         first = plays[0].launch
         if not plays[0].results and (first.problem or not first.status):
             refused = f". The run refused {', '.join(first.sandbox.refusals)}; --online allows that"
@@ -92,7 +96,7 @@ def run(
             progress("it does not fit, so it runs again without a limit, to see how much it needs")
             need = _largest([find_need(play) for play in failed])
     done = _outcome(plays, unplayed, Path(output) if output else None)
-    return replace(done, need=need, is_one_rank=rank is not None and gpus > 1)
+    return replace(done, need=need, is_one_rank=rank is not None and options.ranks > 1)
 
 
 def _check(
@@ -114,28 +118,6 @@ def _check(
         raise InputError("none of the steps, the lag and the time limit can be below 0")
     if output:
         check_output(output, TRACE, command)
-
-
-def _play_ranks(
-    options: LaunchOptions, progress: Progress, is_alone: bool
-) -> tuple[list[RankRun], set[int]]:
-    """Each rank names those that may differ from it. Also gives those that were not played."""
-    plays = [play_rank(options, progress)]
-    wanted: set[int] = set()
-    while not is_alone:
-        last = plays[-1].launch
-        wanted.update(last.journal["peer"], *last.journal["ranks"])
-        wanted = wanted.intersection(range(options.gpus)) - {play.options.rank for play in plays}
-        if last.journal["peer"] and len(plays) == _MOST_RANKS_PLAYED - 1 and wanted:
-            wanted.add(options.gpus - 1)  # A pipeline's last stage has the loss.
-        is_over = last.interruption or plays[0].fits is None or len(plays) == _MOST_RANKS_PLAYED
-        if is_over or not wanted:
-            break
-        # In rising order, so that each gets what the one before it has sent.
-        rank = max(wanted) if len(plays) == _MOST_RANKS_PLAYED - 1 else min(wanted)
-        progress(f"rank {rank} may differ, so it is played too")
-        plays.append(play_rank(replace(plays[-1].options, rank=rank), progress))
-    return plays, wanted
 
 
 def _largest(needs: list[Need | None]) -> Need | None:

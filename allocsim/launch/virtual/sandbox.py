@@ -25,6 +25,8 @@ _TRACKERS_OFF = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # Or it finds its address by way of a public one.
 }
 # The sandbox would refuse these native clients, and their libraries can download without them.
 _PYTHON_CLIENTS = {"BOTO_DISABLE_CRT": "true", "HF_HUB_ENABLE_HF_TRANSFER": "0"}
@@ -56,6 +58,7 @@ def sandboxed_environment(
         **{f"TORCHINDUCTOR_{cache}_REMOTE_CACHE": "0" for cache in _SHARED_COMPILE_CACHES},
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
+        "VLLM_CACHE_ROOT": str(folder / "vllm"),
     }
 
 

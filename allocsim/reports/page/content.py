@@ -112,7 +112,7 @@ def _of_run(done: Run) -> Content:
         accounts=[Account(phrase("ledger.by_part"), (*parts, total)), *content.accounts],
         lists=[
             *content.lists,
-            ("Other ranks", run.other_ranks(done)),
+            ("Other ranks", run.other_gpus(done) if done.ranks[1:] else ()),
             ("Not reached", done.not_reached[:_LONGEST_LIST]),
             ("Changed for this run", list(map(str, done.changes))),
         ],

@@ -10,9 +10,10 @@ import numpy as np
 from allocsim._inject.record import FORMAT
 from allocsim._util.notes import Note, assumption, risk
 from allocsim.errors import within
-from allocsim.trace import DeviceTrace, Op, RecordedGpu, VirtualRunInfo, new_rows
+from allocsim.trace import DeviceTrace, Op, RecordedGpu, VirtualRunInfo
+from allocsim.trace.readers.markers import with_markers
 from allocsim.trace.readers.schema import Amount, PositiveAmount, check_format, convert
-from allocsim.trace.recorded import ShortenedLoop
+from allocsim.trace.recorded import HostMemory, ServingInfo, ShortenedLoop
 
 _Event = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _NOTABLE_CARRY = 16 << 20
@@ -34,6 +35,7 @@ class DeviceMetadata(msgspec.Struct):
     memory_fraction_changed: bool = False
     empty_cache: tuple[_Event, ...] = ()
     steps: tuple[_Event, ...] = ()
+    settings_changes: tuple[_Event, ...] = ()
     reserved_at_start: Amount = 0
     free_at_failure: Amount | None = None
     rejections: Amount = 0
@@ -57,7 +59,7 @@ class _VirtualRun(msgspec.Struct):
     nccl_ran_out: bool = False
     optional_workspaces: tuple[Amount, ...] = ()
     rank: Amount = 0
-    stop_reason: Literal["steps", "repeats", "time_limit", "gathered"] | None = None
+    stop_reason: Literal["steps", "repeats", "time_limit", "gathered", "waiting", "ready"] | None = None
     skipped_steps: Amount = 0
     left_loop: bool = False
     shortened: tuple[ShortenedLoop, ...] = ()
@@ -66,12 +68,15 @@ class _VirtualRun(msgspec.Struct):
     unseen_shards: tuple[str, ...] = ()
     changes: dict[str, dict[str, bool | int | str]] = {}
     parts: dict[Literal["weights", "gradients", "optimizer_state"], _Blocks] = {}
+    host: HostMemory | None = None
+    serving: ServingInfo | None = None
 
 
 class Metadata(msgspec.Struct):
     version: str
     conf: str
     devices: list[DeviceMetadata]
+    settings: tuple[str, ...] = ()
     virtual: bool = False
     sees_every_empty_cache: bool = False
     is_complete: bool = False
@@ -110,6 +115,10 @@ def with_metadata(device_trace: DeviceTrace, metadata: Metadata) -> DeviceTrace:
                 card = replace(card, memory_fraction=1.0)
             notes.append(risk("reader.fraction_changed", fraction=card.memory_fraction))
         device_trace = _with_empty_cache(device_trace, own.empty_cache)
+        if metadata.settings[1:]:
+            events = np.sort(own.settings_changes[: len(metadata.settings) - 1])
+            device_trace = with_markers(device_trace, Op.CONFIGURE, events)
+            device_trace = replace(device_trace, settings=metadata.settings)
         device_trace = replace(device_trace, step_ends=own.steps, rejections=own.rejections)
     if metadata.run:
         fields = msgspec.structs.asdict(metadata.run)
@@ -128,24 +137,14 @@ def with_metadata(device_trace: DeviceTrace, metadata: Metadata) -> DeviceTrace:
 
 def _with_empty_cache(device_trace: DeviceTrace, next_events: tuple[int, ...]) -> DeviceTrace:
     """Adds the calls that released nothing, and so left no event in the snapshot."""
-    recording, requests = device_trace.recording, device_trace.requests
-    assert recording is not None
+    requests = device_trace.requests
     events = np.unique(np.array(next_events, np.int64))
     by_program = np.flatnonzero(np.isin(requests["op"], _BY_THE_PROGRAM))
     # Each call lies between two of the program's requests, and may already be known from there.
     gaps = np.searchsorted(requests["event"][by_program], events)
     known = np.searchsorted(by_program, np.flatnonzero(requests["op"] == Op.EMPTY_CACHE))
     events = events[~np.isin(gaps, known)]
-    places = np.searchsorted(np.maximum.accumulate(requests["event"]), events)
-
-    added = new_rows("request", len(places))
-    added["op"], added["event"] = Op.EMPTY_CACHE, events
-    calls, failures = recording.calls.copy(), recording.failures.copy()
-    for rows in (calls, failures):
-        rows["request"] += np.searchsorted(places, rows["request"], "right").astype(np.uint32)
-    addresses = np.insert(recording.addresses, places, 0)
-    recording = replace(recording, addresses=addresses, calls=calls, failures=failures)
-    return replace(device_trace, requests=np.insert(requests, places, added), recording=recording)
+    return with_markers(device_trace, Op.EMPTY_CACHE, events)
 
 
 def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterator[Note]:

@@ -13,6 +13,7 @@ from allocsim import _core
 from allocsim.errors import InputError, PickleNeedsCodeError
 from allocsim.trace import DeviceTrace, InitialState, Recording, Stacks, Trace, row_dtype
 from allocsim.trace.readers import wrong_files
+from allocsim.trace.readers.markers import with_restored_checkpoints
 from allocsim.trace.readers.source import Source
 from allocsim.trace.readers.workspaces import with_workspaces
 
@@ -85,7 +86,8 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
     )
     if "metadata" in content:
         trace = _with_metadata(trace, content["metadata"])
-    return replace(trace, devices=tuple(with_workspaces(d, trace.stacks) for d in trace.devices))
+    marked = (with_restored_checkpoints(each, trace.stacks) for each in trace.devices)
+    return replace(trace, devices=tuple(with_workspaces(each, trace.stacks) for each in marked))
 
 
 def _with_metadata(trace: Trace, content: Any) -> Trace:
@@ -96,8 +98,9 @@ def _with_metadata(trace: Trace, content: Any) -> Trace:
     release = re.match(r"([0-9]{1,3})\.([0-9]{1,3})", metadata.version)
     if release and (2, 0) <= (int(release[1]), int(release[2])) <= _NEWEST_KNOWN:
         trace = replace(trace, release=release[0])
-    if trace.conf_is_guess:
-        trace = replace(trace, conf=metadata.conf, settings_in_force={}, conf_is_guess=False)
+    if trace.conf_is_guess or metadata.settings[1:]:  # A snapshot has only the last settings.
+        conf = metadata.settings[0] if metadata.settings else metadata.conf
+        trace = replace(trace, conf=conf, settings_in_force={}, conf_is_guess=False)
     devices = tuple(with_metadata(each, metadata) for each in trace.devices)
     return replace(trace, devices=devices, oldest_release=None)
 

@@ -52,6 +52,8 @@ class Allocator {
   virtual void set_capturing(bool /*capturing*/) {}
   virtual void describe_pool(PoolId /*pool*/, PoolTraits /*traits*/) {}
   virtual void release_pool(PoolId /*pool*/, bool /*empty_it*/) {}
+  virtual void next_settings() {}
+  virtual void restore_next(BlockId /*original*/) {}
   virtual Counters counters() const = 0;
 
   // How often the driver's addresses decided between equally good blocks.
@@ -83,6 +85,8 @@ Address perform(Model& allocator, const Request& request) {
     case Op::EndCapture: allocator.set_capturing(false); break;
     case Op::ReleasePool: allocator.release_pool(request.pool, false); break;
     case Op::DestroyPool: allocator.release_pool(request.pool, true); break;
+    case Op::Configure: allocator.next_settings(); break;
+    case Op::Restore: allocator.restore_next(request.block); break;
   }
   return 0;
 }

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from .. import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
     from ..source import tracer  # noqa: F401
     from ..values import dispatch  # noqa: F401
-    from . import deepspeed, diffusers, hub, lightning, peft, safetensors, timm  # noqa: F401
-    from . import transformers as transformers
+    from . import deepspeed, diffusers, hub, lightning, peft, pipelining, safetensors, timm, transformers, vllm  # noqa: F401
 
 RANK_VARIABLE = "ALLOCSIM_RANK"
 
@@ -51,6 +50,15 @@ _ON_IMPORT = {
     "diffusers.models.modeling_utils": "adapters.diffusers.load_without_weights",
     "peft.peft_model": "adapters.peft.load_without_weights",
     "timm.models._builder": "adapters.timm.load_without_weights",
+    "deepspeed.ops.op_builder.builder": "adapters.deepspeed.skip_compiled_optimizers",
+    "torch.distributed.pipelining.stage": "adapters.pipelining.expect_answers",
+    "vllm.engine.arg_utils": "adapters.vllm.skip_missing_tokenizer",
+    "vllm.model_executor.model_loader": "adapters.vllm.load_no_weights",
+    "vllm.distributed.parallel_state": "adapters.vllm.start_without_peers",
+    "vllm.distributed.device_communicators.pynccl_wrapper": "adapters.vllm.use_stand_in_nccl",
+    "vllm.v1.executor.abstract": "adapters.vllm.run_one_worker",
+    "vllm.v1.worker.gpu_worker": "adapters.vllm.follow_budget",
+    "vllm.v1.engine.core": "adapters.vllm.stop_when_ready",
     "deepspeed.runtime.engine": "adapters.deepspeed.count_engine_steps",
     **{f"lightning.pytorch.{name}": patch for name, patch in _LIGHTNING.items()},
     **{f"pytorch_lightning.{name}": patch for name, patch in _LIGHTNING.items()},

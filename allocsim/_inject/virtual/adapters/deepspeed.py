@@ -1,12 +1,15 @@
-"""DeepSpeed: counts the engine's steps, and says what its flat buffers hold."""
+"""DeepSpeed: compiles no optimizer, counts the engine's steps, and names its flat buffers."""
 
 from __future__ import annotations
 
 from functools import wraps
 from typing import Any
 
+from .. import factories
+from ..journal import note_change
 from ..parts import label
 from ..skipping.steps import step_counter
+from ..weights.placeholders import made_up_in
 
 # The attributes of its optimizers, for ZeRO's three stages and for plain bf16.
 _BUFFERS = {
@@ -18,6 +21,31 @@ _BUFFERS = {
     "gradients": ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat"),
     "weights": ("fp16_partitioned_groups_flat", "bit16_groups_flat", "bf16_groups_flat"),
 }
+_OPTIMIZER_OPS = ("adam", "adagrad", "lion", "lamb")
+
+
+class _SkippedOp:
+    """A compiled optimizer. Python allocates its state, and the kernels only update that."""
+
+    def lamb(self, weights: Any, *_: Any) -> Any:
+        return factories.ones(1, device=weights.device)
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: 1  # A yes, for those that ask what this build supports.
+
+
+def skip_compiled_optimizers(builders: Any) -> None:
+    load = builders.OpBuilder.load
+
+    @wraps(load)
+    def load_or_skip(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        if not builder.name.endswith(_OPTIMIZER_OPS):
+            return load(builder, *args, **kwargs)
+        note_change("change.deepspeed_op", name=builder.name)
+        return _SkippedOp()
+
+    builders.OpBuilder.load = load_or_skip
+    made_up_in.append("/deepspeed/")  # Its buffers of zeros on the host are for offloading.
 
 
 def count_engine_steps(module: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import cuda_stubs, factories
+from .. import factories, usage
 from .growth import Rise
 
 _MOST_PIECES = 64
@@ -54,7 +54,6 @@ def _tie(storage: Any, size: int, pieces: int) -> None:
     if address and address not in _tied:
         weakref.finalize(storage, _tied.pop, address, None).atexit = False
     held = _tied.setdefault(address, [])
+    device = usage.fullest_device() if storage is None else storage.device
     for _ in range(pieces):
-        held.append(
-            factories.empty(size // pieces, dtype=torch.uint8, device=cuda_stubs.own_device())
-        )
+        held.append(factories.empty(size // pieces, dtype=torch.uint8, device=device)        )

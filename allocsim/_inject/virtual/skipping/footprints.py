@@ -22,10 +22,7 @@ class Footprints:
     def note(self, batch: Sizes) -> None:
         """Call it as each batch is fetched."""
         if self._kernels < (kernels := cuda_stubs.kernels()):
-            stats = usage.memory_stats()
-            now = tuple(
-                stats[name]["all"]["allocated"] for name in ("allocation", "requested_bytes")
-            )
+            now = usage.totals(("allocation", "allocated"), ("requested_bytes", "allocated"))
             if self._before:
                 least = {key: min(each.get(key, 0) for each in self._batches) for key in batch}
                 most = {key: max(each.get(key, 0) for each in self._batches) for key in batch}

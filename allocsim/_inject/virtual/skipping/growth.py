@@ -75,9 +75,9 @@ class _Samples:
         for _ in range(iterations):
             if self.sizes:
                 yield
-            stats = usage.memory_stats()
-            self.sizes.append(stats["requested_bytes"]["all"]["current"])
-            self.counts.append(stats["allocation"]["all"]["current"])
+            size, count = usage.totals(("requested_bytes", "current"), ("allocation", "current"))
+            self.sizes.append(size)
+            self.counts.append(count)
 
     @property
     def is_flat(self) -> bool:

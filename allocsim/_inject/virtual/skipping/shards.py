@@ -15,7 +15,7 @@ def is_sharded(iterator: Any) -> bool:
     """Whether other ranks may get other samples."""
     sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
     is_plain = type(sampler) in (RandomSampler, SequentialSampler)
-    return run_config().gpus > 1 and (
+    return run_config().ranks > 1 and (
         not is_plain or hasattr(iterator._index_sampler, "process_index")
     )
 

@@ -23,7 +23,7 @@ def _watch() -> None:
     limit, start = run_config().time_limit or float("inf"), time.monotonic()
     while (left := start + limit - time.monotonic()) > _SECONDS_BETWEEN_REPORTS:
         time.sleep(_SECONDS_BETWEEN_REPORTS)
-        steps, reserved = pace().steps.taken, usage.memory_stats()["reserved_bytes"]["all"]["peak"]
+        steps, reserved = pace().steps.taken, usage.peak_reserved()
         activity = pace().activity or (f"after step {steps:,}" if steps else "before any step")
         seconds = time.monotonic() - start
         warn(f"{seconds:.0f} s on the GPU: {activity}, {reserved / 2**30:.2f} GiB reserved so far")

@@ -63,7 +63,8 @@ def _is_watched(name: str) -> bool:
         return False
     schema = torch._C._get_schema(*name.partition(".")[::2])
     is_view = any(result.alias_info for result in schema.returns)
-    return bool(schema.is_mutable or not (is_view or _LAYERS.search(name)))
+    can_fail = any(result.name == "info" for result in schema.returns)
+    return bool(schema.is_mutable or can_fail or not (is_view or _LAYERS.search(name)))
 
 
 def _watch(space: str, names: list[str]) -> None:

@@ -56,6 +56,11 @@ def _nothing_overflowed(call: Call, output: Tensor) -> Invented:
     return Value(factories.zeros(()), Provenance.GUESSED) if output is call["found_inf"] else None
 
 
+def succeeded(result: str) -> Invented:
+    """A result of a solver, whose ``info`` says that the matrix was not singular."""
+    return Value(factories.zeros(()), Provenance.GUESSED) if result == "info" else None
+
+
 INVENTED_VALUES: dict[str, Callable[[Call, Tensor], Invented]] = {
     **dict.fromkeys(("argmax", "argmin", "max", "min", "multinomial", "sort", "topk"), _spread),
     **dict.fromkeys(("gt", "lt"), _either_is_larger),

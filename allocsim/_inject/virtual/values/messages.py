@@ -1,47 +1,63 @@
 """Passes on what one rank sends to the ranks that are played after it.
 
-Ranks tell each other shapes and pickled objects in small tensors of integers. A receiver gets
-those that an earlier rank sent with the same shape, in their order.
+Ranks tell each other shapes and pickled objects in small tensors of integers. A receiver gets those
+that its peer sent it with the same type and shape, in their order. If the peer has yet to be
+played, the launcher is told, so that it can play this rank again afterwards.
 """
 
 from __future__ import annotations
 
-import json
-from collections import Counter
-from collections.abc import Callable
+import sys
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import factories
+from .. import factories, mailbox
 from ..journal import run_config, write_journal
+from ..stopping import stop
 from .host_copies import DISCRETE, Provenance, Value, assign, value_of
 
 MESSAGES = ("send", "recv_", "broadcast_")
 _LARGEST, _MOST_OF_A_KIND = 1 << 20, 1000
+_UNPICKLING = ("recv_object_list", "broadcast_object_list")
 
-_sent: Counter[str] = Counter()
-_received: Counter[str] = Counter()
+_sent: Counter[mailbox.Kind] = Counter()
+_received: Counter[tuple[int, mailbox.Kind]] = Counter()
+_expected: deque[Any] = deque()
+
+
+@contextmanager
+def expecting(contents: Iterable[Any]) -> Iterator[None]:
+    """Says what the next messages are likely to be, in case that their sender hasn't run yet."""
+    _expected.extend(contents)
+    try:
+        yield
+    finally:
+        _expected.clear()
 
 
 def pass_on(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
-    tensors, boxed_group, peer = list(arguments.values())[:3]
+    tensors, boxed_group, place = list(arguments.values())[:3]
     group, result = torch.distributed.ProcessGroup.unbox(boxed_group), run()
-    if name != "broadcast_":
-        _note_peer(group, peer)
-    is_sending = name == "send" or (name == "broadcast_" and peer == group.rank())
-    for tensor in tensors:
-        if tensor.dtype in DISCRETE and tensor.nbytes <= _LARGEST:
-            kind = f"{name == 'broadcast_'} {tensor.dtype} {list(tensor.shape)}"
-            (_send if is_sending else _receive)(kind, tensor)
-    return result
-
-
-def _note_peer(group: Any, peer: int) -> None:
     ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, {})
-    _tell_launcher(next((rank for rank, own in ranks.items() if own == peer), peer))
+    peer = next((rank for rank, its_place in ranks.items() if its_place == place), place)
+    receiver = {"send": peer, "recv_": run_config().rank, "broadcast_": None}[name]
+    if receiver is not None:
+        _tell_launcher(peer)
+    for tensor in tensors:
+        if tensor.dtype in DISCRETE and 0 < tensor.nbytes <= _LARGEST:
+            kind = receiver, f"{tensor.dtype} {list(tensor.shape)}"
+            if name == "send" or (receiver is None and place == group.rank()):
+                _send(kind, tensor)
+            else:
+                _receive(peer, kind, tensor)
+    return result
 
 
 @cache
@@ -49,30 +65,43 @@ def _tell_launcher(peer: int) -> None:
     write_journal("peer", peer)
 
 
-def _send(kind: str, tensor: Any) -> None:
-    value = value_of(tensor)
-    if value and value.provenance == Provenance.TRUE and _sent[kind] < _MOST_OF_A_KIND:
+def _send(kind: mailbox.Kind, tensor: Any) -> None:
+    if _sent[kind] < _MOST_OF_A_KIND:
         _sent[kind] += 1
-        with Path(run_config().messages, str(run_config().rank)).open("a") as file:
-            file.write(json.dumps([kind, value.host.tolist()]) + "\n")
+        value = value_of(tensor)
+        content = value.host.tolist() if value and value.provenance == Provenance.TRUE else None
+        mailbox.post(Path(run_config().messages), run_config().rank, kind, content)
 
 
-def _receive(kind: str, tensor: Any) -> None:
-    if messages := _earlier_messages().get(kind):
-        content = messages[min(_received[kind], len(messages) - 1)]
-        _received[kind] += 1
+def _receive(sender: int, kind: mailbox.Kind, tensor: Any) -> None:
+    index, expected = _received[sender, kind], _expected.popleft() if _expected else None
+    _received[sender, kind] += 1
+    own, sent = run_config().rank, _sent_by_others()
+    messages = sent.get(sender, {}).get(kind)
+    if not messages and sender not in sent and sender < own:
+        messages = mailbox.nearest(sent, own, kind)
+    content = messages[min(index, len(messages) - 1)] if messages else expected
+    if not messages and index < _MOST_OF_A_KIND:
+        is_needed = content is None and _is_unpickling()
+        # Without its root, a broadcast is taken to change nothing.
+        if is_needed or kind[0] is not None:
+            write_journal("missed", [sender, *kind, index, content])
+        if is_needed:
+            write_journal("peer", sender)
+            stop("waiting")
+    if content is not None:
         host = factories.tensor(content, dtype=tensor.dtype, device="cpu").view(tensor.shape)
         assign(tensor, Value(host, Provenance.TRUE))
+    elif kind[0] is not None:
+        assign(tensor, None)
+
+
+def _is_unpickling() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name in _UNPICKLING for frame, _ in frames)
 
 
 @cache
-def _earlier_messages() -> dict[str, list[Any]]:
-    """For each kind, those of the highest rank below this one that sent any."""
-    found: dict[str, list[Any]] = {}
-    for rank in range(run_config().rank):
-        if (file := Path(run_config().messages, str(rank))).exists():
-            own: dict[str, list[Any]] = {}
-            for kind, content in map(json.loads, file.read_text().splitlines()):
-                own.setdefault(kind, []).append(content)
-            found.update(own)
-    return found
+def _sent_by_others() -> dict[int, mailbox.Sent]:
+    sent = mailbox.read(Path(run_config().messages))
+    return {rank: messages for rank, messages in sent.items() if rank != run_config().rank}

@@ -24,6 +24,7 @@ class Operator:
         self.op = getattr(getattr(getattr(torch.ops, space), self.name), overload or "default")
         arguments = self.op._schema.arguments
         self.names = [argument.name for argument in arguments]
+        self.results = [result.name for result in self.op._schema.returns]
         self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
         self.tensor_places = [
             i for i, a in enumerate(arguments) if str(a.type) == "Tensor" and not a.kwarg_only
@@ -138,6 +139,6 @@ class Call:
 
 def _host_generator(generator: Any) -> Any:
     """A host generator that repeats its draws where the device's would, as in checkpointing."""
-    generator = generator or torch.cuda.default_generators[0]
+    generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
     offset = 0 if torch.cuda.is_current_stream_capturing() else generator.get_offset()
     return torch.Generator().manual_seed(hash((generator.initial_seed(), offset)) % 2**32)

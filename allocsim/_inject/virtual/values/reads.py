@@ -8,7 +8,8 @@ from collections import Counter
 
 import torch
 
-from .. import cuda_stubs
+from .. import cuda_stubs, usage
+from ..backward import TORCH_FILES
 from ..journal import OWN_FILES, current_line, is_users, run_config
 from ..skipping.steps import step_counter
 from ..source.dependence import effect_of_read, is_in_a_while_loop
@@ -20,7 +21,6 @@ from .host_copies import Provenance
 _MOST_READS, _MOST_READS_TO_THE_END = 10_000, 1_000_000
 _CHECK_EVERY = 1000
 
-_TORCH_FILES = torch.__path__[0] + "/"
 _SIZELESS_READERS = (
     *(
         "/_inductor/",
@@ -67,7 +67,7 @@ def _reader() -> Place | None:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         if place is None and any(part in file for part in _SIZELESS_READERS):
             return None
-        if place is None and not file.startswith((OWN_FILES, _TORCH_FILES)):
+        if place is None and not file.startswith((OWN_FILES, TORCH_FILES)):
             place = file, line
         if place and (name in ("forward", "generate") or (is_users(file) and file == place[0])):
             return place
@@ -75,7 +75,7 @@ def _reader() -> Place | None:
 
 
 def _check_progress(line: str) -> None:
-    progress = torch.cuda.max_memory_reserved(cuda_stubs.own_device()) + step_counter().taken
+    progress = usage.peak_reserved() + step_counter().taken
     if line not in _last_rise or progress > _last_rise[line][1]:
         _last_rise[line] = _reads[line] - _CHECK_EVERY, progress
     most = _MOST_READS_TO_THE_END if run_config().steps == 0 else _MOST_READS

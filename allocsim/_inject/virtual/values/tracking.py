@@ -24,7 +24,7 @@ from .host_copies import (
     is_small,
     value_of,
 )
-from .invented_values import INVENTED_VALUES
+from .invented_values import INVENTED_VALUES, succeeded
 from .operator_call import Call, Operator
 from .reads import note_read
 
@@ -49,7 +49,7 @@ _thread = _Thread()
 def track(operator: Operator, arguments: dict[str, Any], run: Kernel) -> Any:
     if _thread.is_inside:
         return run()
-    if operator.name == "copy_" and arguments["src"].device != arguments["self"].device:
+    if operator.name == "copy_" and arguments["src"].is_cuda != arguments["self"].is_cuda:
         loaders.note_copy(arguments["src"])
         if placeholders.is_placeholder(arguments["src"]):
             forget(arguments["self"])
@@ -79,6 +79,8 @@ def _values(call: Call, outputs: list[Tensor]) -> list[Value | None]:
         invented = [invent(call, output) for output in outputs]
         if any(invented):
             return invented
+    if call.provenance == Provenance.GUESSED and "info" in call.operator.results:
+        return [succeeded(name) for name in call.operator.results]
     is_worthwhile = not call.unknown or all(output.dtype in DISCRETE for output in outputs)
     found = call.on_host(outputs) if is_worthwhile else None
     if found is None:

@@ -25,6 +25,8 @@ _INITIALISER = re.compile(r"reset_parameters|_?init_\w*weights?\w*|_?initialize\
 _map = ctypes.CDLL(None).mmap
 _map.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 
+made_up_in: list[str] = []
+"""The libraries whose large tensors of zeros on the host only ever hold made-up values."""
 _storages: set[int] = set()
 _ranges: list[tuple[int, int]] = []
 """The addresses at which the holes of files are mapped, in order."""
@@ -82,7 +84,7 @@ def make_placeholder(tensor: Any) -> None:
 
 def run_on_host(operator: Any, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     """Runs an operator on the host, unless all that it would make is a placeholder."""
-    if not (_storages or _ranges or operator.is_random):
+    if not (_storages or _ranges or made_up_in or operator.is_random):
         return run()
     written, read = operator.written_and_read(arguments)
     if not any(_is_large(tensor) for tensor in (*written, *read)):
@@ -134,5 +136,5 @@ def _is_a_weight(tensor: Any) -> bool:
         frame = frame.f_back
     code = frame and frame.f_code
     return isinstance(tensor, torch.nn.Parameter) or bool(
-        code and (code.co_filename.endswith("nn/init.py") or _INITIALISER.fullmatch(code.co_name))
+        code and (any(part in code.co_filename for part in ("nn/init.py", *made_up_in)) or _INITIALISER.fullmatch(code.co_name))
     )

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from allocsim import _core
@@ -12,7 +12,7 @@ from allocsim.errors import InputError
 from allocsim.models.allocators.comparison import DeviceVerification
 from allocsim.models.allocators.interface import Model, PreparedRun, SearchSpace
 from allocsim.models.allocators.torch.conf import VARIABLES, Conf, parse_conf
-from allocsim.models.allocators.torch.release import Release, release_or_newest
+from allocsim.models.allocators.torch.release import NEWEST, Release, release_or_newest
 from allocsim.models.allocators.torch.reproduction import TorchReproduction
 from allocsim.models.allocators.torch.search_space import TorchSearchSpace
 from allocsim.models.allocators.torch.snapshot_export import as_snapshot
@@ -26,6 +26,22 @@ def parse_settings(conf: str | None, release: str | None) -> "TorchModel":
     return TorchModel(parse_conf(conf or "", rules), rules, conf=(conf or "").strip())
 
 
+def _parse_if_possible(text: str) -> Conf:
+    """A newer release's settings needn't stop a what-if."""
+    try:
+        return parse_conf(text, NEWEST)
+    except InputError:
+        return Conf()
+
+
+def _in_core(conf: Conf) -> _core.TorchSettings:
+    settings = _core.TorchSettings()
+    for name, value in vars(conf).items():
+        if hasattr(settings, name):
+            setattr(settings, name, value)
+    return settings
+
+
 @dataclass(frozen=True)
 class TorchModel(Model):
     name = "torch"
@@ -34,6 +50,8 @@ class TorchModel(Model):
 
     settings: Conf
     rules: Release
+    changes: tuple[Conf, ...] = field(default=(), kw_only=True)
+    """The settings after each time that the program changes them."""
 
     @classmethod
     def configure(cls, conf: str | None, release: str | None) -> "TorchModel":
@@ -62,11 +80,16 @@ class TorchModel(Model):
         return ",".join(filter(None, parts))
 
     def for_device(self, device_trace: DeviceTrace) -> Self:
-        """A call to ``set_per_process_memory_fraction()`` overrides the settings."""
-        card = device_trace.card
-        if card is None or card.memory_fraction == 1:
-            return self
-        return replace(self, settings=replace(self.settings, memory_fraction=card.memory_fraction))
+        """The program's own calls override the settings, as far as they differ from its first."""
+        settings, card = self.settings, device_trace.card
+        if card and card.memory_fraction != 1:
+            settings = replace(settings, memory_fraction=card.memory_fraction)
+        recorded = [vars(_parse_if_possible(text)) for text in device_trace.settings]
+        changes = (
+            replace(settings, **{key: later[key] for key in later if later[key] != recorded[0][key]})
+            for later in recorded[1:]
+        )
+        return replace(self, settings=settings, changes=tuple(changes))
 
     @property
     def title(self) -> str:
@@ -88,10 +111,9 @@ class TorchModel(Model):
         return f"{self.title}, {self.conf or 'default settings'}"
 
     def core_settings(self) -> _core.TorchSettings:
-        settings = _core.TorchSettings()
-        for name, value in vars(self.settings).items():
-            if hasattr(settings, name):
-                setattr(settings, name, value)
+        settings = _in_core(self.settings)
+        for later in self.changes:
+            settings.add_change(_in_core(later))
         if self.rules < (2, 12):
             settings.tie_break = _core.TieBreak.ADDRESS_ONLY
         elif self.rules == (2, 12):

@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "core/allocators/torch/state_editor.hpp"
 
 namespace allocsim::torch {
 
@@ -21,6 +24,9 @@ CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
 
 [[gnu::flatten]] Address CachingAllocator::allocate(const Request& request) {
   if (request.size == 0) return 0;
+  if (restoring_) {
+    if (const auto address = restore(request)) return *address;
+  }
   const Bytes rounded = settings_.round_size(request.size);
   const std::uint64_t rejections = stats_.rejections;
   Block* block = choose(request, rounded);
@@ -40,6 +46,25 @@ CachingAllocator::CachingAllocator(Upstream& upstream, const Settings& settings)
   if (block == nullptr || block->address != address) return false;
   alloc_found_block(block, request, rounded);
   return true;
+}
+
+// PyTorch's setCheckpointPoolState(). Under other settings the old place may be taken, and the
+// block is then allocated as any other.
+[[gnu::noinline]] std::optional<Address> CachingAllocator::restore(const Request& request) {
+  const BlockId original = std::exchange(restoring_, std::nullopt).value_or(kNoBlock);
+  if (original == kNoBlock) return 0;
+  const auto found = private_addresses_.find(original);
+  if (found == private_addresses_.end()) return std::nullopt;
+  const Address address = found->second;
+  const Block* block = heap_.block_at(address);
+  if (!is(block, State::Free) || block->pool->mempool->id != request.pool) return std::nullopt;
+  if (StateEditor(*this).place(request, address) == nullptr) return std::nullopt;
+  return address;
+}
+
+void CachingAllocator::next_settings() {
+  if (changes_made_ == settings_.changes.size()) return;
+  static_cast<MutableSettings&>(settings_) = settings_.changes[changes_made_++];
 }
 
 Block* CachingAllocator::choose(const Request& request, Bytes rounded) {
@@ -89,6 +114,7 @@ void CachingAllocator::occupy(Block* block, const Request& request, Bytes size) 
   block->requested = request.size;
   block->id = request.block;
   blocks_.set(request.block, block);
+  if (request.pool != kDefaultPool) private_addresses_[request.block] = block->address;
 
   const bool small = block->pool->small;
   stats_.allocation.add(small, 1);

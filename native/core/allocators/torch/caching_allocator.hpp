@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "core/allocators/allocator.hpp"
@@ -15,6 +16,7 @@
 #include "core/allocators/torch/settings.hpp"
 #include "core/allocators/torch/stats.hpp"
 #include "core/driver/upstream.hpp"
+#include "core/hashing.hpp"
 
 namespace allocsim::torch {
 
@@ -31,6 +33,8 @@ class CachingAllocator final : public Allocator {
   void set_capturing(bool capturing) override { capturing_ = capturing; }
   void describe_pool(PoolId pool, PoolTraits traits) override;
   void release_pool(PoolId pool, bool empty_it) override;
+  void next_settings() override;
+  void restore_next(BlockId original) override { restoring_ = original; }
   Counters counters() const override { return stats_.named(); }
   std::vector<BlockInfo> layout() const override { return heap_.layout(); }
   std::uint64_t address_ties() const override { return address_ties_; }
@@ -58,6 +62,7 @@ class CachingAllocator final : public Allocator {
   friend class StateEditor;
 
   // caching_allocator.cpp: the common path.
+  std::optional<Address> restore(const Request& request);
   bool is_expandable(const BlockPool& pool) const;
   bool should_split(const BlockPool& pool, Bytes available, Bytes rounded) const;
   Block* get_free_block(BlockPool& pool, Bytes rounded, bool expanding);
@@ -105,6 +110,9 @@ class CachingAllocator final : public Allocator {
   std::uint64_t delayed_frees_ = 0;
   std::uint64_t address_ties_ = 0;
   bool capturing_ = false;
+  std::size_t changes_made_ = 0;
+  std::optional<BlockId> restoring_;
+  IntegerMap<Address> private_addresses_;  // Where each block of a private pool was put.
 };
 
 }  // namespace allocsim::torch

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "core/bytes.hpp"
 
@@ -18,16 +19,21 @@ inline constexpr Bytes kRoundLarge = 2 * kMiB;
 // What decides between free blocks of one size, before their addresses do.
 enum class TieBreak : std::uint8_t { AddressOnly, OldestBlock, OldestSegment };
 
-struct Settings {
+// What a program can change while it runs.
+struct MutableSettings {
   Bytes max_split_size = kUnlimited;
   Bytes max_non_split_rounding_size = 20 * kMiB;
-  Bytes large_segment_size = 20 * kMiB;
   std::array<Bytes, 16> roundup_power2_divisions{};  // For each power of two from 1 MiB.
-  Bytes roundup_bypass_threshold = kUnlimited;
   double garbage_collection_threshold = 0;
-  double memory_fraction = 1;
   bool expandable_segments = false;
+};
+
+struct Settings : MutableSettings {
+  Bytes large_segment_size = 20 * kMiB;
+  Bytes roundup_bypass_threshold = kUnlimited;
+  double memory_fraction = 1;
   bool throw_on_cudamalloc_oom = false;
+  std::vector<MutableSettings> changes;  // One for each Op::Configure.
 
   TieBreak tie_break = TieBreak::OldestSegment;
   bool rounds_fraction = true;

@@ -44,6 +44,8 @@ class Follower {
       const Address address = request.op == Op::Alloc ? run_.recording.addresses[index_] : 0;
       if (request.op == Op::Free && index_ < next_call_at_) {
         allocator_.free(request.block);
+      } else if (request.op == Op::Alloc && index_ > 0 && requests[index_ - 1].op == Op::Restore) {
+        restore(request, address);
       } else if (request.op != Op::Alloc || !allocate_from_cache(request, address)) {
         perform_with_care(request, address);
       }
@@ -62,6 +64,20 @@ class Follower {
     ++comparison_.allocations;
     ++comparison_.matched;
     return true;
+  }
+
+  // A checkpoint dictates the block's place and size, so the allocator has no choice to make.
+  [[gnu::noinline]] void restore(const Request& request, Address address) {
+    cue_calls(false);
+    while (driver_.pending() != nullptr) dictate_call();
+    if (editor_.place(request, address, request.size) == nullptr) reject_overlap(request, address);
+    ++comparison_.allocations;
+    ++comparison_.matched;
+  }
+
+  static void reject_overlap(const Request& request, Address address) {
+    reject("event ", request.event, ": the ", request.size, " bytes allocated at ", Hex{address},
+           " overlap a block in use or run past their segment");
   }
 
   [[gnu::noinline]] void perform_with_care(const Request& request, Address address) {
@@ -84,7 +100,7 @@ class Follower {
 
   void allocate(const Request& request, Address address) {
     const bool failed = request.op == Op::Attempt;
-    const Bytes rounded = run_.settings.round_size(request.size);
+    const Bytes rounded = allocator_.settings().round_size(request.size);
     if (!calls_.empty() && !failed && is_collection()) {
       ++comparison_.collections;
       while (driver_.pending() != nullptr && gives_back(driver_.pending()->action)) dictate_call();
@@ -118,8 +134,7 @@ class Follower {
     if (same) {
       allocator_.alloc_found_block(chosen, request, rounded);
     } else if (editor_.place(request, address) == nullptr) {
-      reject("event ", request.event, ": the ", request.size, " bytes allocated at ", Hex{address},
-             " overlap a block in use or run past their segment");
+      reject_overlap(request, address);
     }
   }
 
@@ -134,7 +149,7 @@ class Follower {
 
   // Whether the releases cued for this allocation are garbage collection, and not a retry.
   bool is_collection() const {
-    if (run_.settings.garbage_collection_threshold == 0) return false;
+    if (allocator_.settings().garbage_collection_threshold == 0) return false;
     Bytes released = 0;
     for (const RecordedCall& call : calls_) {
       if (call.action == AllocatorAction::NewSegment) continue;
@@ -150,7 +165,7 @@ class Follower {
   // Whether the model would grow one reservation where the recording went to another.
   bool changes_reservation(const Request& request, const Choice& model, const Choice& recorded) {
     if (model.action != AllocatorAction::Map) return false;
-    const bool small = run_.settings.round_size(request.size) <= torch::kSmallSize;
+    const bool small = allocator_.settings().round_size(request.size) <= torch::kSmallSize;
     const auto& holes = editor_.pool_of({0, 0, 0, request.stream, request.pool, small}).unmapped;
     const auto wanted = holes.find(model.address);
     if (wanted == holes.end()) return false;

@@ -1,0 +1,191 @@
+"""vLLM: starts one worker with no weights, notes its budget, and stops when the engine is ready."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+from .. import SERVING_GRAPHS, SERVING_OUTSIDE
+from ..journal import note_change, run_config, serving, write_journal
+from ..stopping import abort_run, stop
+
+_TOKENIZER = re.compile(r"tokenizer|vocab|tekken|.*\.(model|tiktoken)$")
+# These would compile with nvcc, or map the other ranks' memory.
+_SWITCHED_OFF = (
+    *("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ALLREDUCE_USE_FLASHINFER"),
+    "VLLM_ALLREDUCE_USE_SYMM_MEM",
+)
+
+
+def skip_missing_tokenizer(arguments: Any) -> None:
+    create = arguments.EngineArgs.create_model_config
+
+    @wraps(create)
+    def create_model_config(self: Any) -> Any:
+        folder = Path(self.tokenizer or self.model)
+        if folder.is_dir() and not any(map(_TOKENIZER.match, os.listdir(folder))):
+            self.skip_tokenizer_init = True
+        return create(self)
+
+    arguments.EngineArgs.create_model_config = create_model_config
+
+
+def load_no_weights(loaders: Any) -> None:
+    def load_weights(_: Any, model: Any, config: Any) -> None:
+        note_change("change.vllm")
+        loaders.DummyModelLoader(loaders.LoadConfig()).load_weights(model, config)
+
+    loaders.DefaultModelLoader.load_weights = load_weights
+    loaders.DefaultModelLoader.download_model = lambda *_: None
+
+
+def start_without_peers(state: Any) -> None:
+    os.environ.update(dict.fromkeys(_SWITCHED_OFF, "0"))
+    create = state.GroupCoordinator.__init__
+
+    @wraps(create)
+    def create_alone(*args: Any, **options: Any) -> None:
+        state.set_custom_all_reduce(False)
+        create(*args, **{**options, "use_message_queue_broadcaster": False})
+
+    state.GroupCoordinator.__init__ = create_alone
+
+
+def use_stand_in_nccl(wrapper: Any) -> None:
+    """vLLM looks its functions up in the real library, past the one that is preloaded."""
+    load = wrapper.NCCLLibrary.__init__
+
+    @wraps(load)
+    def load_and_replace(self: Any, *args: Any, **options: Any) -> None:
+        load(self, *args, **options)
+        for name, real in self._funcs.items():
+            own = self._funcs[name] = getattr(ctypes.CDLL(None), name, real)
+            own.restype, own.argtypes = real.restype, real.argtypes
+
+    wrapper.NCCLLibrary.__init__ = load_and_replace
+
+
+def run_one_worker(executors: Any) -> None:
+    choose = executors.Executor.get_class
+
+    def get_class(config: Any) -> Any:
+        parallel = config.parallel_config
+        if parallel.distributed_executor_backend == "external_launcher":
+            return choose(config)
+        if parallel.data_parallel_size > 1:
+            abort_run("vLLM's data parallelism isn't played. Leave it out to see one replica")
+        return _one_worker() if parallel.world_size > 1 else choose(config)
+
+    executors.Executor.get_class = staticmethod(get_class)
+
+
+@cache
+def _one_worker() -> type:
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    class OneWorker(UniProcExecutor):  # type: ignore[misc]
+        __qualname__ = "OneWorker"
+        supports_pp = True
+
+        def _distributed_args(self) -> tuple[str, int, int]:
+            parallel, rank = self.parallel_config, run_config().rank
+            stages = range(0, parallel.world_size, parallel.tensor_parallel_size)
+            write_journal("ranks", list(stages))
+            note_change("change.vllm_parallel")
+            return super()._distributed_args()[0], rank, rank
+
+    return OneWorker
+
+
+def __getattr__(name: str) -> type:
+    """The engine's process is sent that class by its name."""
+    if name != "OneWorker":
+        raise AttributeError(name)
+    return _one_worker()
+
+
+def follow_budget(workers: Any) -> None:
+    worker, profiling = workers.Worker, workers.memory_profiling
+    request, determine = workers.request_memory, worker.determine_available_memory
+    start = worker.init_device
+
+    @wraps(start)
+    def init_device(self: Any) -> None:
+        config = self.vllm_config
+        serving.update(
+            total=run_config().total,
+            utilization=config.cache_config.gpu_memory_utilization,
+            max_model_len=config.model_config.max_model_len,
+            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+            attention_heads=getattr(config.model_config.hf_text_config, "num_attention_heads", 0),
+        )
+        start(self)
+
+    def request_memory(snapshot: Any, config: Any, *args: Any) -> int:
+        serving["free_at_start"] = snapshot.free_memory
+        with _refusing():
+            requested: int = request(snapshot, config, *args)
+        # A run with no limit still has the true card's budget.
+        return min(requested, math.ceil(run_config().total * config.gpu_memory_utilization))
+
+    @contextmanager
+    def memory_profiling(*args: Any, **options: Any) -> Iterator[Any]:
+        with profiling(*args, **options) as found:
+            yield found
+        found.total_consumed += SERVING_OUTSIDE
+        found.non_kv_cache_memory += SERVING_OUTSIDE
+        outside = found.non_torch_increase + SERVING_OUTSIDE
+        serving.update(
+            weights=found.weights_memory,
+            activations=found.transient_peak_headroom,
+            outside_pytorch=outside,
+            other_tensors=found.total_consumed - found.weights_memory - outside,
+        )
+
+    @wraps(determine)
+    def determine_available_memory(self: Any) -> int:
+        available: int = determine(self)
+        serving.update(graphs=getattr(self, "cudagraph_memory_estimate", None), kv_cache_bytes=available)
+        return available
+
+    workers.request_memory, workers.memory_profiling = request_memory, memory_profiling
+    worker.init_device, worker.determine_available_memory = init_device, determine_available_memory
+
+
+def stop_when_ready(core: Any) -> None:
+    from vllm.v1.core import kv_cache_planning as planning
+
+    check, update = planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity
+
+    def check_enough(available: int, needed: Callable[[], int], length: int, longest: Callable[[int], int]) -> None:
+        serving.update(request_bytes=needed(), max_model_len=length)
+        if 0 < available < needed():
+            serving["longest_request"] = longest(available)
+        with _refusing():
+            check(available, needed, length, longest)
+
+    def update_capacity(config: Any, *args: Any) -> None:
+        update(config, *args)
+        serving.update(
+            kv_cache_tokens=config.cache_config.kv_cache_size_tokens,
+            concurrency=config.cache_config.kv_cache_max_concurrency,
+        )
+
+    planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity = check_enough, update_capacity
+    core.EngineCoreProc.run_busy_loop = lambda _: stop("ready")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        serving["is_refused"] = True
+        raise
