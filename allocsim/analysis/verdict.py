@@ -14,7 +14,7 @@ MATERIAL_SHARE = 0.02
 """Every full card has a little idle memory. Under this share of it, that is not the cause."""
 _SHARE_OF_A_FATAL_LEAK = 0.1
 
-Failure = Literal["oom", "rejected", "nccl", "spilled", "leak"]
+Failure = Literal["oom", "rejected", "nccl", "refused", "spilled", "leak"]
 Coverage = Literal[
     "whole", "no_training", "partial", "first_steps", "to_oom", "recorded", "late", "moment"
 ]
@@ -31,6 +31,7 @@ Cause = Literal[
 _CAUSES: dict[Failure | None, Cause] = {
     "rejected": "memory_fraction",
     "nccl": "non_torch_memory",
+    "refused": "too_big",
     "leak": "leak",
 }
 
@@ -77,8 +78,11 @@ def failure_of(
     # No event gives the size that was refused, so no replay can show that it would fit.
     if device_trace.rejections:
         return "rejected"
-    if device_trace.virtual_run and device_trace.virtual_run.nccl_ran_out:
+    run = device_trace.virtual_run
+    if run and run.nccl_ran_out:
         return "nccl"
+    if run and run.serving and run.serving.is_refused:
+        return "refused"
     if has_spilled:
         return "spilled"
     return "leak" if leak and leak.fills_card else None

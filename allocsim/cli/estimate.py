@@ -20,6 +20,7 @@ from typing import Any
 
 from allocsim._inject.estimate.job import (
     ATTENTIONS,
+    OFFLOADS,
     OPTIMIZERS,
     SHARDINGS,
     Job,
@@ -50,6 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--batch", metavar="N", type=int, help="for each GPU (default: 1)")
     add("--seq", metavar="N|N-M", help="tokens, or a range of them (default: up to 1024)")
     add("--image-size", metavar="N", type=int, help="pixels a side (default: the model's, or 224)")
+    add("--audio", metavar="SECONDS", type=int, help="the sound in each sample (default: 30)")
     add(
         "--precision",
         metavar="P",
@@ -64,12 +66,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--checkpointing", action="store_true", default=None, help="recompute activations")
     add("--accumulate", metavar="N", type=int, help="batches for each optimizer step")
     add("--attention", metavar="A", help=f"{', '.join(ATTENTIONS)} (default: sdpa if it can)")
-    add("--shard", metavar="|".join(SHARDINGS), help="across --gpus (default: ddp)")
+    add(
+        "--shard",
+        metavar="|".join(SHARDINGS),
+        help="across --gpus, by FSDP unless --deepspeed is given (default: ddp)",
+    )
+    add(
+        "--deepspeed",
+        action="store_true",
+        default=None,
+        help="train under DeepSpeed (default stage: zero2)",
+    )
+    add("--offload", metavar="|".join(OFFLOADS), help="what DeepSpeed keeps on the host")
     add(
         "--generate",
         metavar="N",
         type=int,
-        help="don't train, but add N tokens to a prompt of --seq",
+        help="don't train, but add N tokens to a prompt of --seq, or denoise an image in N steps",
     )
 
 

@@ -7,6 +7,7 @@ from allocsim._util.text import count_of
 from allocsim.analysis.replay.summary import amounts_of, fits_where, why_not
 from allocsim.launch.estimate import Alternative, Estimate, RoughEstimate
 from allocsim.launch.estimate.rough import CAVEAT
+from allocsim.launch.virtual.run_result import host_note
 from allocsim.reports.ledger_table import ledger_table
 from allocsim.reports.terminal import bullets, paragraph, prose, table
 from allocsim.trace.parts import IDLE
@@ -26,12 +27,18 @@ MEANINGS = {
     "kv_cache": "keys and values",
     "idle": "reserved, but not in a tensor",
 }
-_SHARDINGS = {"ddp": "DDP", "zero2": "ZeRO-2 (FSDP)", "zero3": "ZeRO-3 (FSDP)"}
+_SHARDINGS = {"ddp": "DDP", "zero1": "ZeRO-1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
+_OFFLOADS = {
+    "optimizer": "the optimizer on the host",
+    "all": "the optimizer and weights on the host",
+}
 
 
 def report(estimate: Estimate) -> Iterator[str]:
     device, gpu = estimate.device, estimate.result.gpu
     yield from paragraph(verdict(estimate))
+    if (run := device.trace.virtual_run) and run.host and run.host.offloads:
+        yield from paragraph(str(host_note(run.host, run.gpus)))
     yield from paragraph(circumstances(estimate))
     yield ""
     yield from table(part_rows(estimate), "<<><")
@@ -72,10 +79,19 @@ def verdict(estimate: Estimate) -> str:
 def circumstances(estimate: Estimate) -> str:
     job, whole = estimate.job, estimate.whole
     lengths = f"{job.shortest:,} to " if job.shortest else ""
+    engine = " (DeepSpeed)" if job.deepspeed else " (FSDP, not DeepSpeed)" * job.uses_fsdp
     facts = [
-        f"generating {job.generate:,} tokens" if job.generate else "training",
+        "training"
+        if not job.generate
+        else f"generating {job.generate:,} tokens"
+        if job.attention
+        else "generating images",
         f"batch {job.batch:,}",
-        f"{lengths}{job.seq:,} tokens" if job.seq else f"{job.image_size} pixels a side",
+        job.seq and lengths + count_of(job.seq, "token"),
+        job.image_size
+        and f"an image of {job.image_size:,} pixels a side"
+        + f" in {whole.image_tokens:,} more tokens" * bool(whole.image_tokens),
+        job.audio and f"{job.audio:,} seconds of sound",
         f"{job.precision} weights" + f" packed to {job.quantize}" * bool(job.quantize),
         f"mixed {job.mixed}" if job.mixed else "no mixed precision",
         job.attention and f"{job.attention} attention",
@@ -83,7 +99,8 @@ def circumstances(estimate: Estimate) -> str:
         job.optimizer and "fused " * bool(job.fused) + _OPTIMIZERS[job.optimizer],
         not job.generate and "no " * (not job.checkpointing) + "checkpointing",
         job.accumulate > 1 and f"{job.accumulate:,} batches a step",
-        job.shard and f"{_SHARDINGS[job.shard]} on {count_of(job.gpus, 'GPU')}",
+        job.shard and f"{_SHARDINGS[job.shard]}{engine} on {count_of(job.gpus, 'GPU')}",
+        job.offload and _OFFLOADS[job.offload],
         whole.result.model.describe(),
     ]
     listed = ", ".join(fact for fact in facts if isinstance(fact, str))

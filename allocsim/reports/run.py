@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from allocsim._util.notes import phrase
 from allocsim._util.sizes import MiB, format_size
 from allocsim._util.text import count_of, printable
+from allocsim.analysis.account import AccountLine
 from allocsim.analysis.replay import Result
 from allocsim.launch.virtual import FileChange, Run
+from allocsim.launch.virtual.serving import budget_lines
 from allocsim.reports import replay
 from allocsim.reports.terminal import bullets, paragraph, prose, table
 from allocsim.trace.parts import IDLE
@@ -41,7 +44,7 @@ def report(run: Run) -> Iterator[str]:
 def _answer(run: Run, result: Result) -> Iterator[str]:
     yield from paragraph(prose(run.summary))
     yield from paragraph(replay.circumstances(result, result.worst))
-    yield from ("", *table(_part_rows(run), "<<><"))
+    yield from ("", *table(_budget_rows(run) or _part_rows(run), "<<><"))
     yield from ("", *replay.ledger(result))
     if words := prose(run.advice):
         yield from ("", *paragraph(words))
@@ -69,6 +72,34 @@ def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:
                 site = f"{printable(package[1])}: {site.rpartition('/')[2]}"
             site = site if len(site) <= _LONGEST_SITE else site.partition(" in ")[0]
             yield part, size, site[-_LONGEST_SITE:] + f" ({share:.0%})" * (share < 0.995)
+
+
+def budget(run: Run) -> list[AccountLine]:
+    """vLLM's, or nothing for any other job."""
+    if (info := run.serving) is None or not (sizes := budget_lines(info)):
+        return []
+    guessed = ("outside_pytorch", "kv_cache")
+    meaning = phrase("serving.budget", utilization=info.utilization, total=info.total)
+    return [
+        *(
+            AccountLine("+", name, size, phrase(f"serving.{name}"), name in guessed)
+            for name, size in sizes.items()
+        ),
+        AccountLine("=", "budget", sum(sizes.values()), meaning),
+    ]
+
+
+def _budget_rows(run: Run) -> list[tuple[str, ...]]:
+    rows = [
+        (
+            line.sign * bool(i),
+            line.name,
+            "~" * line.is_estimate + f"{line.size / MiB:,.1f}",
+            str(line.meaning),
+        )
+        for i, line in enumerate(budget(run))
+    ]
+    return [("", "", "MiB", "vLLM's budget"), *rows] if rows else []
 
 
 def _part_rows(run: Run) -> list[tuple[str, ...]]:

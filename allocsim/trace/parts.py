@@ -22,7 +22,9 @@ IDLE = "cache"
 
 Phase = Literal["load", "forward", "loss", "backward", "step", "other", "never"]
 
-_COMMUNICATING = re.compile(r"torch/(distributed/|nn/parallel/)|deepspeed/(runtime/zero|comm)/")
+_COMMUNICATING = re.compile(
+    r"torch/(distributed/(?!pipelining/_backward)|nn/parallel/)|deepspeed/(runtime/zero|comm)/"
+)
 # FSDP makes its buffers from inside these.
 _PLUMBING = re.compile(r"torch/(_ops|_tensor|_compile|utils/_|_dynamo/eval_frame|_library/)")
 _RECOMPUTING = re.compile(r"torch/utils/checkpoint\.py|activation_checkpointing/")
@@ -95,7 +97,7 @@ def _phase(frames: list[Frame]) -> Phase:
             return "loss"
         if frame.name == "forward":
             return "forward"
-        if frame.name in _CLOSURES:
+        if frame.name in _CLOSURES or "/pipelining/schedules.py" in frame.filename:
             return "other"
         if frame.name == "step":
             is_optimizers = any("torch/optim/" in f.filename or f.is_library for f in frames)
@@ -111,6 +113,8 @@ def _part(made: Phase, freed: Phase, frames: list[Frame], label: str | None, is_
     # A label is for an address and size, which a short-lived block may have had before.
     if label and (freed == "never" or (made in ("load", "step", "other") and freed != made)):
         return label
+    if any("allocate_kv_cache" in frame.name for frame in own):  # vLLM's.
+        return "kv_cache"
     if made == "step":
         return "temporaries" if freed == "step" else "optimizer_state"
     if made == "load":

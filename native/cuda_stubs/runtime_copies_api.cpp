@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "cuda_stubs/entry_points.hpp"
 #include "cuda_stubs/host_memory.hpp"
@@ -19,9 +20,14 @@ constexpr std::size_t kHostAlignment = 4096;
 
 enum MemoryKind : std::uint8_t { kUnregistered, kPinned, kDevice };
 
+struct PinnedRange {
+  std::size_t size;
+  int device;  // The current one when it was pinned.
+};
+
 struct Pinned {
   std::mutex mutex;
-  std::map<const char*, std::size_t> sizes;
+  std::map<const char*, PinnedRange> ranges;
 };
 
 Pinned& pinned() {
@@ -29,12 +35,12 @@ Pinned& pinned() {
   return *the;
 }
 
-bool is_pinned(const char* pointer) {
+std::optional<int> pinned_for(const char* pointer) {
   const std::scoped_lock lock(pinned().mutex);
-  const auto after = pinned().sizes.upper_bound(pointer);
-  if (after == pinned().sizes.begin()) return false;
-  const auto [start, size] = *std::prev(after);
-  return pointer < start + size;
+  const auto after = pinned().ranges.upper_bound(pointer);
+  if (after == pinned().ranges.begin()) return std::nullopt;
+  const auto [start, range] = *std::prev(after);
+  return pointer < start + range.size ? std::optional(range.device) : std::nullopt;
 }
 
 constexpr std::int64_t kNoAnswer = -1;
@@ -55,7 +61,7 @@ ALLOCSIM_EXPORT void allocsim_answer_reads_with(std::int64_t count) { count_to_r
 ALLOCSIM_EXPORT Bytes allocsim_pinned() {
   const std::scoped_lock lock(pinned().mutex);
   Bytes total = 0;
-  for (const auto& [start, size] : pinned().sizes) total += size;
+  for (const auto& [start, range] : pinned().ranges) total += range.size;
   return total;
 }
 ALLOCSIM_EXPORT Bytes allocsim_kernels() { return kernels(); }
@@ -93,13 +99,13 @@ ALLOCSIM_EXPORT int cudaGetSymbolAddress(Address* address) {
 
 ALLOCSIM_EXPORT int cudaHostRegister(void* pointer, std::size_t size) {
   const std::scoped_lock lock(pinned().mutex);
-  pinned().sizes[static_cast<char*>(pointer)] = size;
+  pinned().ranges[static_cast<char*>(pointer)] = {size, current_device};
   return kSuccess;
 }
 
 ALLOCSIM_EXPORT int cudaHostUnregister(void* pointer) {
   const std::scoped_lock lock(pinned().mutex);
-  pinned().sizes.erase(static_cast<char*>(pointer));
+  pinned().ranges.erase(static_cast<char*>(pointer));
   return kSuccess;
 }
 
@@ -127,7 +133,8 @@ ALLOCSIM_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const char*
     const int device = Context::owning(reinterpret_cast<Address>(pointer)).device();
     return answer(out, PointerAttributes{kDevice, device, pointer, nullptr});
   }
-  if (is_pinned(pointer)) return answer(out, PointerAttributes{kPinned, 0, pointer, pointer});
+  if (const auto device = pinned_for(pointer))
+    return answer(out, PointerAttributes{kPinned, *device, pointer, pointer});
   return answer(out, PointerAttributes{kUnregistered, -2, nullptr, pointer});
 }
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OPTIMIZERS = ("sgd", "momentum", "adam", "adamw", "adafactor", "adamw8bit")
-SHARDINGS = ("ddp", "zero2", "zero3")
+SHARDINGS = ("ddp", "zero1", "zero2", "zero3")
+OFFLOADS = ("optimizer", "all")
 ATTENTIONS = ("sdpa", "eager", "flash_attention_2")
 QUANTIZATIONS = ("4bit", "8bit")
 
 STEPS_FOR_A_RANGE = 12
-MOST_TOKENS_ONE_BY_ONE = 128
 
 
 @dataclass(frozen=True)
@@ -44,3 +44,13 @@ class Job:
     generate: int | None = None
     """How many tokens to add to a prompt of ``seq``, in place of training."""
     conf: str = ""
+    deepspeed: bool = False
+    """DeepSpeed does the sharding, in place of FSDP."""
+    offload: str | None = None
+    """What DeepSpeed keeps on the host."""
+    audio: int | None = None
+    """In seconds."""
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.shard in ("zero2", "zero3") and not self.deepspeed

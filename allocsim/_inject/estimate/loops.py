@@ -9,11 +9,13 @@ import torch
 
 from ...errors import InputError
 from ..virtual import DEFAULT_STEPS
-from .job import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
-from .model_builder import dtype_of, optimizer_for
+from ..virtual.adapters import generation
+from .deepspeed_engine import engine_for
+from .job import STEPS_FOR_A_RANGE, Job
+from .model_builder import optimizer_for
+from .task import Task, dtype_of
 
 _MOST_ACCUMULATED = 3  # Later batches repeat the third.
-_TOKENS_AT_ONCE = 64
 
 
 def _lengths(job: Job, count: int) -> list[int | None]:
@@ -24,38 +26,21 @@ def _lengths(job: Job, count: int) -> list[int | None]:
     return [*(draws.randint(job.shortest, job.seq) for _ in range(count - 1)), job.seq]
 
 
-def _tokens(model: Any, job: Job, length: int | None) -> Any:
-    return torch.randint(model.config.get_text_config().vocab_size, (job.batch, length)).cuda()
-
-
-def _loss(model: Any, plain: Any, job: Job, length: int | None) -> Any:
-    """``plain`` is the model without its wrappers."""
-    name = type(plain).__name__
-    if job.image_size:
-        shape = (
-            job.batch,
-            getattr(getattr(plain, "config", None), "num_channels", 3),
-            job.image_size,
-            job.image_size,
-        )
-        inputs = torch.randn(shape, dtype=dtype_of(job.precision), device="cuda")
-    else:
-        inputs = _tokens(plain, job, length)
-    labels = inputs
-    if job.image_size or "Classification" in name:
-        labelled = inputs.shape if "TokenClassification" in name else (job.batch,)
-        labels = torch.zeros(labelled, dtype=torch.int64, device="cuda")
-    if hasattr(plain, "main_input_name"):
-        return model(**{plain.main_input_name: inputs}, labels=labels).loss
-    scores = model(inputs)
-    heads = scores if isinstance(scores, tuple) else [scores]
-    losses = [torch.nn.functional.cross_entropy(head, labels) for head in heads]
-    return sum(losses[1:], losses[0])
-
-
-def train(model: Any, plain: Any, job: Job) -> None:
+def train(model: Any, task: Task) -> None:
+    job = task.job
+    batches = min(job.accumulate, _MOST_ACCUMULATED)
+    steps = -(-STEPS_FOR_A_RANGE // batches) if job.shortest else DEFAULT_STEPS
+    lengths = _lengths(job, steps * batches)
+    if job.deepspeed:
+        engine = engine_for(model, job, batches)
+        for length in lengths:
+            engine.backward(task.loss(engine, length))
+            engine.step()
+        return
     if job.shard == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(model)
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, find_unused_parameters=task.has_unused_weights
+        )
     optimizer = optimizer_for(model, job)
     trained = {each.dtype for group in optimizer.param_groups for each in group["params"]}
     if job.mixed == "fp16" and trained != {torch.float32}:
@@ -64,11 +49,9 @@ def train(model: Any, plain: Any, job: Job) -> None:
             "--precision fp32 or --lora"
         )
     scaler = torch.amp.GradScaler(enabled=job.mixed == "fp16")
-    batches = min(job.accumulate, _MOST_ACCUMULATED)
-    steps = -(-STEPS_FOR_A_RANGE // batches) if job.shortest else DEFAULT_STEPS
-    for done, length in enumerate(_lengths(job, steps * batches), 1):
+    for done, length in enumerate(lengths, 1):
         with torch.autocast("cuda", dtype_of(job.mixed), enabled=bool(job.mixed)):
-            loss = _loss(model, plain, job, length)
+            loss = task.loss(model, length)
         scaler.scale(loss).backward()
         if done % batches == 0:
             scaler.step(optimizer)
@@ -76,30 +59,9 @@ def train(model: Any, plain: Any, job: Job) -> None:
             optimizer.zero_grad()
 
 
-def generate(model: Any, plain: Any, job: Job) -> None:
-    assert job.generate is not None
+def generate(model: Any, task: Task) -> None:
+    job = task.job
+    generation.always.append(True)
     for length in _lengths(job, DEFAULT_STEPS if job.shortest else 1):
         with torch.no_grad(), torch.autocast("cuda", dtype_of(job.mixed), enabled=bool(job.mixed)):
-            _continue(model, _tokens(plain, job, length), job.generate)
-
-
-def _continue(model: Any, text: Any, count: int) -> None:
-    cache = None
-    if count > MOST_TOKENS_ONE_BY_ONE and not model.config.is_encoder_decoder:
-        prompt, skipped = text.shape[1], count - MOST_TOKENS_ONE_BY_ONE
-        text = torch.nn.functional.pad(text, (0, skipped))
-        for end in (*range(prompt, prompt + skipped, _TOKENS_AT_ONCE), prompt + skipped):
-            cache = _generate(model, text[:, :end], 1, cache)
-        text, count = torch.nn.functional.pad(text, (0, 1)), MOST_TOKENS_ONE_BY_ONE - 1
-    _generate(model, text, count, cache)
-
-
-def _generate(model: Any, text: Any, count: int, cache: Any) -> Any:
-    return model.generate(
-        input_ids=text,
-        attention_mask=torch.ones_like(text),
-        max_new_tokens=count,
-        min_new_tokens=count,
-        return_dict_in_generate=True,
-        **({} if cache is None else {"past_key_values": cache}),
-    ).past_key_values
+            task.generate(model, length)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -21,9 +22,10 @@ def main() -> None:
     except InputError as error:
         found["error"] = str(error)
     except ModuleNotFoundError as error:
+        wanted = error.name if error.name in ("deepspeed", "diffusers") else "'.[estimate]'"
         found["error"] = (
             f"this takes {error.name}, which {sys.executable} lacks. In allocsim's folder, run: "
-            "pip install '.[estimate]'"
+            f"pip install {wanted}"
         )
     except Exception as error:
         found["failure"] = f"{type(error).__name__}: {str(error).strip()[:400]}"
@@ -37,12 +39,15 @@ def _run(job: Job, found: dict[str, Any]) -> None:
     sys.settrace(None)  # No line here is the user's.
     from . import loops, model_builder
 
-    plain, job = model_builder.build_on_host(job)
-    found["job"] = asdict(job)
-    found["architecture"] = type(plain).__name__
-    found["parameters"] = sum(parameter.numel() for parameter in plain.parameters())
-    found["longest_input"] = model_builder.longest_input(plain)
+    task = model_builder.build_on_host(job)
+    found["job"] = asdict(job := task.job)
+    found["architecture"] = type(task.model).__name__
+    found["parameters"] = task.parameters
+    found["longest_input"] = task.longest_input
+    found["image_tokens"] = task.image_tokens
     if job.shard:
+        if job.gpus == 1:  # DeepSpeed wants a group even then.
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         torch.distributed.init_process_group("nccl")
-    model = model_builder.prepared(plain, job)
-    (loops.generate if job.generate else loops.train)(model, plain, job)
+    model = model_builder.prepared(task.model, job)
+    (loops.generate if job.generate else loops.train)(model, task)

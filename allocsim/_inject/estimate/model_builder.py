@@ -10,84 +10,55 @@ import torch
 
 from ...errors import InputError
 from . import model_lookup
+from .diffusion import Diffusion
 from .job import PRECISIONS, Job
+from .task import Task, dtype_of
+from .tasks import Images, Speech, Text
+from .vision_language import VisionLanguage
 
-_USUAL_LENGTH, _USUAL_IMAGE_SIZE = 1024, 224
-_IMAGE_SIZES = {"inception_v3": 299}  # Of torchvision's models, it alone can't train on 224.
-
-
-def dtype_of(precision: str | None) -> Any:
-    return precision and getattr(torch, PRECISIONS[precision])
+_TASKS = {"text": Text, "image": Images, "audio": Speech, "image and text": VisionLanguage}
 
 
-def build_on_host(job: Job) -> tuple[Any, Job]:
+def build_on_host(job: Job) -> Task:
     """Builds the model with uninitialised weights, and fills in the job's defaults from it."""
     if model_lookup.is_torchvisions(job.model):
         return _from_torchvision(job)
+    if index := model_lookup.pipeline_index(job.model):
+        return Diffusion(job, index)
     from transformers.initialization import no_init_weights
 
     config = model_lookup.configuration(job.model)
-    kind = model_lookup.model_class(config)
+    kind, inputs = model_lookup.model_class(config)
     saved = (name for name in PRECISIONS if dtype_of(name) == config.dtype)
     job = replace(job, precision=job.precision or next(saved, "fp32"))
     if job.attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
         raise InputError("flash_attention_2 takes the flash-attn package; sdpa needs about as much")
+    # Sooner or later a step skips no layer.
+    vars(config).update({name: 0.0 for name in vars(config) if name.endswith("layerdrop")})
     with no_init_weights():
         model = kind._from_config(
             config, dtype=dtype_of(job.precision), attn_implementation=job.attention
         )
     model.tie_weights()
-    job = replace(job, attention=model.config._attn_implementation)
-    if kind.main_input_name == "pixel_values":
-        return model, _for_images(job, getattr(config, "image_size", _USUAL_IMAGE_SIZE))
-    return model, _for_text(job, model)
+    return _TASKS[inputs](model, replace(job, attention=model.config._attn_implementation))
 
 
-def _from_torchvision(job: Job) -> tuple[Any, Job]:
+def _from_torchvision(job: Job) -> Task:
     import torchvision
 
     if job.lora or job.checkpointing or job.attention or job.quantize:
         raise InputError(
             "--lora, --checkpointing, --attention and --quantize are for transformers' models"
         )
-    size = _IMAGE_SIZES.get(job.model.lower(), _USUAL_IMAGE_SIZE)
-    job = _for_images(replace(job, precision=job.precision or "fp32"), size)
-    return torchvision.models.get_model(job.model.lower()).to(dtype_of(job.precision)), job
-
-
-def _for_images(job: Job, usual_size: int) -> Job:
-    if job.seq or job.generate:
-        raise InputError(f"{job.model} takes images, so it has --image-size and no length")
-    return replace(job, image_size=job.image_size or usual_size)
-
-
-def _for_text(job: Job, model: Any) -> Job:
-    if job.image_size:
-        raise InputError(f"{job.model} is given text, so it has --seq and no --image-size")
-    if job.generate and not model.can_generate():
-        raise InputError(f"{type(model).__name__} can't generate text")
-    most = longest_input(model)
-    job = replace(
-        job,
-        seq=job.seq or min(_USUAL_LENGTH, max((most or _USUAL_LENGTH) - (job.generate or 0), 1)),
-    )
-    # No kernel runs, so none would find that a position is missing from a learnt table.
-    has_table = not getattr(model.config.get_text_config(), "rope_parameters", None)
-    added = 0 if model.config.is_encoder_decoder else job.generate or 0
-    if most and has_table and (job.seq or 0) + added > most:
-        raise InputError(f"{job.model} takes at most {most:,} tokens")
-    return job
-
-
-def longest_input(model: Any) -> int | None:
-    config = getattr(model, "config", None)
-    most = config and getattr(config.get_text_config(), "max_position_embeddings", None)
-    return most if most and most > 0 else None
+    job = replace(job, precision=job.precision or "fp32")
+    return Images(torchvision.models.get_model(job.model.lower()).to(dtype_of(job.precision)), job)
 
 
 def prepared(model: Any, job: Job) -> Any:
     """Adds checkpointing, quantization and LoRA, and moves the model to the GPU or shards it."""
-    if job.checkpointing:
+    if job.checkpointing and hasattr(model, "enable_gradient_checkpointing"):  # diffusers' name.
+        model.enable_gradient_checkpointing()
+    elif job.checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} has no gradient checkpointing")
         model.gradient_checkpointing_enable()
@@ -99,7 +70,9 @@ def prepared(model: Any, job: Job) -> Any:
         targets = job.lora_targets.replace(",", " ").split() if job.lora_targets else "all-linear"
         model = peft.get_peft_model(model, peft.LoraConfig(r=job.lora, target_modules=targets))
     model.train(not job.generate)
-    return _sharded(model, job) if job.shard in ("zero2", "zero3") else model.cuda()
+    if job.deepspeed:
+        return model
+    return _sharded(model, job) if job.uses_fsdp else model.cuda()
 
 
 def _quantize(model: Any, job: Job) -> None:

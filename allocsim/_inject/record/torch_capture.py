@@ -20,7 +20,10 @@ _LASTING_SETTINGS = re.compile(
     r"(expandable_segments|large_segment_size_mb|per_process_memory_fraction"
     r"|throw_on_cudamalloc_oom):[^,]+"
 )
-_SETTERS = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")
+_SETTERS = (
+    "_accelerator_setAllocatorSettings",
+    "_cuda_cudaCachingAllocator_set_allocator_settings",
+)
 
 
 class TorchCapture:

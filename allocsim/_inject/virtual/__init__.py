@@ -18,7 +18,10 @@ DEFAULT_TIME_LIMIT = 600
 """In seconds, from the first use of the GPU."""
 
 SERVING_OUTSIDE = 200 << 20
-SERVING_GRAPHS = 0
+"""A guess at what vLLM's kernels and libraries take outside PyTorch while it profiles itself."""
+
+SERVING_DOUBT = 3 << 29
+"""How much more than that a real card may take, with the driver's memory for CUDA graphs."""
 
 BACKWARD_FILE = "<backward>"
 """The file of a frame that stands for a node of autograd. The lines that made the node follow."""

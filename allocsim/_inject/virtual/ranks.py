@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from functools import cache, partial, wraps
 from types import SimpleNamespace
@@ -13,13 +14,15 @@ from typing import Any
 import torch
 
 from . import cuda_stubs
-from .journal import run_config, write_journal
+from .journal import is_users, run_config, write_journal
 from .stopping import abort_run
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
 _NCCL_ID_SIZE = 128
 
 
+along_meshes: set[int] = set()
+"""The ranks on each line of a mesh on which the user's code has asked for this rank's place."""
 _joined: list[int] = []
 """The size of each job that this process has joined."""
 
@@ -45,13 +48,17 @@ def run_one_rank(own: int, gpus: int) -> None:
         in_url = url.partition("world_size=")[2].partition("&")[0]
         size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
         if size not in (1, gpus):
-            abort_run(f"the job has {size} ranks; to run one of them, add --gpus {size}" + " and leave out --one-process" * (gpus < run_config().gpus))
+            abort_run(
+                f"the job has {size} ranks; to run one of them, add --gpus {size}"
+                + " and leave out --one-process" * (gpus < run_config().gpus)
+            )
         _joined.append(size)
         yield (_store_for_later_ranks() if own else torch.distributed.HashStore()), own, size
 
     groups = torch.distributed.distributed_c10d
     groups.rendezvous = fake_rendezvous
     _tell_split_sizes(groups, own)
+    _note_places(torch.distributed.device_mesh.DeviceMesh)
     if gpus > 1 and hasattr(groups, "ProcessGroupGloo"):
         groups.ProcessGroupGloo = _GlooWithNoPeers
 
@@ -67,6 +74,19 @@ def check_own_gpu(used: set[int]) -> None:
         )
 
 
+def _note_places(meshes: Any) -> None:
+    ask = meshes.get_local_rank
+
+    @wraps(ask)
+    def get_local_rank(mesh: Any, *args: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_users(sys._getframe(1).f_code.co_filename):
+            group = mesh.get_group(*args, **options)
+            along_meshes.update(torch.distributed.get_process_group_ranks(group))
+        return ask(mesh, *args, **options)
+
+    meshes.get_local_rank = get_local_rank
+
+
 def _tell_split_sizes(groups: Any, own: int) -> None:
     """NCCL learns the size of a group that is split off from the other ranks, which aren't here."""
     make, split = groups._new_process_group_helper, getattr(groups, "split_group", None)
@@ -76,7 +96,9 @@ def _tell_split_sizes(groups: Any, own: int) -> None:
         cuda_stubs.set_split_size(group_size)
         return make(group_size, *args, **options)
 
-    def split_of_size(parent_pg: Any = None, split_ranks: Any = None, *args: Any, **options: Any) -> Any:
+    def split_of_size(
+        parent_pg: Any = None, split_ranks: Any = None, *args: Any, **options: Any
+    ) -> Any:
         place = own if parent_pg is None else parent_pg.rank()
         cuda_stubs.set_split_size(sum(len(part) for part in split_ranks or () if place in part))
         return split(parent_pg, split_ranks, *args, **options)  # type: ignore[misc]

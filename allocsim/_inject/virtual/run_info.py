@@ -9,7 +9,7 @@ from typing import Any
 from . import SKIPPED_FILE, cuda_stubs, parts
 from .backward import frames_for, take_label
 from .journal import OWN_FILES, changes, is_users, run_config, serving, write_journal
-from .ranks import check_own_gpu
+from .ranks import along_meshes, check_own_gpu
 from .skipping import ballast, loaders
 from .skipping.pace import pace
 from .source import dependence, tracer, unreached
@@ -24,7 +24,9 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
     blocks = [block for segment in snapshot["segments"] for block in segment["blocks"]]
     _mend_stacks([*events, *blocks])
     config = run_config()
-    check_own_gpu({device for device, trace in enumerate(snapshot["device_traces"]) if _allocates(trace)})
+    check_own_gpu(
+        {device for device, trace in enumerate(snapshot["device_traces"]) if _allocates(trace)}
+    )
     if config.is_limitless:
         for device in snapshot["allocsim"]["devices"]:
             device.update(total=config.total, room=None)
@@ -33,7 +35,7 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
     has_skipped = bool(loaders.shortened or pace().has_left_loop or exits)
     is_partial = has_skipped or bool(stop_reasons) or not snapshot["allocsim"]["is_complete"]
     if config.ranks > 1:
-        write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.ranks)))
+        write_journal("ranks", sorted(dependence.ranks_that_may_differ(config.ranks, along_meshes)))
         ran = ((file, line) for file, lines in list(tracer.hits.items()) for line in list(lines))
         write_journal("ran", unreached.as_text(filter(unreached.has_run, ran)))
     snapshot["allocsim"]["played"] = {
@@ -57,7 +59,11 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         "workspaces": sorted(cuda_stubs.workspaces(True) | cuda_stubs.workspaces(False)),
         "optional_workspaces": sorted(cuda_stubs.workspaces(True)),
         "invented": invented,
-        "host": {"peak": cuda_stubs.host_peak(), "pinned": cuda_stubs.pinned(), "offloads": bool(parts.offloading)},
+        "host": {
+            "peak": cuda_stubs.host_peak(),
+            "pinned": cuda_stubs.pinned(),
+            "offloads": bool(parts.offloading),
+        },
         "serving": serving or None,
     }
 

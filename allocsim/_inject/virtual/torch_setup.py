@@ -37,7 +37,7 @@ def attach(torch: Any) -> None:
 
     cuda_stubs.stub_unsupported_calls(_on_stop)
     # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
-    torch.cuda._device_count_nvml = lambda: cuda_stubs.visible_devices()  # noqa: PLW0108 (torch hashes it)
+    torch.cuda._device_count_nvml = lambda: cuda_stubs.visible_devices()
     run_one_rank(run_config().rank, run_config().ranks)
     track_values()
     use_sparse_files()

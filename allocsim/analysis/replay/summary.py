@@ -121,6 +121,8 @@ def why_not(verdict: Verdict, subject: Subject, what_if: bool) -> Iterator[Note]
         yield cause("verdict.rejected", subject=subject)
     elif verdict.failure == "nccl":
         yield cause("verdict.nccl", subject=subject)
+    elif verdict.failure == "refused":
+        yield cause("verdict.refused")
     elif verdict.failure == "spilled":
         yield cause("verdict.spilled", subject=subject, place=place)
     elif leak:

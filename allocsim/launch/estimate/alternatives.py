@@ -25,7 +25,7 @@ def proposals(whole: JobRun, parts: dict[str, int], gpu: Gpu, capacity: int) -> 
     job, usable = whole.job, capacity * _USABLE_SHARE
     needed = whole.result.worst.trace.peak_requested
     state = parts["weights"] + parts["optimizer_state"] + parts["communication"]
-    if job.attention and not (job.checkpointing or job.generate) and state < capacity:
+    if (job.attention or job.seq) and not (job.checkpointing or job.generate) and state < capacity:
         yield Proposal("--checkpointing", replace(job, checkpointing=True), gpu)
     if job.batch > 1 and state < capacity:
         share = (usable - state) / max(needed - state, 1)
@@ -52,7 +52,7 @@ def _more_shards(
     whole: JobRun, parts: dict[str, int], gpu: Gpu, usable: float
 ) -> Iterator[Proposal]:
     job = whole.job
-    shards = job.gpus if job.shard in ("zero2", "zero3") else 1
+    shards = job.gpus if job.shard not in (None, "ddp") else 1
     # The gradients may not all be there at the peak. They come to half of Adam's state.
     gradients = max(parts["gradients"], parts["optimizer_state"] // 2)
     divisible = (parts["weights"] + parts["optimizer_state"] + gradients) * shards

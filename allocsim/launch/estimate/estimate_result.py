@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from allocsim._inject.estimate.job import MOST_TOKENS_ONE_BY_ONE, STEPS_FOR_A_RANGE, Job
+from allocsim._inject.estimate.job import STEPS_FOR_A_RANGE, Job
 from allocsim._util.display import Displayed
-from allocsim._util.notes import Note, assumption, risk
+from allocsim._util.notes import Note, risk
 from allocsim.analysis.replay import DeviceResult, Result
 from allocsim.launch.estimate.job_run import JobRun
 
@@ -62,13 +62,13 @@ class Estimate(Displayed):
     def _assumptions(self) -> Iterator[Note]:
         if self.job.shortest and not self.job.generate:
             yield risk("virtual.random_lengths", batches=STEPS_FOR_A_RANGE)
-        if (self.job.generate or 0) > MOST_TOKENS_ONE_BY_ONE:
-            yield assumption("virtual.tokens_at_once", tokens=MOST_TOKENS_ONE_BY_ONE)
 
     def to_dict(self) -> dict[str, Any]:
+        run = self.whole.result.worst.trace.virtual_run
+        host = asdict(run.host) if run and run.host else None
         return {
             **self.result.to_dict(),
-            "devices": [self.device.to_dict() | {"parts": self.parts}],
+            "devices": [self.device.to_dict() | {"parts": self.parts, "host": host}],
             "fits": self.fits,
             "job": asdict(self.job),
             "architecture": self.whole.architecture,

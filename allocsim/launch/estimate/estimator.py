@@ -82,7 +82,7 @@ def _maximized(
 ) -> tuple[JobRun, Largest]:
     job = first.job
     if name == "seq" and job.seq is None:
-        raise InputError(f"{job.model} takes images, so it has no length")
+        raise InputError(f"{job.model} takes no text, so it has no length")
     limit = (
         first.longest_input - (job.generate or 0) if name == "seq" and first.longest_input else None
     )

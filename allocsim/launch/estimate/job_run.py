@@ -25,6 +25,7 @@ class JobRun:
     architecture: str
     parameters: int
     longest_input: int | None
+    image_tokens: int
 
     @property
     def fits(self) -> bool:
@@ -71,4 +72,5 @@ def run_job(job: Job, gpu: Gpu, python: str, output: Path | None, limitless: boo
         found["architecture"],
         found["parameters"],
         found["longest_input"],
+        found["image_tokens"],
     )

@@ -55,12 +55,11 @@ def _wanted(plays: list[RankRun], is_alone: bool) -> set[int]:
 
 def _next(plays: dict[int, RankRun], wanted: set[int]) -> int:
     """They go in rising order, so that each gets what the one before it has sent."""
+    peers = wanted & {peer for play in plays.values() for peer in play.launch.journal["peer"]}
     if len(plays) < _MOST_RANKS - 1:
-        return min(wanted)
-    # A pipeline's last stage has the loss.
-    stages = [play for play in plays.values() if play.launch.journal["peer"]]
-    last = stages[0].options.ranks - 1 if stages else None
-    return max(wanted) if last is None or last in plays else last
+        return min(peers or wanted)
+    last = next(iter(plays.values())).options.ranks - 1  # A pipeline's last stage has the loss.
+    return last if peers and last not in plays else max(wanted)
 
 
 def _is_stale(play: RankRun, sent: dict[int, mailbox.Sent]) -> bool:

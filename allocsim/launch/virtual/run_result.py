@@ -8,11 +8,12 @@ from allocsim._util.display import Displayed
 from allocsim._util.notes import Note, as_dicts, next_step, statement
 from allocsim.analysis.replay import DeviceResult, Result
 from allocsim.analysis.replay.summary import Subject, summary_of
+from allocsim.launch.virtual import serving
 from allocsim.launch.virtual.need import Need
 from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
 from allocsim.trace import VirtualRunInfo
-from allocsim.trace.recorded import HostMemory
+from allocsim.trace.recorded import HostMemory, ServingInfo
 
 _HOLDERS_LISTED = 10
 
@@ -61,6 +62,14 @@ class Run(Displayed):
         return self.result.worst.trace.virtual_run if self.result else None
 
     @property
+    def serving(self) -> ServingInfo | None:
+        """How vLLM divided the card. A pipeline's cache has the tokens of its tightest stage."""
+        results = [self.fullest] if self.fullest and not self.fits else self.ranks
+        runs = (result.worst.trace.virtual_run for result in results)
+        found = (run.serving for run in runs if run and run.serving)
+        return min(found, key=lambda info: info.kv_cache_tokens or 0, default=None)
+
+    @property
     def steps_left(self) -> int | None:
         """If its tensors keep growing: how many more such steps they have room for."""
         leak = self.result.worst.verdict.leak if self.result else None
@@ -92,6 +101,17 @@ class Run(Displayed):
         """The verdict, with which the report begins."""
         if self.result is None or self.fits is None:
             return ()
+        run, card = self.virtual_run, self.result.worst.verdict.card or "card"
+        if run and run.serving and run.serving.is_refused:
+            return (serving.refused(run.serving, card),)
+        if (
+            run
+            and self.serving
+            and self.fits
+            and run.stop_reason == "ready"
+            and not self.unknown_ranks
+        ):
+            return (serving.started(self.serving, card, run.gpus if run.communicators else 1),)
         is_of_one = self.is_one_rank or self.unknown_ranks or (self.ranks[1:] and not self.fits)
         subject: Subject = f"Rank {self.rank}" if is_of_one else None
         gpus, worst = len(self.result.devices), self.result.worst.device
@@ -107,7 +127,7 @@ class Run(Displayed):
             frame = self.result.trace.stacks.call_site(int(trace.requests["stack"][trace.ooms[-1]]))
             step = sum(end <= oom.event for end in trace.step_ends) or None
             notes.insert(1, statement("verdict.oom_place", step=step, site=frame and frame.place))
-        if need := self.need:
+        if (need := self.need) and not self.serving:
             room, at_least = self.result.worst.capacity, need.is_lower_bound
             notes.append(
                 statement(
@@ -128,6 +148,12 @@ class Run(Displayed):
         if self.result is None or self.fullest is None or self.fits is None:
             return ()
         device, need = self.result.worst, self.need
+        if (info := self.serving) and not self.fits and self.virtual_run:
+            free = (self.virtual_run.serving or info).free_at_start or info.total
+            overrun = max(self.fullest.worst.peak.reserved - (device.capacity or 0), 0)
+            return tuple(serving.remedies(info, free, overrun))
+        if info:
+            return ()
         notes = [] if need and device.verdict.cause != "leak" else list(self.result.advice)
         if need and need.setting:
             notes.append(next_step("remedy.setting", setting=need.setting))
@@ -157,8 +183,8 @@ class Run(Displayed):
             "notes": as_dicts((*self.summary, *self.advice, *self.changes)),
             "devices": [_device_dict(result, device) for result, device in self.devices],
             "unknown_ranks": list(self.unknown_ranks),
-            "needs": self.need and self.need.to_dict(),
-            "serving": None,
+            "needs": self.need.to_dict() if self.need and not self.serving else None,
+            "serving": self.serving and asdict(self.serving),
             "status": self.status,
             "problem": self.problem,
             "steps": self.virtual_run.steps if self.virtual_run else 0,
@@ -170,7 +196,13 @@ class Run(Displayed):
 
 
 def host_note(host: HostMemory, ranks: int) -> Note:
-    return statement("verdict.host", peak=host.peak, pinned=host.pinned or None, ranks=ranks if ranks > 1 else None, total=ranks * host.peak)
+    return statement(
+        "verdict.host",
+        peak=host.peak,
+        pinned=host.pinned or None,
+        ranks=ranks if ranks > 1 else None,
+        total=ranks * host.peak,
+    )
 
 
 def _device_dict(result: Result, device: DeviceResult) -> dict[str, Any]:

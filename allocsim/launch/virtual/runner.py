@@ -83,7 +83,22 @@ def run(
     with scratch_folder() as folder:
         (messages := folder / "messages").mkdir()
         options = LaunchOptions(
-            command=command, gpu=card, gpus=gpus, ranks=1 if one_process else gpus, rank=rank or 0, steps=steps, time_limit=time_limit, conf=conf, lag=lag, unprotected=unprotected, online=online, limitless=limitless, max_events=max_events, stdout=stdout, stderr=stderr, messages=messages,
+            command=command,
+            gpu=card,
+            gpus=gpus,
+            ranks=1 if one_process else gpus,
+            rank=rank or 0,
+            steps=steps,
+            time_limit=time_limit,
+            conf=conf,
+            lag=lag,
+            unprotected=unprotected,
+            online=online,
+            limitless=limitless,
+            max_events=max_events,
+            stdout=stdout,
+            stderr=stderr,
+            messages=messages,
         )
         plays, unplayed = play_ranks(options, progress, is_alone=rank is not None)
         first = plays[0].launch

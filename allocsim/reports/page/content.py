@@ -104,12 +104,15 @@ def _of_run(done: Run) -> Content:
         AccountLine("+", part, size, phrase("ledger.text", text=at)) for part, size, at in shown
     )
     total = AccountLine("=", "tensors" if done.need else "reserved", sum(done.parts.values()))
+    first = Account(phrase("ledger.by_part"), (*parts, total))
+    if budget := run.budget(done):
+        first = Account(phrase("serving.heading"), tuple(budget))
     return replace(
         content,
         command="run",
         verdict=prose(done.summary),
         next_steps=[prose(done.advice)] if done.advice else [],
-        accounts=[Account(phrase("ledger.by_part"), (*parts, total)), *content.accounts],
+        accounts=[first, *content.accounts],
         lists=[
             *content.lists,
             ("Other ranks", run.other_gpus(done) if done.ranks[1:] else ()),

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from allocsim._inject.record import FORMAT
+from allocsim._inject.virtual import SERVING_DOUBT, SERVING_OUTSIDE
 from allocsim._util.notes import Note, assumption, risk
 from allocsim.errors import within
 from allocsim.trace import DeviceTrace, Op, RecordedGpu, VirtualRunInfo
@@ -59,7 +60,9 @@ class _VirtualRun(msgspec.Struct):
     nccl_ran_out: bool = False
     optional_workspaces: tuple[Amount, ...] = ()
     rank: Amount = 0
-    stop_reason: Literal["steps", "repeats", "time_limit", "gathered", "waiting", "ready"] | None = None
+    stop_reason: (
+        Literal["steps", "repeats", "time_limit", "gathered", "waiting", "ready", "refused"] | None
+    ) = None
     skipped_steps: Amount = 0
     left_loop: bool = False
     shortened: tuple[ShortenedLoop, ...] = ()
@@ -155,6 +158,10 @@ def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterat
             yield risk("virtual.taken_alike", place=loop.place, seen=loop.seen, length=loop.length)
         if loop.carried >= _NOTABLE_CARRY:
             yield assumption("virtual.carried", place=loop.place, size=loop.carried)
+    if "change.generation" in run.changes:
+        yield assumption("virtual.skipped_tokens")
+    if run.serving:
+        yield risk("virtual.serving", outside=SERVING_OUTSIDE, more=SERVING_DOUBT)
     if run.communicators:
         yield risk("virtual.nccl", groups=run.communicators)
     if device_trace.count(Op.FREE_LATER):

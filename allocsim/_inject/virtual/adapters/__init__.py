@@ -15,7 +15,19 @@ if TYPE_CHECKING:
     from .. import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
     from ..source import tracer  # noqa: F401
     from ..values import dispatch  # noqa: F401
-    from . import deepspeed, diffusers, hub, lightning, peft, pipelining, safetensors, timm, transformers, vllm  # noqa: F401
+    from . import (  # noqa: F401
+        deepspeed,
+        diffusers,
+        generation,
+        hub,
+        lightning,
+        peft,
+        pipelining,
+        safetensors,
+        timm,
+        transformers,
+        vllm,
+    )
 
 RANK_VARIABLE = "ALLOCSIM_RANK"
 
@@ -46,6 +58,7 @@ _ON_IMPORT = {
     "huggingface_hub.file_download": "adapters.hub.fetch_headers_only",
     "safetensors.torch": "adapters.safetensors.save_holes",
     "transformers.trainer_callback": "adapters.transformers.follow_trainer",
+    "transformers.generation.utils": "adapters.generation.skip_tokens",
     "transformers.modeling_utils": "adapters.transformers.load_without_weights",
     "diffusers.models.modeling_utils": "adapters.diffusers.load_without_weights",
     "peft.peft_model": "adapters.peft.load_without_weights",

@@ -6,14 +6,17 @@ import ctypes
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-from .. import SERVING_GRAPHS, SERVING_OUTSIDE
+from .. import SERVING_OUTSIDE
 from ..journal import note_change, run_config, serving, write_journal
+from ..skipping.pace import pace
+from ..source.tracer import untraced
 from ..stopping import abort_run, stop
 
 _TOKENIZER = re.compile(r"tokenizer|vocab|tekken|.*\.(model|tiktoken)$")
@@ -30,7 +33,7 @@ def skip_missing_tokenizer(arguments: Any) -> None:
     @wraps(create)
     def create_model_config(self: Any) -> Any:
         folder = Path(self.tokenizer or self.model)
-        if folder.is_dir() and not any(map(_TOKENIZER.match, os.listdir(folder))):
+        if folder.is_dir() and not any(_TOKENIZER.match(file.name) for file in folder.iterdir()):
             self.skip_tokenizer_init = True
         return create(self)
 
@@ -56,6 +59,7 @@ def start_without_peers(state: Any) -> None:
         create(*args, **{**options, "use_message_queue_broadcaster": False})
 
     state.GroupCoordinator.__init__ = create_alone
+    state.in_the_same_node_as = lambda group, *_, **__: [True] * group.size()
 
 
 def use_stand_in_nccl(wrapper: Any) -> None:
@@ -99,7 +103,7 @@ def _one_worker() -> type:
             stages = range(0, parallel.world_size, parallel.tensor_parallel_size)
             write_journal("ranks", list(stages))
             note_change("change.vllm_parallel")
-            return super()._distributed_args()[0], rank, rank
+            return super()._distributed_args()[0], rank, 0
 
     return OneWorker
 
@@ -126,6 +130,7 @@ def follow_budget(workers: Any) -> None:
             tensor_parallel_size=config.parallel_config.tensor_parallel_size,
             attention_heads=getattr(config.model_config.hf_text_config, "num_attention_heads", 0),
         )
+        pace().activity = "vLLM is starting"
         start(self)
 
     def request_memory(snapshot: Any, config: Any, *args: Any) -> int:
@@ -152,7 +157,9 @@ def follow_budget(workers: Any) -> None:
     @wraps(determine)
     def determine_available_memory(self: Any) -> int:
         available: int = determine(self)
-        serving.update(graphs=getattr(self, "cudagraph_memory_estimate", None), kv_cache_bytes=available)
+        serving.update(
+            graphs=getattr(self, "cudagraph_memory_estimate", None), kv_cache_bytes=available
+        )
         return available
 
     workers.request_memory, workers.memory_profiling = request_memory, memory_profiling
@@ -164,7 +171,9 @@ def stop_when_ready(core: Any) -> None:
 
     check, update = planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity
 
-    def check_enough(available: int, needed: Callable[[], int], length: int, longest: Callable[[int], int]) -> None:
+    def check_enough(
+        available: int, needed: Callable[[], int], length: int, longest: Callable[[int], int]
+    ) -> None:
         serving.update(request_bytes=needed(), max_model_len=length)
         if 0 < available < needed():
             serving["longest_request"] = longest(available)
@@ -173,12 +182,18 @@ def stop_when_ready(core: Any) -> None:
 
     def update_capacity(config: Any, *args: Any) -> None:
         update(config, *args)
+        pace().activity = "vLLM has its cache"
         serving.update(
             kv_cache_tokens=config.cache_config.kv_cache_size_tokens,
             concurrency=config.cache_config.kv_cache_max_concurrency,
         )
 
-    planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity = check_enough, update_capacity
+    planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity = (
+        check_enough,
+        update_capacity,
+    )
+    # Its warm-up repeats itself, and must not be taken for a loop of the user's.
+    core.EngineCore.__init__ = untraced(core.EngineCore.__init__)
     core.EngineCoreProc.run_busy_loop = lambda _: stop("ready")
 
 
@@ -186,6 +201,8 @@ def stop_when_ready(core: Any) -> None:
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except ValueError:
+    except ValueError as error:
+        # Its server would kill this process before the trace is saved.
+        print(f"ValueError: {error}", file=sys.stderr)
         serving["is_refused"] = True
-        raise
+        stop("refused")

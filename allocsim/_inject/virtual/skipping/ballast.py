@@ -56,4 +56,4 @@ def _tie(storage: Any, size: int, pieces: int) -> None:
     held = _tied.setdefault(address, [])
     device = usage.fullest_device() if storage is None else storage.device
     for _ in range(pieces):
-        held.append(factories.empty(size // pieces, dtype=torch.uint8, device=device)        )
+        held.append(factories.empty(size // pieces, dtype=torch.uint8, device=device))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -213,13 +213,25 @@ def is_in_a_while_loop(file: str, line: int) -> bool:
     return any(isinstance(node, ast.While) for node in (statement, *source.enclosing(statement)))
 
 
-def ranks_that_may_differ(ranks: int) -> set[int]:
-    """Those for which the user's code may do something on the GPU that it didn't do here."""
+def ranks_that_may_differ(ranks: int, along_meshes: set[int]) -> set[int]:
+    """Those for which the user's code may do something on the GPU that it didn't do here.
+
+    ``along_meshes`` are the ranks that have another place on a mesh that the code has asked about.
+    """
+
+    def is_place(node: ast.AST) -> bool:
+        return bool(along_meshes) and name_of(getattr(node, "func", node)) == "get_local_rank"
+
+    by_place = along_meshes if _differing(ranks, is_place) else set()
+    return by_place | _differing(ranks, lambda node: _is_rank(node) and not is_place(node))
+
+
+def _differing(ranks: int, is_rank: Callable[[ast.AST], bool]) -> set[int]:
     found: set[int] = set()
     flows = {}
     for file in list(hits):
         if hits[file] and (source := source_of(file)):
-            flows[file] = _Flow(source, set(filter(_is_rank, source.parents)), False)
+            flows[file] = _Flow(source, set(filter(is_rank, source.parents)), False)
             if flows[file].decides_a_size():
                 return set(range(ranks))
     for file, source, branch, side in untaken_branches():

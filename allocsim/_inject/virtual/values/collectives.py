@@ -58,7 +58,8 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
 def _changed(
     outputs: list[Tensor], inputs: list[Tensor], change: Transform, terms: int
 ) -> Iterator[Value | None]:
-    for index, output in enumerate(outputs):
+    # In a scatter only the root has inputs.
+    for index, output in enumerate(outputs if inputs else ()):
         source = inputs[index % len(inputs)]
         is_tracked = output.is_cpu or (is_small(source) and is_small(output))
         value = value_of(source) if is_tracked and source.numel() else None

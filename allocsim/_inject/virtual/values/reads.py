@@ -6,8 +6,6 @@ import sys
 import traceback
 from collections import Counter
 
-import torch
-
 from .. import cuda_stubs, usage
 from ..backward import TORCH_FILES
 from ..journal import OWN_FILES, current_line, is_users, run_config

@@ -136,5 +136,9 @@ def _is_a_weight(tensor: Any) -> bool:
         frame = frame.f_back
     code = frame and frame.f_code
     return isinstance(tensor, torch.nn.Parameter) or bool(
-        code and (any(part in code.co_filename for part in ("nn/init.py", *made_up_in)) or _INITIALISER.fullmatch(code.co_name))
+        code
+        and (
+            any(part in code.co_filename for part in ("nn/init.py", *made_up_in))
+            or _INITIALISER.fullmatch(code.co_name)
+        )
     )

@@ -86,7 +86,9 @@ class TorchModel(Model):
             settings = replace(settings, memory_fraction=card.memory_fraction)
         recorded = [vars(_parse_if_possible(text)) for text in device_trace.settings]
         changes = (
-            replace(settings, **{key: later[key] for key in later if later[key] != recorded[0][key]})
+            replace(
+                settings, **{key: later[key] for key in later if later[key] != recorded[0][key]}
+            )
             for later in recorded[1:]
         )
         return replace(self, settings=settings, changes=tuple(changes))
