@@ -184,8 +184,64 @@ def test_the_readmes_llama(model):
     assert (peak.allocated / 2**30, peak.reserved / 2**30) == pytest.approx((30.9, 36.5), rel=0.05)
 
 
-@pytest.mark.parametrize("kind", ["whisper", "llava", "clip"])
-def test_a_model_of_several_inputs_is_refused_and_not_built_in_part(tmp_path, kind):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-    with pytest.raises(allocsim.InputError, match=f"{kind} takes (audio|image) and text"):
+def test_a_model_that_would_be_fed_only_in_part_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2_audio"}))
+    with pytest.raises(allocsim.InputError, match="qwen2_audio takes audio and text"):
         estimate(tmp_path)
+
+
+def test_whisper_runs_its_encoder_on_thirty_seconds(model):
+    sizes = {"d_model": 256, "encoder_layers": 2, "decoder_layers": 1, "pad_token_id": 1}
+    heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
+    found = estimate(
+        model("whisper", **sizes, **heads, num_hidden_layers=2, hidden_size=256), batch=4, seq=8
+    )
+    assert (found.job.audio, found.job.seq) == (30, 8)
+    assert found.parts["activations"] > 2 * 4 * 1500 * 1536 * 4  # Its feed-forward layers' alone.
+
+
+def test_a_vision_language_model_gets_an_image(tmp_path):
+    vision = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    vision.update(model_type="clip_vision_model", image_size=112, patch_size=14)
+    config = {"vision_config": vision, "text_config": {"model_type": "llama", **SIZES}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llava", "image_token_index": 99, **config})
+    )
+    found = estimate(tmp_path, seq=16)
+    assert (found.fits, found.job.image_size, found.whole.image_tokens) == (True, 112, 8 * 8)
+
+
+def test_a_pipeline_trains_its_denoiser_beside_its_frozen_encoder(tmp_path):
+    pytest.importorskip("diffusers")
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D"],
+    }
+    parts = {
+        "unet": (
+            "diffusers",
+            "UNet2DConditionModel",
+            {"block_out_channels": [64], "sample_size": 16, **blocks},
+        ),
+        "vae": ("diffusers", "AutoencoderKL", {}),
+        "text_encoder": ("transformers", "CLIPTextModel", {"num_hidden_layers": 1}),
+    }
+    (tmp_path / "model_index.json").write_text(json.dumps({n: p[:2] for n, p in parts.items()}))
+    for name, (_, _, config) in parts.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    found = estimate(tmp_path)
+    assert found.parts["weights"] == pytest.approx(4 * found.whole.parameters, rel=0.02)
+    assert 0 < found.parts["optimizer_state"] < found.parts["weights"] / 2
+
+
+def test_deepspeed_keeps_the_weights_whole_and_offloads_the_optimizer(model):
+    pytest.importorskip("deepspeed")
+    found = estimate(model(), gpus=2, offload="optimizer", precision="bf16", seq=8)
+    assert (found.job.deepspeed, found.job.shard, found.parts["optimizer_state"]) == (
+        True,
+        "zero2",
+        0,
+    )
+    assert found.to_dict()["devices"][0]["host"]["peak"] > 12 * found.whole.parameters / 2
+    assert "(DeepSpeed)" in " ".join(report(found))

@@ -79,3 +79,41 @@ for batch in torch.utils.data.DataLoader(data, sampler=sampler):
     done, _ = run_script(START + program, gpus=2)
     assert (played(done), done.result.worst.verdict.coverage) == ([0], "whole")
     assert done.result.worst.peak.allocated > 4000 * MiB
+
+
+def test_a_rank_is_played_again_for_an_object_from_a_later_one(run_script):
+    program = """
+size = [64 << 20 if rank else None]
+dist.send_object_list(size, 0) if rank else dist.recv_object_list(size, 1)
+torch.empty(size[0] >> rank, dtype=torch.uint8, device="cuda")
+dist.scatter(x, [x, x] if rank == 0 else None)
+"""
+    done, _ = run_script(START + program, gpus=2)
+    assert (played(done), done.fits, done.result.worst.peak.allocated >> 20) == ([0, 1], True, 64)
+
+
+def test_an_interleaved_schedule_of_pipelining_plays_each_stage_once(run_script):
+    program = """
+from torch.distributed import pipelining
+print("played")
+layers = {index: torch.nn.Linear(64, 1 << 18 if index == 3 else 64) for index in (rank, rank + 2)}
+stages = [pipelining.PipelineStage(m.cuda(), i, 4, x.device) for i, m in layers.items()]
+schedule = pipelining.ScheduleInterleaved1F1B(stages, 2, loss_fn=lambda y, _: y.sum())
+schedule.step(target=x) if rank else schedule.step(torch.ones(4, 64, device="cuda"))
+"""
+    done, printed = run_script(START + program, gpus=2)
+    assert (played(done), done.is_complete, printed) == ([1, 0], True, ["played"] * 2)
+    assert done.result.parts.sizes["weights"] >= 64 * MiB
+
+
+def test_a_group_that_is_split_off_has_its_own_size(run_script):
+    program = """
+import torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+mesh = init_device_mesh("cuda", (1, 4, 1))
+for group in (*mesh.get_all_groups(), dist.new_group([0]), dist.new_group([0, 1])):
+    dist.all_reduce(torch.ones(4, device="cuda"), group=group)
+"""
+    done, _ = run_script(program, gpus=4)
+    assert done.virtual_run.communicators == 2  # A group of one takes no memory.

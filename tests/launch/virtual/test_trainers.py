@@ -81,3 +81,53 @@ def test_deepspeeds_sub_groups_are_one_step(run_script):
     assert [line for line in printed if line.startswith("step")] == ["step 0", "step 1"]
     # Each rank has half of an fp32 copy and of two moments.
     assert done.result.parts.sizes["optimizer_state"] == pytest.approx(36 * MiB, rel=0.01)
+
+
+def test_deepspeed_offloads_more_than_the_host_has_and_compiles_nothing(run_script):
+    pytest.importorskip("deepspeed")
+    program = """
+        import deepspeed, resource, torch, torch.utils.cpp_extension
+        torch.utils.cpp_extension.load = torch.utils.cpp_extension.CUDA_HOME = None
+        config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+        config["optimizer"] = {"type": "AdamW", "params": {}}
+        config["zero_optimization"] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, device=0) for _ in range(4)))
+        engine, *_ = deepspeed.initialize(None, model, None, model.parameters(), config=config)
+        for step in range(2):
+            engine.backward(engine(torch.ones(1, 8192, device="cuda").bfloat16()).sum())
+            engine.step()
+        torch.empty(1 << 40, dtype=torch.uint8)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    """
+    done, printed = run_script(program, gpus=2)
+    host, halves = done.virtual_run.host, 4 * 4 * 8192**2 // 2
+    assert (done.fits, "verdict.host" in codes(done.summary)) == (True, True)
+    # An fp32 copy, its gradients and two moments.
+    assert 4 * halves <= host.peak - (1 << 40) < 6 * halves
+    assert int(printed[-1]) < 4 * halves
+
+
+def test_skipped_tokens_leave_the_tensors_peak_as_it_is(run_script):
+    program = """
+        import torch, transformers
+        from _allocsim._inject.virtual.adapters import generation
+        sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes.update(num_key_value_heads=1, intermediate_size=512, vocab_size=999)
+        for config in (
+            transformers.LlamaConfig(**sizes),
+            transformers.MistralConfig(sliding_window=40, **sizes)
+        ):
+            model = transformers.AutoModelForCausalLM.from_config(config).cuda()
+            passes = []
+            model.register_forward_hook(lambda *_: passes.append(1))
+            for generation.SHORT_TEXT in (999, 32):
+                torch.cuda.reset_peak_memory_stats(), passes.clear()
+                text = torch.ones(8, 4, dtype=torch.int64).cuda()
+                length = model.generate(text, min_new_tokens=90, max_new_tokens=90).shape[1]
+                print(length, torch.cuda.memory_stats()["requested_bytes.all.peak"], len(passes))
+    """
+    done, printed = run_script(program)
+    for whole, skipped in (printed[:2], printed[2:]):
+        assert whole.split()[:2] == skipped.split()[:2]
+        assert (int(whole.split()[2]) >= 90, int(skipped.split()[2]) < 10) == (True, True)
+    assert "virtual.skipped_tokens" in codes(done.result.worst.notes)

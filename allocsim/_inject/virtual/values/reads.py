@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import traceback
 from collections import Counter
@@ -28,7 +29,7 @@ _SIZELESS_READERS = (
         "/torch/optim/",
         "/torch/distributed/",
     ),
-    *("/clip_grad.py", "/torch/serialization.py", "/torch/_tensor_str.py"),
+    *("/clip_grad.py", "/nn/init.py", "/torch/serialization.py", "/torch/_tensor_str.py"),
 )
 
 _provenances: dict[str, Provenance] = {}
@@ -51,6 +52,18 @@ def note_read(provenance: Provenance, is_a_size: bool = False) -> None:
     _reads[line] += 1
     if _reads[line] % _CHECK_EVERY == 0:
         _check_progress(line)
+
+
+def ends_rejection_sampling() -> bool:
+    """``trunc_normal_`` draws until no number is out of bounds. Here that takes two rounds."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    for frame in itertools.takewhile(
+        lambda f: f.f_code.co_filename.startswith((OWN_FILES, TORCH_FILES)), frames
+    ):
+        if frame.f_code.co_name == "_no_grad_trunc_normal_":
+            _reads[frame.f_code.co_name] += 1
+            return _reads[frame.f_code.co_name] % 2 == 0
+    return False
 
 
 @cuda_stubs.ReadHandler  # type: ignore[untyped-decorator]

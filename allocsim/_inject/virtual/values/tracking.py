@@ -26,7 +26,7 @@ from .host_copies import (
 )
 from .invented_values import INVENTED_VALUES, succeeded
 from .operator_call import Call, Operator
-from .reads import note_read
+from .reads import ends_rejection_sampling, note_read
 
 Kernel = Callable[[], Any]
 
@@ -106,6 +106,8 @@ def _run_alone(run: Kernel, count: int = 0) -> Any:
 def _read_scalar(call: Call, run: Kernel) -> Any:
     _run_alone(run)
     found = call.on_host([])
+    if call.provenance == Provenance.GUESSED and ends_rejection_sampling():
+        return False
     note_read(call.provenance if found else Provenance.GUESSED)
     if found:
         return found[0]

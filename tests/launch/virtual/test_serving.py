@@ -1,0 +1,79 @@
+"""vLLM's budget, and what to change if it refuses. scripts/try-libraries starts vLLM itself."""
+
+from dataclasses import asdict, replace
+
+import pytest
+
+from allocsim.launch.virtual import serving
+from allocsim.reports.run import report
+from allocsim.trace.recorded import ServingInfo
+from tests.support.notes import codes
+from tests.support.torch_python import needs_torch
+
+GiB = 1 << 30
+UNPROFILED = ServingInfo(24 * GiB, 0.75, 32768, 1, 32, free_at_start=23 * GiB, is_refused=True)
+SHORT = replace(
+    UNPROFILED,
+    weights=15 * GiB,
+    activations=GiB,
+    kv_cache_bytes=2 * GiB,
+    request_bytes=4 * GiB,
+    longest_request=16384,
+)
+STARTED = replace(
+    SHORT, is_refused=False, request_bytes=GiB // 4, kv_cache_tokens=16384, concurrency=8.5
+)
+
+
+@pytest.mark.parametrize(
+    ("info", "overrun", "advice"),
+    [
+        (replace(UNPROFILED, utilization=0.99), 0, {"utilization": 0.93}),
+        (SHORT, 0, {"length": 12288, "utilization": 0.86}),
+        (replace(SHORT, request_bytes=16 * GiB), 0, {"length": 12288, "tensor_parallel": 2}),
+        (
+            replace(SHORT, weights=130 * GiB, kv_cache_bytes=-113 * GiB, longest_request=None),
+            0,
+            {"tensor_parallel": 16},
+        ),
+        (
+            replace(SHORT, kv_cache_bytes=-9 * GiB, attention_heads=9, longest_request=None),
+            0,
+            {"smaller": None},
+        ),
+        (STARTED, GiB // 2, {"utilization": 0.70}),
+    ],
+)
+def test_the_advice_names_an_option_and_its_value(info, overrun, advice):
+    notes = serving.remedies(info, 23 * GiB, overrun)
+    given = {
+        note.code.removeprefix("serving."): next(iter(note.figures.values()), None)
+        for note in notes
+    }
+    assert given == advice
+
+
+def test_a_start_that_a_real_card_could_refuse_is_called_tight():
+    assert not serving.started(STARTED, "L4", 1).figures["is_tight"]
+    assert serving.started(replace(STARTED, request_bytes=GiB), "L4", 1).figures["is_tight"]
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("info", "reason", "status", "code"),
+    [(STARTED, "ready", 0, "serving.starts"), (SHORT, "refused", 1, "serving.short_cache")],
+)
+def test_what_the_adapter_notes_becomes_the_answer(run_script, info, reason, status, code):
+    program = f"""
+        import os, torch
+        from _allocsim._inject.virtual import journal, stopping
+        assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+        torch.ones(1, device="cuda")
+        journal.serving.update({asdict(info)})
+        stopping.stop({reason!r})
+    """
+    done, _ = run_script(program)
+    assert (done.status, done.fits, codes(done.summary)) == (status, not status, [code])
+    assert done.to_dict()["serving"] == asdict(info)
+    assert any(line.startswith("=  budget") and "18,432.0" in line for line in report(done))
+    assert "kv_cache" in done.to_html()
