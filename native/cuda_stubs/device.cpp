@@ -84,11 +84,16 @@ std::vector<Property> properties() {
 
 }  // namespace
 
-int visible_devices() {
+int listed_devices() {
   const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::string_view listed = variable == nullptr ? "" : variable;
   const auto count = static_cast<int>(std::count(listed.begin(), listed.end(), ',')) + 1;
   return listed.empty() ? settings().gpus : std::min(count, settings().gpus);
+}
+
+int visible_devices() {
+  static const int count = listed_devices();
+  return count;
 }
 
 // The devices are told apart by their PCI domain.

@@ -13,6 +13,8 @@ inline constexpr int kRegistersPerThread = 32;
 enum class Runtime : std::uint8_t { Cuda12, Cuda13 };
 
 // The job's GPUs, or fewer if the program has listed fewer in CUDA_VISIBLE_DEVICES.
+int listed_devices();
+// As many as were listed when CUDA was first asked.
 int visible_devices();
 
 std::string bus_id(int device);

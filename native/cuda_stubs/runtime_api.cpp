@@ -15,7 +15,7 @@ int remembered(int status) { return status == kSuccess ? status : last_error = s
 }  // namespace
 
 // For allocsim/_inject/virtual. The second lists the devices with a context, and then gives -1.
-ALLOCSIM_EXPORT int allocsim_visible_devices() { return visible_devices(); }
+ALLOCSIM_EXPORT int allocsim_listed_devices() { return listed_devices(); }
 ALLOCSIM_EXPORT int allocsim_device_in_use(std::size_t index) {
   const auto all = Context::all();
   return index < all.size() ? all[index]->device() : -1;

@@ -16,7 +16,7 @@ NO_ANSWER = -1
 ReadHandler = ctypes.CFUNCTYPE(None)
 on_unanswered_read = ctypes.CFUNCTYPE(None, ReadHandler)(("allocsim_on_unanswered_read", _library))
 kernels = ctypes.PYFUNCTYPE(ctypes.c_int64)(("allocsim_kernels", _library))
-visible_devices = ctypes.PYFUNCTYPE(ctypes.c_int)(("allocsim_visible_devices", _library))
+listed_devices = ctypes.PYFUNCTYPE(ctypes.c_int)(("allocsim_listed_devices", _library))
 _device_in_use = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(
     ("allocsim_device_in_use", _library)
 )

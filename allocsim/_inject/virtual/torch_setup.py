@@ -29,7 +29,8 @@ def attach(torch: Any) -> None:
         )
     if release < _OLDEST_TORCH or int(cuda.partition(".")[0]) < _OLDEST_CUDA:
         abort_run(f"torch {release} is too old; it takes 2.4 or later, built for CUDA 12 or 13")
-    _check_kernels(torch)
+    # Not at once, since it counts the GPUs, and the script may yet choose them.
+    torch.cuda._lazy_call(partial(_check_kernels, torch))
     from .ranks import run_one_rank
     from .run_info import add_run_info
     from .values.dispatch import track_values
@@ -37,7 +38,7 @@ def attach(torch: Any) -> None:
 
     cuda_stubs.stub_unsupported_calls(_on_stop)
     # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
-    torch.cuda._device_count_nvml = lambda: cuda_stubs.visible_devices()
+    torch.cuda._device_count_nvml = lambda: cuda_stubs.listed_devices()
     run_one_rank(run_config().rank, run_config().ranks)
     track_values()
     use_sparse_files()
@@ -75,7 +76,6 @@ def _check_kernels(torch: Any) -> None:
     Machine code runs on later cards of its own major version, and PTX on any later card.
     """
     name, card = run_config().card, round(run_config().compute_capability * 10)
-    # Unlike get_arch_list(), this leaves the process free to fork.
     flags = re.findall("code=(sm|compute)_([0-9]+)", torch.__config__.show())
     built = [(kind, int(number)) for kind, number in flags]
     if built and not any(n <= card and (k == "compute" or n // 10 == card // 10) for k, n in built):

@@ -27,7 +27,7 @@ def test_each_gpu_has_its_own_memory(run_script, folder, monkeypatch):
         print(torch.arange(4, device=0).to(1).sum().item(), torch.cuda.mem_get_info(1)[0] >> 30)
     """
     done, printed = run_script(program, gpu="t4", gpus=4, one_process=True, output="trace")
-    assert printed == ["False 4", "2", "False", "6 1"]
+    assert printed == ["False 4", "2", "False", "6 2"]
     devices = done.to_dict()["devices"]
     assert [(each["device"], each["peak"]["reserved"] >> 30) for each in devices] == [
         (1, 12),

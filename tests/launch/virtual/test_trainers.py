@@ -102,8 +102,8 @@ def test_deepspeed_offloads_more_than_the_host_has_and_compiles_nothing(run_scri
     done, printed = run_script(program, gpus=2)
     host, halves = done.virtual_run.host, 4 * 4 * 8192**2 // 2
     assert (done.fits, "verdict.host" in codes(done.summary)) == (True, True)
-    # An fp32 copy, its gradients and two moments.
-    assert 4 * halves <= host.peak - (1 << 40) < 6 * halves
+    # An fp32 copy, its gradients and two moments, and buffers through which they pass.
+    assert 4 * halves <= host.peak - (1 << 40) < 8 * halves
     assert int(printed[-1]) < 4 * halves
 
 

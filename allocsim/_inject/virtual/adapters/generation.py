@@ -57,7 +57,8 @@ class _Decoder:
             return self._run(inputs)
         note_change("change.generation")
         for layer in layers:
-            layer.update(layer.keys[..., -1:, :], layer.values[..., -1:, :])
+            # A view would keep the old keys alive while the values grow.
+            layer.update(layer.keys[..., -1:, :].clone(), layer.values[..., -1:, :].clone())
         kind, fields, (shape, dtype, device) = self._last
         return kind(**fields, logits=factories.empty(shape, dtype=dtype, device=device))
 
