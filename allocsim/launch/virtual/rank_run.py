@@ -30,9 +30,14 @@ class RankRun:
 
     @property
     def fits(self) -> bool | None:
-        if self.results and not self.results[0].fits:
-            return False
-        return None if self.launch.has_failed or not self.results else True
+        return fits_of(next(iter(self.results), None), self.launch.has_failed)
+
+
+def fits_of(result: Result | None, has_failed: bool) -> bool | None:
+    """None if the command failed for another reason than memory, so that nothing can be said."""
+    if result is not None and not result.fits:
+        return False
+    return None if has_failed or result is None else True
 
 
 def play_rank(options: LaunchOptions, progress: Progress) -> RankRun:

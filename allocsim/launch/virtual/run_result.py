@@ -10,6 +10,7 @@ from allocsim.analysis.replay import DeviceResult, Result
 from allocsim.analysis.replay.summary import Subject, summary_of
 from allocsim.launch.virtual import serving
 from allocsim.launch.virtual.need import Need
+from allocsim.launch.virtual.rank_run import fits_of
 from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
 from allocsim.trace import VirtualRunInfo
@@ -47,9 +48,7 @@ class Run(Displayed):
     @property
     def fits(self) -> bool | None:
         """None if the command failed for another reason, so that nothing can be said."""
-        if self.result is not None and not self.result.fits:
-            return False
-        return None if self.has_failed else True
+        return fits_of(self.result, self.has_failed)
 
     @property
     def devices(self) -> list[tuple[Result, DeviceResult]]:
@@ -140,7 +139,7 @@ class Run(Displayed):
             )
         run = self.fullest.worst.trace.virtual_run if self.fullest else None
         if run and run.host and run.host.offloads:
-            notes.append(host_note(run.host, run.gpus if gpus == 1 else 1))
+            notes.append(host_note(run.host, run.gpus if gpus == 1 and run.communicators else 1))
         return tuple(notes)
 
     @property

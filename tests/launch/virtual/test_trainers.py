@@ -86,8 +86,9 @@ def test_deepspeeds_sub_groups_are_one_step(run_script):
 def test_deepspeed_offloads_more_than_the_host_has_and_compiles_nothing(run_script):
     pytest.importorskip("deepspeed")
     program = """
-        import deepspeed, resource, torch, torch.utils.cpp_extension
+        import resource, torch, torch.utils.cpp_extension
         torch.utils.cpp_extension.load = torch.utils.cpp_extension.CUDA_HOME = None
+        import deepspeed
         config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
         config["optimizer"] = {"type": "AdamW", "params": {}}
         config["zero_optimization"] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}

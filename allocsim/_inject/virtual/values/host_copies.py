@@ -66,6 +66,8 @@ def guess(tensor: Tensor) -> Value:
 
 
 def value_of(tensor: Tensor) -> Value | None:
+    if tensor.layout != torch.strided:
+        return None
     if not tensor.is_cuda:
         return Value(tensor.detach(), Provenance.TRUE)
     content = _contents.get(_address(tensor))
@@ -83,6 +85,8 @@ def value_of(tensor: Tensor) -> Value | None:
 
 def assign(tensor: Tensor, value: Value | None) -> None:
     """Sets a tensor's value, or with None forgets it. ``value.host`` is broadcast to its shape."""
+    if tensor.layout != torch.strided:  # A sparse tensor's parts have their own values.
+        return
     if not tensor.is_cuda:
         if value is not None:
             tensor.detach().copy_(value.host)
