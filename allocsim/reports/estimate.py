@@ -22,7 +22,7 @@ _OPTIMIZERS = {
 }
 MEANINGS = {
     "activations": "kept for the backward pass",
-    "temporaries": "logits, and the rest",
+    "temporaries": "short-lived, such as logits",
     "communication": "gathered weights, and buckets",
     "kv_cache": "keys and values",
     "idle": "reserved, but not in a tensor",
@@ -115,7 +115,7 @@ def part_rows(estimate: Estimate) -> list[tuple[str, ...]]:
     parts = shown_parts(estimate)
     return [
         ("", "MiB", "", "when the tensors peak"),
-        *_added(parts, MEANINGS),
+        *_added({name: size for name, size in parts.items() if size >= MiB // 20}, MEANINGS),
         ("=", "reserved", _mebibytes(sum(parts.values())), ""),
     ]
 

@@ -37,6 +37,8 @@ def circumstances(result: Result, device: DeviceResult) -> str:
         totals.source if totals and not result.model.conf else result.model.describe(),
         count_of(device.trace.count(Op.ALLOC), "allocation"),
     ]
+    if changes := device.trace.count(Op.CONFIGURE):
+        facts.insert(1, f"{count_of(changes, 'change')} of settings")
     if device.retries:
         facts.append(count_of(device.retries, "retry"))
     origin = "On the virtual GPU" if device.trace.virtual_run else "As recorded"

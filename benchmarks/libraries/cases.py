@@ -12,7 +12,7 @@ PINS = {
         *("diffusers==0.44.0", "galore-torch==1.0", "lightning==2.6.6", "peft==0.22.0"),
         *("pytorch-optimizer==4.1.2", "timm==1.0.32", "transformers==5.27.1", "trl==1.21.0"),
     ],
-    "torchtitan": [*_TORCH, "torchtitan==0.3.0"],
+    "torchtitan": [*_TORCH, "tokenizers==0.23.3", "torchtitan==0.3.0"],
     "vllm": ["vllm==0.33.0"],
 }
 

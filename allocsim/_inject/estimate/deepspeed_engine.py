@@ -39,12 +39,11 @@ def _configuration(model: Any, job: Job, batches_a_step: int) -> dict[str, Any]:
         job.offload or "", []
     )
     zero.update({f"offload_{what}": {"device": "cpu", "pin_memory": True} for what in offloaded})
-    precision = job.mixed or job.precision
     return {
         "train_micro_batch_size_per_gpu": job.batch,
         "gradient_accumulation_steps": batches_a_step,
         "gradient_clipping": 1.0,
         "zero_allow_untested_optimizer": True,
         "zero_optimization": zero,
-        **{name: {"enabled": precision == name} for name in ("bf16", "fp16")},
+        **{name: {"enabled": job.precision == name} for name in ("bf16", "fp16")},
     }

@@ -56,7 +56,7 @@ class Task:
         return torch.randint(size, (self.job.batch, length)).cuda()
 
     def noise(self, *shape: int) -> Any:
-        dtype = dtype_of((self.job.deepspeed and self.job.mixed) or self.job.precision)
+        dtype = dtype_of(self.job.precision)
         return torch.randn(self.job.batch, *shape, dtype=dtype, device="cuda")
 
     def classes(self, *shape: int) -> Any:

@@ -63,7 +63,7 @@ class VisionLanguage(Task):
 
         image = Image.new("RGB", (self.job.image_size or 0,) * 2, "grey")
         made = self._processor(images=[[image]] * batch, return_tensors="pt")
-        dtype = dtype_of((self.job.deepspeed and self.job.mixed) or self.job.precision)
+        dtype = dtype_of(self.job.precision)
         return {
             name: value.to("cuda", dtype) if value.is_floating_point() else value.cuda()
             for name, value in made.items()

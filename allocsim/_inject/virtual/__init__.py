@@ -20,8 +20,8 @@ DEFAULT_TIME_LIMIT = 600
 SERVING_OUTSIDE = 200 << 20
 """A guess at what vLLM's kernels and libraries take outside PyTorch while it profiles itself."""
 
-SERVING_DOUBT = 3 << 29
-"""How much more than that a real card may take, with the driver's memory for CUDA graphs."""
+SERVING_DOUBT = 2 << 30
+"""About the most that public logs show for it."""
 
 BACKWARD_FILE = "<backward>"
 """The file of a frame that stands for a node of autograd. The lines that made the node follow."""

@@ -35,6 +35,13 @@ def stop(reason: str) -> NoReturn:
     end(0)
 
 
+def save_as_stopped(reason: str) -> None:
+    """Saves this process's trace for the last time, and lets the run go on."""
+    stop_reasons.append(reason)
+    for act in on_exit:
+        act()
+
+
 def abort_run(reason: str) -> NoReturn:
     write_journal("problem", f"the run was stopped, as {reason}")
     end(2)

@@ -125,6 +125,7 @@ class _DeviceReplayer:
         if card and machine.is_recorded:
             # The recording shows that it fitted, unless a virtual GPU's limit was lifted.
             return overruns and self.device_trace.virtual_run is not None and card.capacity is None
+        overruns |= committed > (self.model.limit(machine) or committed)  # A memory fraction's.
         had = at_oom.size + at_oom.unused if at_oom else committed
         return overruns or (was_cramped and is_larger_card(self.device_trace, machine, had))
 
@@ -233,7 +234,9 @@ class _DeviceReplayer:
         device_trace, stacks = self.device_trace, self.trace.stacks
         limit, leak = self.model.limit(self.machine), None
         capacity = limit or (ooms[-1].limit if ooms else None)
-        if capacity and (ooms or not device_trace.is_complete):
+        # vLLM takes no steps while it starts, but loading one layer after another can look so.
+        is_starting = device_trace.virtual_run and device_trace.virtual_run.serving
+        if capacity and not is_starting and (ooms or not device_trace.is_complete):
             growth = find_growth(device_trace, stacks)
             cost = cost_per_step(growth, self.model, self.machine)
             leak = Leak.of(growth, cost, device_trace, stacks, capacity)

@@ -71,6 +71,7 @@ def checked(job: Job) -> Job:
     if job.deepspeed or job.offload or job.shard == "zero1":
         stage = job.shard or ("zero3" if job.offload == "all" else "zero2")
         job = replace(job, deepspeed=True, shard=stage)
+        job = replace(job, precision=job.mixed or job.precision)  # DeepSpeed casts the weights.
     for is_wrong, message in _clashes(job):
         if is_wrong:
             raise InputError(message)

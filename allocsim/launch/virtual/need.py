@@ -54,10 +54,14 @@ class Need:
 
 
 def can_find_need(failed: RankRun) -> bool:
-    """A script that catches OOMs sizes itself by them, so a run with no limit tells nothing."""
+    """A run with no limit tells nothing of a script that sizes itself by the OOMs that it catches,
+    that limits itself to a share of the card, or whose processes share it.
+    """
     options, verdict = failed.options, failed.results[0].worst.verdict
     is_fatal = verdict.failure in ("oom", "nccl") and not verdict.caught
-    return options.is_contained and is_fatal and not failed.launch.interruption
+    is_alone = len(failed.results) == 1 and verdict.cause != "other_process"
+    has_card = is_alone and failed.results[0].worst.model.memory_fraction == 1
+    return options.is_contained and has_card and is_fatal and not failed.launch.interruption
 
 
 def find_need(failed: RankRun) -> Need | None:

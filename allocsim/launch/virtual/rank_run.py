@@ -69,6 +69,8 @@ def _replayed(options: LaunchOptions, done: Launch) -> RankRun:
     results = []
     for trace in traces:
         info = replace(_info_of(trace), steps=_info_of(trace).steps or steps)
+        if unreached := done.journal["not_reached"]:  # By a process that may have no trace.
+            info = replace(info, not_reached=tuple(unreached[0]))
         if done.interruption:
             info = replace(info, was_stopped=True, stop_reason="interrupt")
         result = replay(with_info(trace, info), gpu=options.card)

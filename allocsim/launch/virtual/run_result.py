@@ -110,7 +110,9 @@ class Run(Displayed):
             and run.stop_reason == "ready"
             and not self.unknown_ranks
         ):
-            return (serving.started(self.serving, card, run.gpus if run.communicators else 1),)
+            started = serving.started(self.serving, card, run.gpus if run.communicators else 1)
+            left = [statement("serving.script_stopped", lines=run.not_reached)]
+            return (started, *left * bool(run.not_reached))
         is_of_one = self.is_one_rank or self.unknown_ranks or (self.ranks[1:] and not self.fits)
         subject: Subject = f"Rank {self.rank}" if is_of_one else None
         gpus, worst = len(self.result.devices), self.result.worst.device

@@ -161,7 +161,7 @@ def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterat
     if "change.generation" in run.changes:
         yield assumption("virtual.skipped_tokens")
     if run.serving:
-        yield risk("virtual.serving", outside=SERVING_OUTSIDE, more=SERVING_DOUBT)
+        yield risk("virtual.serving", outside=SERVING_OUTSIDE, most=SERVING_DOUBT)
     if run.communicators:
         yield risk("virtual.nccl", groups=run.communicators)
     if device_trace.count(Op.FREE_LATER):

@@ -54,8 +54,10 @@ def test_the_advice_names_an_option_and_its_value(info, overrun, advice):
 
 
 def test_a_start_that_a_real_card_could_refuse_is_called_tight():
-    assert not serving.started(STARTED, "L4", 1).figures["is_tight"]
-    assert serving.started(replace(STARTED, request_bytes=GiB), "L4", 1).figures["is_tight"]
+    assert serving.started(STARTED, "L4", 1).figures["is_tight"]
+    assert not serving.started(replace(STARTED, kv_cache_bytes=3 * GiB), "L4", 1).figures[
+        "is_tight"
+    ]
 
 
 @needs_torch

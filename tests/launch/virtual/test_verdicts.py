@@ -137,3 +137,16 @@ def test_the_trace_of_a_script_that_failed_is_not_the_whole_job(run_script, fold
     )
     saved = allocsim.replay(folder / "trace")
     assert (done.fits, saved.is_complete, saved.worst.verdict.coverage) == (None, False, "recorded")
+
+
+def test_a_memory_fraction_holds_on_another_card_too(run_script):
+    program = """
+        import torch
+        torch.ones(1, device="cuda")
+        torch.cuda.set_per_process_memory_fraction(0.5)
+        torch.empty(10 << 30, dtype=torch.uint8, device="cuda")
+    """
+    trace = run_script(program, gpu="rtx-4090")[0].result.trace
+    assert [allocsim.replay(trace, gpu=gpu).fits for gpu in ("t4", "a100-40gb")] == [False, True]
+    done, _ = run_script(program, gpu="t4")
+    assert (done.result.worst.verdict.cause, done.need) == ("memory_fraction", None)

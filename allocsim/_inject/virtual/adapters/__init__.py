@@ -71,6 +71,7 @@ _ON_IMPORT = {
     "vllm.distributed.device_communicators.pynccl_wrapper": "adapters.vllm.use_stand_in_nccl",
     "vllm.v1.executor.abstract": "adapters.vllm.run_one_worker",
     "vllm.v1.worker.gpu_worker": "adapters.vllm.follow_budget",
+    "vllm.v1.engine.core_client": "adapters.vllm.stop_at_first_request",
     "vllm.v1.engine.core": "adapters.vllm.stop_when_ready",
     "deepspeed.runtime.engine": "adapters.deepspeed.count_engine_steps",
     **{f"lightning.pytorch.{name}": patch for name, patch in _LIGHTNING.items()},

@@ -12,14 +12,15 @@ from ..skipping.steps import step_counter
 from ..weights.placeholders import made_up_in
 
 # The attributes of its optimizers, for ZeRO's three stages and for plain bf16.
+# The weights come first, as they can be their own master copy.
 _BUFFERS = {
+    "weights": ("fp16_partitioned_groups_flat", "bit16_groups_flat", "bf16_groups_flat"),
     "optimizer_state": (
         "fp32_partitioned_groups_flat",
         "single_partition_of_fp32_groups",
         "fp32_groups_flat_partition",
     ),
     "gradients": ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat"),
-    "weights": ("fp16_partitioned_groups_flat", "bit16_groups_flat", "bf16_groups_flat"),
 }
 _OPTIMIZER_OPS = ("adam", "adagrad", "lion", "lamb")
 

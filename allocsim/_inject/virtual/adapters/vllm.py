@@ -17,8 +17,10 @@ from .. import SERVING_OUTSIDE
 from ..journal import note_change, run_config, serving, write_journal
 from ..skipping.pace import pace
 from ..source.tracer import untraced
-from ..stopping import abort_run, stop
+from ..source.unreached import unreached
+from ..stopping import abort_run, save_as_stopped, stop
 
+_IN_A_SCRIPT = "ALLOCSIM_VLLM_IN_A_SCRIPT"
 _TOKENIZER = re.compile(r"tokenizer|vocab|tekken|.*\.(model|tiktoken)$")
 # These would compile with nvcc, or map the other ranks' memory.
 _SWITCHED_OFF = (
@@ -194,7 +196,34 @@ def stop_when_ready(core: Any) -> None:
     )
     # Its warm-up repeats itself, and must not be taken for a loop of the user's.
     core.EngineCore.__init__ = untraced(core.EngineCore.__init__)
-    core.EngineCoreProc.run_busy_loop = lambda _: stop("ready")
+    serve = core.EngineCoreProc.run_busy_loop
+
+    def run_busy_loop(engine: Any) -> None:
+        if _IN_A_SCRIPT not in os.environ:
+            stop("ready")
+        save_as_stopped("ready")  # The script goes on, and will kill this process.
+        serve(engine)
+
+    core.EngineCoreProc.run_busy_loop = run_busy_loop
+
+
+def stop_at_first_request(clients: Any) -> None:
+    """A script that has made an ``LLM`` runs on beside it, until it asks that for a text."""
+    connect = clients.SyncMPClient.__init__
+
+    @wraps(connect)
+    def connect_from_script(*args: Any, **options: Any) -> None:
+        os.environ[_IN_A_SCRIPT] = "1"
+        connect(*args, **options)
+
+    def add_request(*_: Any, **__: Any) -> None:
+        write_journal("not_reached", unreached(True, []))
+        stop("ready")
+
+    clients.SyncMPClient.__init__, clients.SyncMPClient.add_request = (
+        connect_from_script,
+        add_request,
+    )
 
 
 @contextmanager
