@@ -25,6 +25,7 @@ from allocsim.models.allocators.torch.conf import VARIABLES, parse_conf
 from allocsim.models.allocators.torch.release import NEWEST
 from allocsim.models.gpus import Gpu
 
+_MOST_LOCAL_GPUS, _GPUS_A_NODE = 127, 8
 _NO_SPACE = (
     "the temporary folder {} ran out of space. All that the command writes or downloads goes "
     "there first; set TMPDIR to a folder with more room"
@@ -61,6 +62,11 @@ class LaunchOptions:
         return not (self.unprotected or self.online)
 
     @property
+    def local_gpus(self) -> int:
+        """Those that a process sees. A job of more than PyTorch can drive has nodes of eight."""
+        return self.gpus if self.gpus <= _MOST_LOCAL_GPUS else _GPUS_A_NODE
+
+    @property
     def card(self) -> Gpu:
         return without_limit(self.gpu) if self.limitless else self.gpu
 
@@ -82,7 +88,7 @@ def launch(options: LaunchOptions) -> Launch:
     card, start = options.card, time.monotonic()
     mailbox.clear(options.messages, options.rank)
     with (
-        virtual_card(card, gpus=options.gpus, lag=options.lag) as settings,
+        virtual_card(card, gpus=options.local_gpus, lag=options.lag) as settings,
         scratch_folder() as folder,
     ):
         shared = folder / "open"
@@ -164,8 +170,10 @@ def _rank_variables(options: LaunchOptions) -> Mapping[str, str]:
     if options.ranks == 1 or launchers & {Path(word).name for word in options.command[:3]}:
         return {}
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(options.rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(options.gpus)),
+        "RANK": str(options.rank),
+        "WORLD_SIZE": str(options.gpus),
+        "LOCAL_RANK": str(options.rank % options.local_gpus),
+        "LOCAL_WORLD_SIZE": str(options.local_gpus),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "29500",
     }

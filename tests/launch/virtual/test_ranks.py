@@ -61,6 +61,17 @@ def test_one_rank_can_be_asked_for(run_script):
         run_script(START, gpus=8, rank=8)
 
 
+def test_a_large_job_has_nodes_of_eight(run_script):
+    program = """
+        import os, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        x = torch.ones(1, device=int(os.environ["LOCAL_RANK"]))
+        dist.all_reduce(x)
+        print(x.item(), x.device, torch.cuda.device_count())
+    """
+    assert run_script(program, gpus=1024, rank=21)[1] == ["1024.0 cuda:5 8"]
+
+
 def test_a_rank_that_fails_is_named(run_script):
     done, _ = run_script(START + "if rank == 1:\n    torch.load('missing')", gpus=2)
     assert (done.fits, done.is_complete, done.unknown_ranks) == (True, False, (1,))

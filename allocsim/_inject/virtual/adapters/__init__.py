@@ -84,7 +84,7 @@ _ON_IMPORT = {
 def install() -> None:
     # A launcher starts every rank, and only one of them runs.
     own = (os.environ[RANK_VARIABLE], "-1", "")
-    if any(os.environ.get(name, "") not in own for name in ("RANK", "LOCAL_RANK")):
+    if (os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")) not in own:
         os._exit(0)
     ImportHook(_act_on, _ON_IMPORT)
 

@@ -6,11 +6,13 @@ last tokens are real, and they take the most memory.
 
 from __future__ import annotations
 
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from .. import factories, usage
 from ..journal import note_change, run_config
+from ..source.tracer import untraced
+from ..values.dispatch import unwatched
 
 SHORT_TEXT = 32
 """So many new tokens all run."""
@@ -56,9 +58,7 @@ class _Decoder:
         if is_due or self._last is None or not layers:
             return self._run(inputs)
         note_change("change.generation")
-        for layer in layers:
-            # A view would keep the old keys alive while the values grow.
-            layer.update(layer.keys[..., -1:, :].clone(), layer.values[..., -1:, :].clone())
+        _grow(layers)
         kind, fields, (shape, dtype, device) = self._last
         return kind(**fields, logits=factories.empty(shape, dtype=dtype, device=device))
 
@@ -75,12 +75,30 @@ class _Decoder:
         return outputs
 
 
-def _growing_layers(cache: Any) -> list[Any]:
+@untraced
+def _grow(layers: list[Any]) -> None:
+    """Adds one token to each."""
+
+    @cache
+    def token(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+        return factories.empty(shape, dtype=dtype, device=device)
+
+    def token_for(held: Any) -> Any:
+        return token((*held.shape[:-2], 1, held.shape[-1]), held.dtype, held.device)
+
+    for layer in layers:
+        keys, values = token_for(layer.keys), token_for(layer.values)
+        with unwatched():
+            layer.update(keys, values)
+    token.cache_clear()
+
+
+def _growing_layers(held: Any) -> list[Any]:
     """None of them, unless each of the cache's layers is of a known kind."""
-    cache = getattr(cache, "self_attention_cache", cache)
-    if type(cache).__name__ != "DynamicCache" or getattr(cache, "offloading", False):
+    held = getattr(held, "self_attention_cache", held)
+    if type(held).__name__ != "DynamicCache" or getattr(held, "offloading", False):
         return []
     # A recurrent layer's state has one size.
-    layers = [each for each in getattr(cache, "layers", ()) if hasattr(each, "keys")]
+    layers = [each for each in getattr(held, "layers", ()) if hasattr(each, "keys")]
     is_known = all(type(each).__name__ in _GROWING_LAYERS for each in layers)
     return [each for each in layers if each.keys is not None] if is_known else []

@@ -53,6 +53,13 @@ def track_values() -> None:
         _watch("c10d", [f"c10d::{name}" for name in (*COLLECTIVES, *MESSAGES)])
 
 
+def unwatched() -> Any:
+    """A block whose operators run at full speed, and whose results are unknown."""
+    return torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    )
+
+
 def watch_torchvision(_: Any) -> None:
     if hasattr(torch.ops.torchvision, "nms"):
         _watch("torchvision", ["torchvision::nms"])
