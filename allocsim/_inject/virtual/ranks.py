@@ -57,6 +57,8 @@ def run_one_rank(own: int, gpus: int) -> None:
 
     groups = torch.distributed.distributed_c10d
     groups.rendezvous = fake_rendezvous
+    # A large group would otherwise wait for an id from each of several ranks.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(1 << 20)
     _tell_split_sizes(groups, own)
     _note_places(torch.distributed.device_mesh.DeviceMesh)
     if gpus > 1 and hasattr(groups, "ProcessGroupGloo"):

@@ -61,7 +61,8 @@ def test_one_rank_can_be_asked_for(run_script):
         run_script(START, gpus=8, rank=8)
 
 
-def test_a_large_job_has_nodes_of_eight(run_script):
+@pytest.mark.parametrize(("rank", "device"), [(0, 0), (21, 5)])
+def test_a_large_job_has_nodes_of_eight(run_script, rank, device):
     program = """
         import os, torch, torch.distributed as dist
         dist.init_process_group("nccl")
@@ -69,7 +70,7 @@ def test_a_large_job_has_nodes_of_eight(run_script):
         dist.all_reduce(x)
         print(x.item(), x.device, torch.cuda.device_count())
     """
-    assert run_script(program, gpus=1024, rank=21)[1] == ["1024.0 cuda:5 8"]
+    assert run_script(program, gpus=1024, rank=rank)[1] == [f"1024.0 cuda:{device} 8"]
 
 
 def test_a_rank_that_fails_is_named(run_script):
