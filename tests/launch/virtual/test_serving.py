@@ -79,3 +79,18 @@ def test_what_the_adapter_notes_becomes_the_answer(run_script, info, reason, sta
     assert done.to_dict()["serving"] == asdict(info)
     assert any(line.startswith("=  budget") and "18,432.0" in line for line in report(done))
     assert "kv_cache" in done.to_html()
+
+
+@needs_torch
+def test_an_unknown_release_can_be_imported_and_is_refused_when_it_starts(run_script, folder):
+    (package := folder / "vllm/v1/engine").mkdir(parents=True)
+    (package / "core.py").write_text("class EngineCore:\n    def __init__(self): pass")
+    program = """
+        import torch
+        from vllm.v1.engine.core import EngineCore
+        print(torch.ones(1, device="cuda").item(), flush=True)
+        EngineCore()
+    """
+    done, printed = run_script(program)
+    assert (printed, done.status, done.fits) == (["1.0"], 2, None)
+    assert "release of vLLM" in done.problem

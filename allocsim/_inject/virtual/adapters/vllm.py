@@ -28,7 +28,30 @@ _SWITCHED_OFF = (
     "VLLM_ALLREDUCE_USE_SYMM_MEM",
 )
 
+_misfits: list[Exception] = []
+_engines: list[type] = []
 
+
+def _patch(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Another release may lack what this patches. That matters only if an engine is started."""
+
+    @wraps(function)
+    def patch(module: Any) -> None:
+        try:
+            function(module)
+        except (AttributeError, ImportError) as error:
+            _misfits.append(error)
+            _check_release()
+
+    return patch
+
+
+def _check_release() -> None:
+    if _misfits and _engines:
+        abort_run(f"this release of vLLM is not built like 0.33, which works ({_misfits[0]})")
+
+
+@_patch
 def skip_missing_tokenizer(arguments: Any) -> None:
     create = arguments.EngineArgs.create_model_config
 
@@ -42,6 +65,7 @@ def skip_missing_tokenizer(arguments: Any) -> None:
     arguments.EngineArgs.create_model_config = create_model_config
 
 
+@_patch
 def load_no_weights(loaders: Any) -> None:
     def load_weights(_: Any, model: Any, config: Any) -> None:
         note_change("change.vllm")
@@ -51,6 +75,7 @@ def load_no_weights(loaders: Any) -> None:
     loaders.DefaultModelLoader.download_model = lambda *_: None
 
 
+@_patch
 def start_without_peers(state: Any) -> None:
     os.environ.update(dict.fromkeys(_SWITCHED_OFF, "0"))
     create = state.GroupCoordinator.__init__
@@ -64,6 +89,7 @@ def start_without_peers(state: Any) -> None:
     state.in_the_same_node_as = lambda group, *_, **__: [True] * group.size()
 
 
+@_patch
 def use_stand_in_nccl(wrapper: Any) -> None:
     """vLLM looks its functions up in the real library, past the one that is preloaded."""
     load = wrapper.NCCLLibrary.__init__
@@ -78,6 +104,7 @@ def use_stand_in_nccl(wrapper: Any) -> None:
     wrapper.NCCLLibrary.__init__ = load_and_replace
 
 
+@_patch
 def run_one_worker(executors: Any) -> None:
     choose = executors.Executor.get_class
 
@@ -117,6 +144,7 @@ def __getattr__(name: str) -> type:
     return _one_worker()
 
 
+@_patch
 def follow_budget(workers: Any) -> None:
     worker, profiling = workers.Worker, workers.memory_profiling
     request, determine = workers.request_memory, worker.determine_available_memory
@@ -168,7 +196,31 @@ def follow_budget(workers: Any) -> None:
     worker.init_device, worker.determine_available_memory = init_device, determine_available_memory
 
 
+@_patch
 def stop_when_ready(core: Any) -> None:
+    # Its warm-up repeats itself, and must not be taken for a loop of the user's.
+    start = untraced(core.EngineCore.__init__)
+
+    @wraps(start)
+    def start_if_known(engine: Any, *args: Any, **options: Any) -> None:
+        _engines.append(type(engine))
+        _check_release()
+        start(engine, *args, **options)
+
+    core.EngineCore.__init__ = start_if_known
+    _follow_cache(core)
+    serve = core.EngineCoreProc.run_busy_loop
+
+    def run_busy_loop(engine: Any) -> None:
+        if _IN_A_SCRIPT not in os.environ:
+            stop("ready")
+        save_as_stopped("ready")  # The script goes on, and will kill this process.
+        serve(engine)
+
+    core.EngineCoreProc.run_busy_loop = run_busy_loop
+
+
+def _follow_cache(core: Any) -> None:
     from vllm.v1.core import kv_cache_planning as planning
 
     check, update = planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity
@@ -190,23 +242,11 @@ def stop_when_ready(core: Any) -> None:
             concurrency=config.cache_config.kv_cache_max_concurrency,
         )
 
-    planning._check_enough_kv_cache_memory, core.update_kv_cache_capacity = (
-        check_enough,
-        update_capacity,
-    )
-    # Its warm-up repeats itself, and must not be taken for a loop of the user's.
-    core.EngineCore.__init__ = untraced(core.EngineCore.__init__)
-    serve = core.EngineCoreProc.run_busy_loop
-
-    def run_busy_loop(engine: Any) -> None:
-        if _IN_A_SCRIPT not in os.environ:
-            stop("ready")
-        save_as_stopped("ready")  # The script goes on, and will kill this process.
-        serve(engine)
-
-    core.EngineCoreProc.run_busy_loop = run_busy_loop
+    planning._check_enough_kv_cache_memory = check_enough
+    core.update_kv_cache_capacity = update_capacity
 
 
+@_patch
 def stop_at_first_request(clients: Any) -> None:
     """A script that has made an ``LLM`` runs on beside it, until it asks that for a text."""
     connect = clients.SyncMPClient.__init__
@@ -220,10 +260,8 @@ def stop_at_first_request(clients: Any) -> None:
         write_journal("not_reached", unreached(True, []))
         stop("ready")
 
-    clients.SyncMPClient.__init__, clients.SyncMPClient.add_request = (
-        connect_from_script,
-        add_request,
-    )
+    clients.SyncMPClient.__init__ = connect_from_script
+    clients.SyncMPClient.add_request = add_request
 
 
 @contextmanager
