@@ -18,6 +18,14 @@ from allocsim.trace.parts import IDLE
 
 _CHANGES_SHOWN, _LONGEST_SITE = 8, 42
 _SMALLEST_PART = MiB // 20
+_BUDGET_LABELS = {
+    "weights": phrase("serving.weights"),
+    "activations": phrase("serving.activations"),
+    "graphs": phrase("serving.graphs"),
+    "other_tensors": phrase("serving.other_tensors"),
+    "outside_pytorch": phrase("serving.outside_pytorch"),
+    "kv_cache": phrase("serving.kv_cache"),
+}
 
 
 def report(run: Run) -> Iterator[str]:
@@ -82,7 +90,7 @@ def budget(run: Run) -> list[AccountLine]:
     meaning = phrase("serving.budget", utilization=info.utilization, total=info.total)
     return [
         *(
-            AccountLine("+", name, size, phrase(f"serving.{name}"), name in guessed)
+            AccountLine("+", name, size, _BUDGET_LABELS[name], name in guessed)
             for name, size in sizes.items()
         ),
         AccountLine("=", "budget", sum(sizes.values()), meaning),
