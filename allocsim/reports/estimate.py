@@ -20,6 +20,8 @@ _OPTIMIZERS = {
     "adafactor": "Adafactor",
     "adamw8bit": "8-bit AdamW",
 }
+SMALLEST_PART = MiB // 20
+"""Any less would print as 0.0."""
 MEANINGS = {
     "activations": "kept for the backward pass",
     "temporaries": "short-lived, such as logits",
@@ -80,12 +82,11 @@ def circumstances(estimate: Estimate) -> str:
     job, whole = estimate.job, estimate.whole
     lengths = f"{job.shortest:,} to " if job.shortest else ""
     engine = " (DeepSpeed)" if job.deepspeed else " (FSDP, not DeepSpeed)" * job.uses_fsdp
+    activity = "training"
+    if job.generate:
+        activity = f"generating {job.generate:,} tokens" if job.attention else "generating images"
     facts = [
-        "training"
-        if not job.generate
-        else f"generating {job.generate:,} tokens"
-        if job.attention
-        else "generating images",
+        activity,
         f"batch {job.batch:,}",
         job.seq and lengths + count_of(job.seq, "token"),
         job.image_size
@@ -115,7 +116,7 @@ def part_rows(estimate: Estimate) -> list[tuple[str, ...]]:
     parts = shown_parts(estimate)
     return [
         ("", "MiB", "", "when the tensors peak"),
-        *_added({name: size for name, size in parts.items() if size >= MiB // 20}, MEANINGS),
+        *_added({name: size for name, size in parts.items() if size >= SMALLEST_PART}, MEANINGS),
         ("=", "reserved", _mebibytes(sum(parts.values())), ""),
     ]
 

@@ -13,11 +13,11 @@ from allocsim.analysis.replay import Result
 from allocsim.launch.virtual import FileChange, Run
 from allocsim.launch.virtual.serving import budget_lines
 from allocsim.reports import replay
+from allocsim.reports.estimate import SMALLEST_PART
 from allocsim.reports.terminal import bullets, paragraph, prose, table
 from allocsim.trace.parts import IDLE
 
 _CHANGES_SHOWN, _LONGEST_SITE = 8, 42
-_SMALLEST_PART = MiB // 20
 _BUDGET_LABELS = {
     "weights": phrase("serving.weights"),
     "activations": phrase("serving.activations"),
@@ -73,7 +73,7 @@ def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:
     for part, size in run.parts.items():
         if part == IDLE:
             yield "idle", size, "reserved, but not in a tensor"
-        elif size >= _SMALLEST_PART:
+        elif size >= SMALLEST_PART:
             holder = run.fullest.parts.holders[part][0]
             site, share = printable(holder.site), holder.size / size
             if package := re.search(r"-packages/([^/]+)/", holder.file or ""):

@@ -6,6 +6,7 @@ from typing import Any
 
 from .job import Job
 from .model_builder import optimizer_for
+from .task import text_config
 
 _BUCKET = 200_000_000  # In elements.
 
@@ -16,20 +17,17 @@ def engine_for(model: Any, job: Job, batches_a_step: int) -> Any:
     config = _configuration(model, job, batches_a_step)
     if job.shard == "zero3":  # As under from_pretrained, no GPU ever holds all the weights.
         deepspeed.zero.Init(module=model, config_dict_or_path=config)
-    if job.offload:
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(trained)
-    else:
-        optimizer = optimizer_for(model if job.shard == "zero3" else model.cuda(), job)
+    elif not job.offload:
+        model.cuda()
+    optimizer = optimizer_for(model, job)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def _configuration(model: Any, job: Job, batches_a_step: int) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": int((job.shard or "")[-1]), "overlap_comm": True}
     zero.update(reduce_bucket_size=_BUCKET, allgather_bucket_size=_BUCKET)
-    config = getattr(model, "config", None)
-    text = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
-    if job.shard == "zero3" and (width := getattr(text, "hidden_size", None)):  # Trainer's "auto".
+    if job.shard == "zero3" and (width := getattr(text_config(model), "hidden_size", None)):
+        # These are Trainer's "auto" values.
         zero.update(
             reduce_bucket_size=width**2,
             stage3_prefetch_bucket_size=int(0.9 * width**2),

@@ -118,6 +118,10 @@ def _sharded(model: Any, job: Job) -> Any:
 
 def optimizer_for(model: Any, job: Job) -> Any:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if job.offload:
+        import deepspeed
+
+        return deepspeed.ops.adam.DeepSpeedCPUAdam(trained)
     if job.optimizer == "adafactor":
         from transformers.optimization import Adafactor
 

@@ -17,6 +17,12 @@ def dtype_of(precision: str | None) -> Any:
     return precision and getattr(torch, PRECISIONS[precision])
 
 
+def text_config(model: Any) -> Any:
+    """None for a model that isn't transformers'."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+
 class Task:
     """A subclass fills in the job's defaults as it is created, and refuses what doesn't apply."""
 
@@ -34,8 +40,7 @@ class Task:
 
     @property
     def longest_input(self) -> int | None:
-        config = getattr(self.model, "config", None)
-        text = config.get_text_config() if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+        text = text_config(self.model)
         most = getattr(text, "max_position_embeddings", None)
         most = getattr(text, "max_target_positions", most)
         return most if most and most > 0 else None

@@ -10,7 +10,7 @@ import torch
 from .job import Job
 from .task import Task
 
-USUAL_IMAGE_SIZE = 224
+_USUAL_IMAGE_SIZE = 224
 _IMAGE_SIZES = {"inception_v3": 299}  # Of torchvision's models, it alone can't train on 224.
 _SAMPLES_A_SECOND, _WHISPER_FRAMES_A_SECOND = 16_000, 100
 _USUAL_SECONDS, _USUAL_TRANSCRIPT = 30, 128
@@ -41,7 +41,7 @@ class Images(Task):
         super().__init__(model, job)
         self.refuse("images", "seq", "generate", "audio")
         self._config = getattr(model, "config", None)
-        usual = _IMAGE_SIZES.get(job.model.lower(), USUAL_IMAGE_SIZE)
+        usual = _IMAGE_SIZES.get(job.model.lower(), _USUAL_IMAGE_SIZE)
         size = job.image_size or getattr(self._config, "image_size", usual)
         self.job = replace(job, image_size=size)
 

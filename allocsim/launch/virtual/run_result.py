@@ -207,7 +207,8 @@ def host_note(host: HostMemory, ranks: int) -> Note:
 
 
 def _device_dict(result: Result, device: DeviceResult) -> dict[str, Any]:
-    run, parts = device.trace.virtual_run, result.parts_of(device)
+    run = device.trace.virtual_run
+    parts = result.parts if device is result.worst else result.parts_of(device)
     by_part = parts.holders.items()
     holders = [{"part": part, **asdict(holder)} for part, found in by_part for holder in found]
     return device.to_dict() | {

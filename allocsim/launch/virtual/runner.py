@@ -183,7 +183,10 @@ def _without_lines_run_elsewhere(play: RankRun, plays: list[RankRun]) -> Result:
     ran = {line for each in plays for lines in each.launch.journal["ran"] for line in lines}
     infos = (each.results[0].worst.trace.virtual_run for each in plays if each.results)
     lines = dict.fromkeys(line for info in infos if info for line in info.not_reached)
-    run = replace(run, not_reached=tuple(line for line in lines if line not in ran))
+    not_reached = tuple(line for line in lines if line not in ran)
+    if not_reached == run.not_reached:
+        return result
+    run = replace(run, not_reached=not_reached)
     return with_relevant_caveats(replay(with_info(result.trace, run), gpu=play.options.card))
 
 

@@ -222,7 +222,7 @@ def ranks_that_may_differ(ranks: int, along_meshes: set[int]) -> set[int]:
     def is_place(node: ast.AST) -> bool:
         return bool(along_meshes) and name_of(getattr(node, "func", node)) == "get_local_rank"
 
-    by_place = along_meshes if _differing(ranks, is_place) else set()
+    by_place = along_meshes if along_meshes and _differing(ranks, is_place) else set()
     return by_place | _differing(ranks, lambda node: _is_rank(node) and not is_place(node))
 
 
