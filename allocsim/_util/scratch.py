@@ -18,12 +18,12 @@ _LEAST_FREE_SPACE = 1 << 20
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder. If this process is killed, a later call removes it."""
-    for mark in Path(tempfile.gettempdir()).glob("allocsim-*/allocsim-on-*.lock"):
-        with suppress(OSError):
-            if mark.name == _LOCK and mark.lstat().st_uid == os.getuid():
-                with mark.open("r+b") as file:
+    for other in Path(tempfile.gettempdir()).glob("allocsim-*"):
+        with suppress(OSError):  # Its own run may remove it at any moment.
+            if (other / _LOCK).lstat().st_uid == os.getuid():
+                with (other / _LOCK).open("r+b") as file:
                     _lock(file)
-                    _remove(mark.parent)
+                    _remove(other)
     folder = Path(tempfile.mkdtemp(prefix="allocsim-")).resolve()
     try:
         with (folder / "unlocked").open("wb") as file:
