@@ -50,6 +50,12 @@ class AllocatorAction(enum.IntEnum):
 class Placement(enum.Enum):
     FIRST_FIT = 0
     BEST_FIT = 1
+    OLDEST_BEST_FIT = 2
+
+class AddressOrder(enum.Enum):
+    FALLING = 0
+    RISING = 1
+    FALLING_RANGES = 2
 
 class TieBreak(enum.Enum):
     ADDRESS_ONLY = 0
@@ -73,7 +79,7 @@ class DriverRules:
         placement: Placement,
         release_empty_chunks: bool,
         reuse_tails: bool,
-        falling_addresses: bool,
+        addresses: AddressOrder,
     ) -> None: ...
 
 class Upstream: ...
@@ -130,7 +136,13 @@ class RmmArena(Allocator):
 
 class StreamOrderedSettings:
     def __init__(
-        self, *, alignment: int, step: int, release_threshold: int, live_limit: int
+        self,
+        *,
+        alignment: int,
+        step: int,
+        release_threshold: int,
+        live_limit: int,
+        written_per_call: int,
     ) -> None: ...
 
 class StreamOrderedPool(Allocator):

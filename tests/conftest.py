@@ -91,10 +91,14 @@ def plug_in(monkeypatch):
             variables = cards.enter_context(virtual_card(gpu, **options))
             if not preloaded:
                 del variables["LD_PRELOAD"]
-                for name in ("libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"):
+                for name in (
+                    "libcublas.so.13",
+                    "libcublasLt.so.13",
+                    "libcudnn.so.9",
+                    "libcusolver.so.12",
+                    "libnccl.so.2",
+                ):
                     Path(variables["TRITON_LIBCUDA_PATH"], name).symlink_to(LIBRARY)
-                variables["ALLOCSIM_VIRTUAL_BARE_CONTEXT"] = gpu.context.low
-                variables["ALLOCSIM_VIRTUAL_OVERHEADS"] = gpu.context.expected - gpu.context.low
             for name, value in variables.items():
                 monkeypatch.setenv(name, str(value))
             if rerouted:

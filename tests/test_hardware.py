@@ -57,6 +57,11 @@ def test_the_shipped_profile_covers_the_context(readings, fitted):
     assert shipped.low <= fitted.profile.context.expected <= shipped.high
 
 
+def test_the_probe_reads_each_part_that_needs_only_the_driver(readings):
+    problems = {part.name: part.problem for part in readings.parts}
+    assert not any(problems[name] for name in ("code", "assert", "stacks", "streams", "graphs"))
+
+
 @pytest.mark.parametrize("conf", ["", "expandable_segments:True", "max_split_size_mb:128"])
 def test_a_recorded_run_verifies_and_nvidia_smi_lies_in_the_range(
     fitted, pytestconfig, tmp_path, monkeypatch, conf

@@ -15,6 +15,8 @@ class AccountLine(NamedTuple):
     size: int
     label: Note | None = None
     is_estimate: bool = False
+    parts: tuple["AccountLine", ...] = ()
+    """What it is made of."""
 
     @property
     def meaning(self) -> str:
@@ -22,7 +24,8 @@ class AccountLine(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"sign": self.sign, "name": self.name, "size": self.size}
-        return figures | {"meaning": self.meaning, "is_estimate": self.is_estimate}
+        parts = {"parts": [part.to_dict() for part in self.parts]} if self.parts else {}
+        return figures | {"meaning": self.meaning, "is_estimate": self.is_estimate} | parts
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,32 @@ import numpy as np
 from allocsim._util.display import Displayed
 from allocsim._util.files import READINGS, write_atomically
 from allocsim.errors import InputError, within
+from allocsim.models.gpus.profile import parse_capability
 from allocsim.trace import Op, Rows, row_dtype
-from allocsim.trace.readers.schema import Address, Amount, check_format, convert
+from allocsim.trace.readers.schema import Address, Amount, PositiveAmount, check_format, convert
 
 FORMAT = 1
 ProbeOp = Literal["alloc", "free", "empty_cache", "sync"]
 ProbedAllocator = Literal["none", "async", "cupy", "virtual_memory"]
+PartName = Literal[
+    "code",
+    "printf",
+    "assert",
+    "malloc",
+    "stacks",
+    "streams",
+    "graphs",
+    "graph_nodes",
+    "pinned",
+    "first_cublas",
+    "cublas",
+    "first_cudnn",
+    "cudnn",
+    "first_cusolver",
+    "cusolver",
+    "first_lone_communicators",
+    "lone_communicators",
+]
 _OPS = {"alloc": Op.ALLOC, "free": Op.FREE, "empty_cache": Op.EMPTY_CACHE, "sync": Op.SYNC}
 
 
@@ -101,6 +121,10 @@ class ProbedDevice:
     driver_reserve: Amount | None = None
     map_granularity: Amount | None = None
 
+    @property
+    def capability(self) -> float | None:
+        return parse_capability(self.compute_capability)
+
 
 @dataclass(frozen=True)
 class Context:
@@ -115,6 +139,17 @@ class Context:
     """NVML's figure for the ``process``, the ``card``'s change, or all that ``cuda`` lacks."""
     problem: str | None = None
     nvml: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """What so many of one thing added to a context."""
+
+    name: PartName
+    count: PositiveAmount
+    size: int | None = None
+    method: str | None = None
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -140,9 +175,11 @@ class Readings(Displayed):
     experiments: Sequence[Experiment] = ()
     contexts: Sequence[Context] = ()
     footprints: Sequence[Footprint] = ()
+    parts: Sequence[Part] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        content = {"format": FORMAT, **asdict(self)}
+        return {key: value for key, value in content.items() if value or key != "parts"}
 
     def summary(self) -> dict[str, Any]:
         """What ``allocsim probe --json`` prints: all but the experiments' raw columns."""

@@ -1,5 +1,6 @@
 """The ledger: a name for every byte between the live tensors and what the driver committed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Generic, Self, TypeVar
 
@@ -135,6 +136,13 @@ class Range:
     low: int
     expected: int
     high: int
+
+    @classmethod
+    def sum(cls, ranges: Iterable["Range"]) -> "Range":
+        low = expected = high = 0
+        for each in ranges:
+            low, expected, high = low + each.low, expected + each.expected, high + each.high
+        return cls(low, expected, high)
 
     def plus(self, exact: int) -> "Range":
         return Range(self.low + exact, self.expected + exact, self.high + exact)

@@ -37,14 +37,14 @@ _OFFLOADS = {
 
 
 def report(estimate: Estimate) -> Iterator[str]:
-    device, gpu = estimate.device, estimate.result.gpu
+    device = estimate.device
     yield from paragraph(verdict(estimate))
     for words in (*about_host(estimate), circumstances(estimate)):
         yield from paragraph(words)
     yield ""
     yield from table(part_rows(estimate), "<<><")
     yield ""
-    yield from ledger_table(estimate.unlimited_device, gpu.context if gpu else None)
+    yield from ledger_table(estimate.unlimited_device, device.machine.context)
     yield from bullets("Changes that were tried:", map(outcome, estimate.alternatives))
     yield from bullets("Not exact:", device.assumptions)
 

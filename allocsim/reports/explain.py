@@ -77,11 +77,13 @@ def _finding(finding: Finding, rows: int | None) -> Iterator[str]:
 def _account(account: Account) -> Iterator[str]:
     decimals = 0 if all(line.size % MiB == 0 for line in account.lines) else 1
     rows = [[f"  {account.title}", "MiB", ""]]
-    for index, line in enumerate(account.lines):
-        amount = f"{line.size / MiB:,.{decimals}f}"
-        if line.is_estimate:
-            amount = f"~{line.size / MiB:,.0f}" + "  " * decimals
-        rows.append([f"{line.sign if index else ' '} {line.name}", amount, printable(line.meaning)])
+    for index, whole in enumerate(account.lines):
+        for line in (whole, *whole.parts):
+            amount = f"{line.size / MiB:,.{decimals}f}"
+            if line.is_estimate:
+                amount = f"~{line.size / MiB:,.0f}" + "  " * decimals
+            sign = "   " if line is not whole else line.sign if index else " "
+            rows.append([f"{sign} {line.name}", amount, printable(line.meaning)])
     return (
         line if len(line) <= width() else line[: width() - 3] + "..." for line in table(rows, "<><")
     )

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from allocsim._util.sizes import mebibytes
 from allocsim._util.text import count_of, printable
 from allocsim.calibration.fit import Accuracy, Fit
+from allocsim.models.gpus.figure import Figures
+from allocsim.models.ledger import Range
 from allocsim.reports.gpus import figure_text
 from allocsim.reports.terminal import bullets, paragraph
 
@@ -17,13 +20,15 @@ def report(fit: Fit, path: str | None) -> Iterator[str]:
     rows = [
         (name, figure_text(name, figure.value), _state(fit, name))
         for name, figure in fit.profile.figures["driver"].items()
-        if name != "pool_step" or "async" in fit.pools
+        if name not in ("unusable", "unlisted") and (name != "pool_step" or "async" in fit.pools)
     ]
     for name, value, state in rows:
-        if len(line := f"{name:<21} {value:<12}  {state}".rstrip()) <= 80:
+        if len(line := f"{name:<21} {value:<15}  {state}".rstrip()) <= 80:
             yield line
         else:
             yield from paragraph(f"{value}  {state}", f"{name:<22}")
+    if context := fit.profile.context:
+        yield from ("", *paragraph(_about_context(fit.profile.figures["context"], context)))
     if fit.undetermined:
         names = ", ".join(fit.undetermined)
         yield from ("", *paragraph(f"Undetermined, and so a guess: {names}."))
@@ -42,6 +47,14 @@ def _verdict(fit: Fit) -> Iterator[str]:
         yield f"Fitted without some of them, it had predicted {_share(fit.holdout)} held out."
     else:
         yield f"It also predicts {_share(fit.holdout)} that it was not fitted to."
+
+
+def _about_context(costs: Figures, usual: Range) -> str:
+    measured = sum(figure.provenance == "measured" for figure in costs.values())
+    return (
+        f"A usual training job's context comes to about {mebibytes(usual.expected)}. Of the "
+        f"{len(costs)} costs that make up a context, {measured} are measured and the rest inferred."
+    )
 
 
 def _share(accuracy: Accuracy) -> str:

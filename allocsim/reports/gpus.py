@@ -27,8 +27,9 @@ def overview(gpus: Sequence[Gpu]) -> Iterator[str]:
     yield from table(rows, "<><>>>")
     yield ""
     yield from paragraph(
-        "Sizes are in MiB. Room is the total less the context, which is an estimate. A public "
-        "figure is someone else's reading, and an inferred one follows from such readings. "
+        "Sizes are in MiB. The context is that of a usual training job, and room is what it "
+        "leaves. A measured figure is allocsim's own reading, a public one is someone else's, "
+        "and an inferred one follows from such readings. "
         "'allocsim gpus NAME' shows each figure's source."
     )
 
@@ -40,7 +41,12 @@ def details(gpu: Gpu) -> Iterator[str]:
     for section, figures in gpu.figures.items():
         yield from ("", f"[{section}]") if figures else ()
         for name, figure in figures.items():
-            yield from paragraph(f"{name}: {figure_text(name, figure.value)} ({figure.provenance})")
+            text = figure_text(name, figure.value)
+            if section == "context" and figure.range.low < figure.range.high:
+                text += (
+                    f", from {_whole_size(figure.range.low)} to {_whole_size(figure.range.high)}"
+                )
+            yield from paragraph(f"{name}: {text} ({figure.provenance})")
             yield from paragraph(figure.source, "    ")
 
 
@@ -53,6 +59,8 @@ def figure_text(name: str, value: object) -> str:
 
 
 def _whole_size(size: int) -> str:
+    if size > 4 * MiB and size % MiB:
+        return f"{size / MiB:,.1f} MiB"
     unit, name = next(
         pair for pair in ((MiB, "MiB"), (KiB, "KiB"), (1, "B")) if size % pair[0] == 0
     )

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from allocsim._util.sizes import MiB
+from allocsim.analysis.context_lines import context_line
 from allocsim.analysis.replay import DeviceResult
+from allocsim.models.gpus.context import Context
 from allocsim.models.ledger import Ledger, Range, rows_of
 from allocsim.reports.terminal import table
 
 
-def ledger_table(device: DeviceResult, context: Range | None) -> Iterator[str]:
+def ledger_table(device: DeviceResult, context: Context | None) -> Iterator[str]:
     """One column of MiB for each moment. Estimates are whole and marked with a tilde."""
     columns, model = _columns(device), device.model
     ledgers = list(columns.values())
@@ -20,16 +22,17 @@ def ledger_table(device: DeviceResult, context: Range | None) -> Iterator[str]:
         amounts = [_exact(getattr(ledger, name), decimals) for ledger in ledgers]
         rows.append([f"{sign} {name}", *amounts, str(model.meaning_of(name) or "")])
     if context:
-        totals = [context.plus(ledger.committed) for ledger in ledgers]
-        contexts = [_about(context, decimals)] * len(ledgers)
-        rows.append(["+ context", *contexts, f"estimated: {_bounds(context)}"])
-        rows.append(
-            [
-                "= nvidia_smi",
-                *(_about(t, decimals) for t in totals),
-                f"estimated: {_bounds(totals[0])}",
-            ]
+        line, totals = (
+            context_line(context),
+            [context.total.plus(each.committed) for each in ledgers],
         )
+        amount = _about if line.is_estimate else _exact
+        rows.append(["+ context", *[amount(line.size, decimals)] * len(ledgers), line.meaning])
+        for part in line.parts:
+            others = [""] * (len(ledgers) - 1)
+            rows.append([f"    {part.name}", _about(part.size, decimals), *others, part.meaning])
+        bounds = f"estimated: {_bounds(totals[0])}" if totals[0].low < totals[0].high else ""
+        rows.append(["= nvidia_smi", *(amount(t.expected, decimals) for t in totals), bounds])
     return table(rows, "<" + ">" * len(ledgers) + "<")
 
 
@@ -50,8 +53,8 @@ def _exact(size: int, decimals: int) -> str:
     return f"<{least}" if 0 < size / MiB < least / 2 else f"{size / MiB:,.{decimals}f}"
 
 
-def _about(estimate: Range, decimals: int) -> str:
-    return f"~{estimate.expected / MiB:,.0f}" + " " * (decimals + 1)
+def _about(estimate: int, decimals: int) -> str:
+    return f"~{estimate / MiB:,.0f}" + " " * (decimals + 1)
 
 
 def _bounds(estimate: Range) -> str:

@@ -9,6 +9,21 @@ from allocsim.reports.gpus import figure_text
 from allocsim.reports.terminal import bullets, paragraph, table
 
 _STAGES = {"bare": "bare", "cublas": "after cuBLAS", "cudnn": "after cuDNN"}
+_PARTS = {
+    "code": "the first kernel",
+    "printf": "printf",
+    "assert": "assert",
+    "malloc": "malloc",
+    "stacks": "{} B more of stack",
+    "streams": "{} streams",
+    "graphs": "{} graphs",
+    "graph_nodes": "{:,} nodes of a graph",
+    "pinned": "pinned host memory",
+    "cublas": "{} cuBLAS handles",
+    "cudnn": "{} cuDNN handles",
+    "cusolver": "a cuSOLVER handle",
+    "lone_communicators": "an NCCL group",
+}
 _METHODS = {
     "card": "NVML has no figure for the process, so the change in the whole card's is shown.",
     "cuda": "NVML has no figures here, so the context includes other processes' memory.",
@@ -19,6 +34,8 @@ def report(readings: Readings, path: str | None) -> Iterator[str]:
     yield from paragraph(" ".join(_verdict(readings)))
     yield ""
     yield from _footprints(readings) if readings.footprints else _contexts(readings)
+    if added := ", ".join(_parts(readings)):
+        yield from ("", *paragraph(f"What each thing added, in MiB: {added}."))
     yield from bullets("Not measured:", _problems(readings))
     yield from bullets("Notes:", _notes(readings))
     if path and readings.experiments:
@@ -52,6 +69,12 @@ def _contexts(readings: Readings) -> Iterator[str]:
     return table([["context, MiB", *_STAGES.values()], *rows], "<>>>")
 
 
+def _parts(readings: Readings) -> Iterator[str]:
+    for part in readings.parts:
+        if part.size is not None and part.name in _PARTS:
+            yield f"{_PARTS[part.name].format(part.count)} {_mebibytes(part.size)}"
+
+
 def _footprints(readings: Readings) -> Iterator[str]:
     rows = [
         [
@@ -73,6 +96,11 @@ def _problems(readings: Readings) -> Iterator[str]:
     for context in readings.contexts:
         if context.problem:
             yield f"{context.loading} context, {_STAGES[context.stage]}: {context.problem}"
+    missed: dict[str, list[str]] = {}
+    for part in readings.parts:
+        if part.problem and part.name in _PARTS:
+            missed.setdefault(part.problem, []).append(_PARTS[part.name].format(part.count))
+    yield from (f"{', '.join(names)}: {problem}" for problem, names in missed.items())
     yield from (f"{each.name}: {each.problem}" for each in readings.footprints if each.problem)
 
 

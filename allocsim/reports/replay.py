@@ -26,7 +26,7 @@ def report(result: Result) -> Iterator[str]:
 
 
 def ledger(result: Result) -> Iterable[str]:
-    return ledger_table(result.worst, result.gpu.context if result.gpu else None)
+    return ledger_table(result.worst, result.worst.machine.context)
 
 
 def circumstances(result: Result, device: DeviceResult) -> str:
@@ -49,7 +49,9 @@ def measurements(device: DeviceResult) -> Iterator[str]:
     if card and measured is not None:
         figure = "the whole card rose by" if card.is_whole_cards_change else "nvidia-smi peaked at"
         yield f"Measured in the recording, on the {card.name}: {figure} {mebibytes(measured)}."
-        if card.context is not None:
+        if card.context is not None and not (
+            device.machine.context and device.machine.context.reading
+        ):
             yield f"Of that, {mebibytes(card.context)} lay outside the allocator."
     if device.what_if and device.trace.totals:
         reserved = int(device.trace.totals.states["reserved"].max())

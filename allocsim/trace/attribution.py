@@ -17,7 +17,7 @@ from allocsim.trace.rows import Rows
 from allocsim.trace.stacks import Frame, Stacks
 
 NO_STACK, CUBLAS_SITE = "no Python stack", "cuBLAS workspaces"
-CUBLAS_WORKSPACE, _HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
+CUBLAS_WORKSPACE, HOPPERS_WORKSPACE = 8_519_680, 32 * MiB
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def is_cublas_workspace(live: Rows, device_trace: DeviceTrace, stacks: Stacks) -
     freed, was made inside an operator, and is the only one that its stack keeps on its stream.
     """
     found: NDArray[np.bool_] = live["size"] == CUBLAS_WORKSPACE
-    maybe = (live["size"] == _HOPPERS_WORKSPACE) & ~found.any()
+    maybe = (live["size"] == HOPPERS_WORKSPACE) & ~found.any()
     maybe &= ~np.isin(live["block"], device_trace.requests["block"][device_trace.is_free])
     counts = Counter(live[["stack", "stream"]][maybe].tolist())
     for index in np.flatnonzero(maybe):

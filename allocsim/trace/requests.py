@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from allocsim._core import OnFailure, Op
 from allocsim._util.notes import Note
 from allocsim.errors import InputError
+from allocsim.trace.overheads import USUAL, Overheads
 from allocsim.trace.recorded import InitialState, RecordedGpu, Recording, Totals, VirtualRunInfo
 from allocsim.trace.rows import Rows, new_rows
 from allocsim.trace.stacks import Stacks
@@ -29,6 +30,8 @@ class DeviceTrace:
     totals: Totals | None = None
     card: RecordedGpu | None = None
     virtual_run: VirtualRunInfo | None = None
+    overheads: Overheads = field(default_factory=lambda: USUAL)
+    """What it used that adds to its context."""
     is_complete: bool = True
     """It reaches the end of the program. A snapshot may have been taken at any point."""
     step_ends: tuple[int, ...] = ()

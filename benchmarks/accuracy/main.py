@@ -9,6 +9,12 @@ from benchmarks.accuracy.plot import draw
 from benchmarks.environments import BUILD, install
 
 _WITHOUT_CONVOLUTIONS = ("single layers", "perceptrons", "transformers", "inference")
+_FIGURES = {
+    "allocated": "Peak allocated",
+    "reserved": "Peak reserved",
+    "nvml_process": "nvidia-smi",
+}
+_USES = {"fit": "In view while the rules were set", "test": "Set aside until then"}
 _POOLED_BOUNDS = {"the allocator's figures": 0.2, "NVML's figures": 1}
 
 
@@ -20,13 +26,13 @@ def predict(rows):
     return predictions
 
 
-def print_table(heading, errors, label_of):
+def print_table(heading, errors, label_of, unit="%"):
     print(f"\n| {heading} | Runs | Figures | Median | Worst |\n|---|---|---|---|---|")
     for label in filter(None, dict.fromkeys(map(label_of, errors))):
         rows = [row for row in errors if label_of(row) == label]
         median, worst = suite.median_and_worst([errors[row] for row in rows])
         runs = len({(row.source, row.gpu, row.job) for row in rows})
-        print(f"| {label} | {runs} | {len(rows)} | {median:.2f}% | {worst:+z.1f}% |")
+        print(f"| {label} | {runs} | {len(rows)} | {median:.2f}{unit} | {worst:+z.1f}{unit} |")
 
 
 def credit(row):
@@ -66,7 +72,9 @@ def main(words):
     (BUILD / "accuracy.tsv").write_text("".join(lines))
 
     errors = suite.errors_of(predictions)
-    print_table("Kind of job", errors, lambda row: row.kind.capitalize())
+    print_table("On our H100", errors, lambda r: r.source == "own-h100" and _FIGURES[r.metric])
+    print_table("Its context", suite.context_errors(predictions), lambda r: _USES[r.use], " MiB")
+    print_table("Kind of job", errors, lambda r: r.source != "own-h100" and r.kind.capitalize())
     print_table("Source", errors, credit)
     print_table("Without convolutions", errors, pool)
     print_table(

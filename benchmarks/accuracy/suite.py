@@ -1,4 +1,4 @@
-"""The rows that others measured on real cards, and what the virtual GPU predicts for them."""
+"""The rows that were measured on real cards, and what the virtual GPU predicts for them."""
 
 import csv
 import json
@@ -18,6 +18,7 @@ import allocsim
 HERE = Path(__file__).resolve().parent
 _CONFIG = tomllib.loads((HERE / "sources.toml").read_text())
 SOURCES, ENVIRONMENTS = _CONFIG["sources"], _CONFIG["environments"]
+_CONTEXT_BOUNDS = 5, 25
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Row:
     """As JSON: the function of the source's module, and its arguments."""
     metric: str
     """`allocated` or `reserved` at their peak, NVML's figure for the process, for the card or its
-    rise during the job, or whether the job `fits`."""
+    rise during the job, the `context` at its end, or whether the job `fits`."""
     measured: int
     use: str
     """`fit` if a constant of allocsim was set by this row, and otherwise `test`."""
@@ -45,7 +46,8 @@ def read_rows():
 def _process_of(row):
     """Jobs share a process only if they load the same libraries. A compiled one has its own."""
     job = json.loads(row.job)
-    return row.source, row.gpu, job["job"], row.job if job.get("compiled") else ""
+    is_alone = job.get("compiled") or SOURCES[row.source].get("one_job_a_process")
+    return row.source, row.gpu, job["job"], row.job if is_alone else ""
 
 
 def environment_of(row):
@@ -75,20 +77,27 @@ def predict(rows, python):
     readings = dict(zip(jobs, json.loads(printed[1]), strict=True))
 
     def prediction(row):
-        if row.metric != "nvml_card":
-            return int(readings[row.job].get(row.metric, 0))
-        # NVML's figure for the card also counts what the driver keeps from CUDA.
-        card = allocsim.find_gpu(gpu)
-        reserve = card.figures["card"]["smi_total"].value - card.total
-        return readings[row.job]["nvml_process"] + reserve
+        card, read = allocsim.find_gpu(gpu), readings[row.job]
+        if row.metric == "nvml_card":  # It also counts what the driver keeps from CUDA.
+            return read["cuda_used"] + card.figures["card"]["smi_total"].value - card.total
+        if row.metric in ("nvml_process", "context"):
+            process = read["cuda_used"] - card.figures["driver"]["unlisted"].value
+            return process - (read["reserved"] if row.metric == "context" else 0)
+        return int(read.get(row.metric, 0))
 
     return {row: prediction(row) for row in rows}
 
 
 def errors_of(predictions):
     """In per cent, for the rows that are amounts."""
-    amounts = (row for row in predictions if row.metric != "fits")
+    amounts = (row for row in predictions if row.metric not in ("fits", "context"))
     return {row: 100 * (predictions[row] / row.measured - 1) for row in amounts}
+
+
+def context_errors(predictions):
+    """In MiB."""
+    rows = (row for row in predictions if row.metric == "context")
+    return {row: (predictions[row] - row.measured) / (1 << 20) for row in rows}
 
 
 def median_and_worst(errors):
@@ -103,6 +112,10 @@ def passed_bounds(predictions):
         most_median, most = SOURCES[name]["bounds"]
         if median > most_median or abs(worst) > most:
             yield f"{name} has a median of {median:.2f}% and a worst of {worst:+.1f}%"
+    if contexts := context_errors(predictions):
+        median, worst = median_and_worst(list(contexts.values()))
+        if median > _CONTEXT_BOUNDS[0] or abs(worst) > _CONTEXT_BOUNDS[1]:
+            yield f"the context has a median of {median:.1f} MiB and a worst of {worst:+.1f} MiB"
     false_fits = Counter(row.source for row in predictions if predictions[row] and not row.measured)
     for name, count in false_fits.items():
         if count > SOURCES[name].get("false_fits", 0):

@@ -21,12 +21,18 @@ namespace {
 void bind_driver(nb::module_& module) {
   nb::enum_<Placement>(module, "Placement")
       .value("FIRST_FIT", Placement::FirstFit)
-      .value("BEST_FIT", Placement::BestFit);
+      .value("BEST_FIT", Placement::BestFit)
+      .value("OLDEST_BEST_FIT", Placement::OldestBestFit);
+  nb::enum_<AddressOrder>(module, "AddressOrder")
+      .value("FALLING", AddressOrder::Falling)
+      .value("RISING", AddressOrder::Rising)
+      .value("FALLING_RANGES", AddressOrder::FallingRanges);
   nb::class_<DriverRules>(module, "DriverRules")
-      .def(nb::init<Bytes, Bytes, Bytes, Bytes, std::vector<Bytes>, Placement, bool, bool, bool>(),
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes, std::vector<Bytes>, Placement, bool, bool,
+                    AddressOrder>(),
            nb::kw_only(), nb::arg("alignment"), nb::arg("small_limit"), nb::arg("chunk"),
            nb::arg("page"), nb::arg("class_limits"), nb::arg("placement"),
-           nb::arg("release_empty_chunks"), nb::arg("reuse_tails"), nb::arg("falling_addresses"));
+           nb::arg("release_empty_chunks"), nb::arg("reuse_tails"), nb::arg("addresses"));
   const nb::class_<Upstream> upstream(module, "Upstream");
   nb::class_<Driver, Upstream>(module, "Driver")
       .def(
@@ -124,8 +130,9 @@ void bind_models(nb::module_& module) {
   nb::class_<CupyPool, Allocator>(module, "CupyPool")
       .def(nb::init<Driver&, Bytes>(), nb::keep_alive<1, 2>());
   nb::class_<StreamOrderedSettings>(module, "StreamOrderedSettings")
-      .def(nb::init<Bytes, Bytes, Bytes, Bytes>(), nb::kw_only(), nb::arg("alignment"),
-           nb::arg("step"), nb::arg("release_threshold"), nb::arg("live_limit"));
+      .def(nb::init<Bytes, Bytes, Bytes, Bytes, Bytes>(), nb::kw_only(), nb::arg("alignment"),
+           nb::arg("step"), nb::arg("release_threshold"), nb::arg("live_limit"),
+           nb::arg("written_per_call"));
   nb::class_<StreamOrderedPool, Allocator>(module, "StreamOrderedPool")
       .def(nb::init<Driver&, const StreamOrderedSettings&>(), nb::keep_alive<1, 2>());
 }

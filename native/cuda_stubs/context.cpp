@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <initializer_list>
 #include <string_view>
+#include <utility>
 
 #include "cuda_stubs/process_table.hpp"
 #include "cuda_stubs/settings.hpp"
@@ -29,6 +31,12 @@ class Context::Call {
 };
 
 namespace {
+
+constexpr Bytes kDefaultStack = 1024, kStackStep = 16;
+
+Bytes cost_of(Overhead item, Bytes count) {
+  return static_cast<Bytes>(static_cast<double>(count) * settings().costs[item]);
+}
 
 struct Contexts {
   std::mutex mutex;
@@ -68,60 +76,117 @@ Context::Context(int device, Address tag)
     : device_(device),
       tag_(tag),
       driver_({settings().rules, settings().total, settings().total, kAddressesEnd}),
-      pool_(driver_, {settings().rules.alignment, settings().pool_step}),
-      overhead_(settings().bare_context) {
+      pool_(driver_, {settings().rules.alignment, settings().pool_step}) {
+  charge(kBase, 1);
+  charge(kOther, 1);
+  charge(kStacks, kDefaultStack);
   const char* loading = std::getenv("CUDA_MODULE_LOADING");
-  if (loading != nullptr && std::string_view(loading) == "EAGER") set_count(kEagerPytorch, 1);
+  if (loading != nullptr && std::string_view(loading) == "EAGER") raise(kEagerPytorch, 1);
   publish_usage(device_, overhead_);
 }
 
-Bytes Context::room() const {
-  Bytes taken = overhead_;
+Bytes Context::left_by_others() const {
+  Bytes taken = settings().unlisted;
   for (const ProcessUsage& process : process_table(device_))
-    taken += process.pid == getpid() ? 0 : process.held;
-  return std::max(settings().total - std::min(taken, settings().total), driver_.committed());
+    taken += process.pid == getpid() ? 0 : process.held + settings().unlisted;
+  return settings().total - std::min(taken, settings().total);
 }
 
-Status Context::set_count(Overhead item, Bytes count) {
-  if (count > most_[item]) {
-    const Bytes size = (count - most_[item]) * settings().costs[item];
-    if (room() - driver_.committed() < size) {
-      contexts().ran_out = item;
-      return kNoMemory;
-    }
-    overhead_ += size;
-    most_[item] = count;
+Bytes Context::room() const {
+  const Bytes left = left_by_others();
+  return std::max(left - std::min(overhead_ + settings().unusable, left), driver_.committed());
+}
+
+// On a full card, the driver takes the pool's idle memory.
+bool Context::make_room(Bytes size) {
+  if (room() - driver_.committed() < size) pool_.trim_to(0);
+  return room() - driver_.committed() >= size;
+}
+
+Status Context::raise(Overhead item, Bytes count) {
+  if (count <= charged_[item]) return kSuccess;
+  if (!make_room(cost_of(item, count) - cost_of(item, charged_[item]))) {
+    contexts().ran_out = item;
+    return kNoMemory;
   }
-  counts_[item] = count;
+  charge(item, count);
   return kSuccess;
 }
 
-Status Context::load_library(Overhead library, Overhead if_eager) {
-  const Call call(*this);
-  const Status status = set_count(library, 1);
-  return status == kSuccess ? set_count(if_eager, counts_[kEagerPytorch]) : status;
+void Context::charge(Overhead item, Bytes count) {
+  overhead_ = overhead_ + cost_of(item, count) - cost_of(item, charged_[item]);
+  charged_[item] = count;
+  if (overhead_ < peak_overhead_) return;
+  peak_overhead_ = overhead_;
+  at_peak_ = charged_;
 }
 
 Status Context::add(Overhead item, Bytes count) {
   const Call call(*this);
-  return set_count(item, counts_[item] + count);
+  const Status status = raise(item, in_use_[item] + count);
+  if (status == kSuccess) in_use_[item] += count;
+  return status;
 }
 
-void Context::remove(Overhead item, Bytes count) {
-  const std::scoped_lock lock(mutex_);
-  counts_[item] -= count;
+Status Context::add_once(Overhead item) {
+  const Call call(*this);
+  return raise(item, 1);
 }
 
-Bytes Context::most_of(Overhead item) {
+Status Context::load_eagerly(Overhead library) {
+  const Call call(*this);
+  return raise(library, charged_[kEagerPytorch]);
+}
+
+Status Context::load_kernel(DeviceRuntime runtime, KernelNeeds needs) {
+  const Call call(*this);
+  const bool is_loaded = charged_[kEagerPytorch] > 0;
+  for (const auto& [item, count] : std::initializer_list<std::pair<Overhead, Bytes>>{
+           {kCode, 1},
+           {kPrintf, runtime >= DeviceRuntime::Printf},
+           {kAssert, runtime >= DeviceRuntime::Assert},
+           {kMalloc, runtime >= DeviceRuntime::Malloc},
+           {kStacks, round_up(needs.stack, kStackStep)},
+           {kKernelCode, charged_[kKernelCode] + (is_loaded ? 0 : needs.code)},
+       }) {
+    if (raise(item, count) != kSuccess) return kNoMemory;
+  }
+  return kSuccess;
+}
+
+Status Context::set_stack(Bytes size) {
+  const Call call(*this);
+  size = round_up(size, kStackStep);
+  if (size < charged_[kStacks]) charge(kStacks, size);
+  return raise(kStacks, size);
+}
+
+void Context::release(Overhead item, Bytes count) {
+  const Call call(*this);
+  charge(item, in_use_[item] -= std::min(count, in_use_[item]));
+}
+
+void Context::retire(Overhead item, Bytes count) {
   const std::scoped_lock lock(mutex_);
-  return most_[item];
+  in_use_[item] -= std::min(count, in_use_[item]);
+}
+
+Bytes Context::count_of(Overhead item) {
+  const std::scoped_lock lock(mutex_);
+  return charged_[item];
+}
+
+Bytes Context::count_at_peak(Overhead item) {
+  const std::scoped_lock lock(mutex_);
+  return at_peak_[item];
 }
 
 Overhead Context::ran_out() { return contexts().ran_out; }
 
 Bytes Context::free_memory() {
   const std::scoped_lock lock(mutex_);
-  return room() - driver_.committed();
+  const Bytes left = left_by_others();
+  return left - std::min(overhead_ + driver_.committed(), left);
 }
 
 Handle Context::new_handle() {
@@ -132,7 +197,9 @@ Handle Context::new_handle() {
 Status Context::malloc(Address* address, Bytes size) {
   if (size == 0) return kInvalidValue;
   const Call call(*this);
-  const auto found = size <= kLargestBlock ? driver_.malloc(size) : std::nullopt;
+  if (size > kLargestBlock) return kNoMemory;
+  auto found = driver_.malloc(size);
+  if (!found && make_room(size)) found = driver_.malloc(size);
   if (!found) return kNoMemory;
   allocations_.insert(*address = tag_ + *found);
   return kSuccess;

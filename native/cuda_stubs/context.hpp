@@ -8,6 +8,7 @@
 
 #include "core/allocators/cuda_async/stream_ordered.hpp"
 #include "core/driver/driver.hpp"
+#include "cuda_stubs/cubin.hpp"
 #include "cuda_stubs/settings.hpp"
 
 namespace allocsim::virtual_gpu {
@@ -50,11 +51,20 @@ class Context {
 
   int device() const { return device_; }
   // Each of these gives kNoMemory if the context has no room to grow.
-  Status load_library(Overhead library, Overhead if_eager);
-  Status add(Overhead item, Bytes count);
+  Status add(Overhead item, Bytes count = 1);
+  Status add_once(Overhead item);
+  // With eager loading only.
+  Status load_eagerly(Overhead library);
+  Status load_kernel(DeviceRuntime runtime, KernelNeeds needs);
+  Status set_stack(Bytes size);
+
+  // Gives the memory back to the card.
+  void release(Overhead item, Bytes count = 1);
   // The driver keeps the memory, and uses it for the next.
-  void remove(Overhead item, Bytes count);
-  Bytes most_of(Overhead item);
+  void retire(Overhead item, Bytes count = 1);
+  Bytes count_of(Overhead item);
+  // When the context was largest.
+  Bytes count_at_peak(Overhead item);
   Bytes free_memory();
   Handle new_handle();
 
@@ -78,8 +88,11 @@ class Context {
   class Call;
 
   Context(int device, Address tag);
+  Bytes left_by_others() const;
   Bytes room() const;
-  Status set_count(Overhead item, Bytes count);
+  bool make_room(Bytes size);
+  Status raise(Overhead item, Bytes count);
+  void charge(Overhead item, Bytes count);
 
   int device_;
   Address tag_;  // Added to each address and handle.
@@ -87,8 +100,8 @@ class Context {
   Driver driver_;
   StreamOrderedPool pool_;
   Usage pool_peak_;
-  Bytes overhead_;
-  Overheads counts_{}, most_{};
+  Bytes overhead_ = 0, peak_overhead_ = 0;
+  Overheads in_use_{}, charged_{}, at_peak_{};
   Handle last_handle_ = 0x1000;
   std::unordered_set<Address> allocations_;
   IntegerMap<Bytes> reservations_;

@@ -17,9 +17,16 @@ int validated(int* info) {
 
 }  // namespace
 
-ALLOCSIM_EXPORT int cublasCreate_v2(Handle* handle) {
-  if (Context::get().load_library(kCublas, kEagerCublas) != kSuccess) return kAllocationFailed;
-  return answer_handle(handle);
+int cublasCreate_v2(Handle* handle) {
+  Context& context = Context::get();
+  const bool has_room =
+      context.load_eagerly(kEagerCublas) == kSuccess && context.add(kCublas) == kSuccess;
+  return has_room ? answer_handle(handle) : kAllocationFailed;
+}
+
+int cublasDestroy_v2(Handle handle) {
+  Context::owning(handle).release(kCublas);
+  return kSuccess;
 }
 
 ALLOCSIM_EXPORT int cublasGetVersion_v2(Handle /*handle*/, int* version) {
@@ -56,7 +63,12 @@ ALLOCSIM_BATCHED(D)
 ALLOCSIM_BATCHED(C)
 ALLOCSIM_BATCHED(Z)
 
-ALLOCSIM_EXPORT int cublasLtCreate(Handle* handle) { return cublasCreate_v2(handle); }
+// This handle has no workspace of its own.
+ALLOCSIM_EXPORT int cublasLtCreate(Handle* handle) {
+  return Context::get().load_eagerly(kEagerCublas) == kSuccess ? answer_handle(handle)
+                                                               : kAllocationFailed;
+}
+
 ALLOCSIM_ACCEPTS(cublasLtDestroy)
 ALLOCSIM_CREATES(cublasLtMatmulDescCreate)
 ALLOCSIM_ACCEPTS(cublasLtMatmulDescSetAttribute)

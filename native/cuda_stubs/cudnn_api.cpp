@@ -9,7 +9,7 @@
 namespace allocsim::virtual_gpu {
 namespace {
 
-constexpr int kAllocationFailed = 4004;
+constexpr int kInternalError = 4000;  // What a real card gives when a handle finds no room.
 
 thread_local std::optional<Bytes> launches_at_set_stream;
 
@@ -32,11 +32,17 @@ ALLOCSIM_EXPORT void cudnnGetLastErrorString(char* text, std::size_t capacity) {
 ALLOCSIM_EXPORT int cudnnGetStream(Handle /*handle*/, Handle* stream) { return answer(stream, 0); }
 
 ALLOCSIM_EXPORT int cudnnCreate(Handle* handle) {
-  if (Context::get().load_library(kCudnn, kEagerCudnn) != kSuccess) return kAllocationFailed;
-  return answer_handle(handle);
+  Context& context = Context::get();
+  const bool has_room =
+      context.load_eagerly(kEagerCudnn) == kSuccess && context.add(kCudnn) == kSuccess;
+  return has_room ? answer_handle(handle) : kInternalError;
 }
 
-ALLOCSIM_ACCEPTS(cudnnDestroy)
+// Its memory is that of its streams.
+ALLOCSIM_EXPORT int cudnnDestroy(Handle handle) {
+  Context::owning(handle).retire(kCudnn);
+  return kSuccess;
+}
 
 // PyTorch sets the stream after it has allocated a convolution's result, and before the workspace.
 ALLOCSIM_EXPORT int cudnnSetStream() {

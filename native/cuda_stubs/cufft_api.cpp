@@ -4,7 +4,11 @@
 
 namespace allocsim::virtual_gpu {
 
-ALLOCSIM_EXPORT int cufftCreate(int* plan) { return answer(plan, 1); }
+// Its tables are shared by all plans. CUFFT_ALLOC_FAILED has the number of kNoMemory.
+ALLOCSIM_EXPORT int cufftCreate(int* plan) {
+  return Context::get().add_once(kCufft) == kSuccess ? answer(plan, 1) : kNoMemory;
+}
+
 ALLOCSIM_ACCEPTS(cufftDestroy)
 ALLOCSIM_ACCEPTS(cufftSetAutoAllocation)
 ALLOCSIM_ACCEPTS(cufftSetStream)

@@ -17,6 +17,7 @@ namespace {
 
 constexpr Bytes kFactorising = 1, kSpectral = 3;
 constexpr std::size_t kAbsent = 0;
+constexpr int kAllocationFailed = 2;
 
 // Where a query has each argument. The handle is at place 0.
 struct Query {
@@ -90,7 +91,18 @@ ALLOCSIM_QUERY(Xsyevd, 0, 4, 4, kAbsent, 11, kSpectral, 5)
 ALLOCSIM_QUERY(XsyevBatched, 0, 4, 4, 13, 11, kSpectral, 5)
 // NOLINTEND(modernize-avoid-variadic-functions)
 
-ALLOCSIM_CREATES(cusolverDnCreate)
+ALLOCSIM_EXPORT int cusolverDnCreate(Handle* handle) {
+  if (cublasCreate_v2(handle) != kSuccess) return kAllocationFailed;
+  if (Context::get().add(kCusolver) == kSuccess) return kSuccess;
+  cublasDestroy_v2(*handle);
+  return kAllocationFailed;
+}
+
+ALLOCSIM_EXPORT int cusolverDnDestroy(Handle handle) {
+  Context::owning(handle).release(kCusolver);
+  return cublasDestroy_v2(handle);
+}
+
 ALLOCSIM_CREATES(cusolverDnCreateParams)
 ALLOCSIM_CREATES(cusolverDnCreateGesvdjInfo)
 ALLOCSIM_CREATES(cusolverDnCreateSyevjInfo)

@@ -1,10 +1,13 @@
 // libcuda.
 #include <algorithm>
 #include <cstdint>
+#include <fstream>
+#include <sstream>
 #include <string>
 
 #include "cuda_stubs/device.hpp"
 #include "cuda_stubs/entry_points.hpp"
+#include "cuda_stubs/kernels.hpp"
 #include "cuda_stubs/settings.hpp"
 #include "cuda_stubs/unsupported_calls.hpp"
 
@@ -23,6 +26,7 @@ enum PoolAttribute : std::uint8_t {
 };
 enum FunctionAttribute : std::uint8_t { kMostThreads = 0, kRegisters = 4 };
 constexpr int kDevicePointer = 3;
+constexpr int kStackLimit = 0;
 
 int check(int device) {
   return device >= 0 && device < visible_devices() ? kSuccess : kInvalidDevice;
@@ -92,8 +96,15 @@ ALLOCSIM_EXPORT int cuCtxGetCurrent(Handle* context) {
   return answer(context, kPrimaryContext + static_cast<Handle>(current_device));
 }
 ALLOCSIM_EXPORT int cuCtxGetDevice(int* device) { return answer(device, current_device); }
-ALLOCSIM_EXPORT int cuCtxGetLimit(Bytes* limit) { return answer(limit, 0); }
-ALLOCSIM_ACCEPTS(cuCtxSetLimit)
+
+ALLOCSIM_EXPORT int cuCtxGetLimit(Bytes* size, int limit) {
+  return answer(size, limit == kStackLimit ? Context::get().count_of(kStacks) : 0);
+}
+
+ALLOCSIM_EXPORT int cuCtxSetLimit(int limit, Bytes size) {
+  return limit == kStackLimit ? Context::get().set_stack(size) : kSuccess;
+}
+
 ALLOCSIM_ACCEPTS(cuLogsRegisterCallback)
 ALLOCSIM_ACCEPTS(cuLogsUnregisterCallback)
 
@@ -108,7 +119,14 @@ int cuCtxSynchronize() {
   return kSuccess;
 }
 
-ALLOCSIM_EXPORT int cuStreamCreate(Handle* stream) { return answer_handle(stream); }
+int cuStreamCreate(Handle* stream) {
+  return Context::get().add(kStreams) == kSuccess ? answer_handle(stream) : kNoMemory;
+}
+
+int cuStreamDestroy_v2(Handle stream) {
+  Context::owning(stream).retire(kStreams);
+  return kSuccess;
+}
 
 int cuMemGetInfo_v2(Bytes* free, Bytes* total) {
   *total = settings().total;
@@ -190,18 +208,34 @@ int cuMemPoolGetAttribute(Handle /*pool*/, int attribute, Bytes* value) {
 }
 
 // What Triton and run-time compiled operators need to load and launch their kernels.
-ALLOCSIM_CREATES(cuModuleLoad)
-ALLOCSIM_CREATES(cuModuleLoadData)
-ALLOCSIM_CREATES(cuModuleLoadDataEx)
-ALLOCSIM_CREATES(cuModuleGetFunction)
+ALLOCSIM_EXPORT int cuModuleLoadData(Module** module, const void* image) {
+  return answer(module, load_module(image));
+}
+ALLOCSIM_EXPORT int cuModuleLoadDataEx(Module** module, const void* image) {
+  return cuModuleLoadData(module, image);
+}
+
+ALLOCSIM_EXPORT int cuModuleLoad(Module** module, const char* path) {
+  std::ostringstream image;
+  image << std::ifstream(path, std::ios::binary).rdbuf();
+  return cuModuleLoadData(module, image.str().c_str());
+}
+
+ALLOCSIM_EXPORT int cuModuleGetFunction(const void** kernel, Module* module, const char* name) {
+  return answer(kernel, find_kernel(module, name));
+}
+
+ALLOCSIM_EXPORT int cuLaunchKernel(const void* kernel) { return launch_kernel(kernel); }
+ALLOCSIM_EXPORT int cuLaunchCooperativeKernel(const void* kernel) { return launch_kernel(kernel); }
+ALLOCSIM_EXPORT int cuLaunchKernelEx(const void* /*configuration*/, const void* kernel) {
+  return launch_kernel(kernel);
+}
+
 ALLOCSIM_ACCEPTS(cuModuleUnload)
 ALLOCSIM_ACCEPTS(cuFuncSetAttribute)
 ALLOCSIM_ACCEPTS(cuFuncSetCacheConfig)
 ALLOCSIM_ACCEPTS(cuTensorMapEncodeTiled)
 ALLOCSIM_ACCEPTS(cuTensorMapEncodeIm2col)
-ALLOCSIM_LAUNCHES(cuLaunchKernel)
-ALLOCSIM_LAUNCHES(cuLaunchKernelEx)
-ALLOCSIM_LAUNCHES(cuLaunchCooperativeKernel)
 ALLOCSIM_LAUNCHES(cuMemsetD32Async)
 ALLOCSIM_LAUNCHES(cuStreamWriteValue32)
 

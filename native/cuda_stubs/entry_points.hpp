@@ -53,6 +53,9 @@ int destroy(Object* object) {
 
 inline int answer_handle(Handle* out) { return answer(out, Context::get().new_handle()); }
 
+// Keeps a failure for cudaGetLastError.
+int remembered(int status);
+
 // The runtime's calls are these under other names.
 ALLOCSIM_EXPORT int cuMemGetInfo_v2(Bytes* free, Bytes* total);
 ALLOCSIM_EXPORT int cuDeviceGetDefaultMemPool(Handle* pool, int device);
@@ -60,8 +63,14 @@ ALLOCSIM_EXPORT int cuMemPoolGetAttribute(Handle pool, int attribute, Bytes* val
 ALLOCSIM_EXPORT int cuMemPoolSetAttribute(Handle pool, int attribute, const Bytes* value);
 ALLOCSIM_EXPORT int cuMemPoolTrimTo(Handle pool, Bytes kept);
 ALLOCSIM_EXPORT int cuCtxSynchronize();
+ALLOCSIM_EXPORT int cuStreamCreate(Handle* stream);
+ALLOCSIM_EXPORT int cuStreamDestroy_v2(Handle stream);
 ALLOCSIM_EXPORT int cuDeviceGetAttribute(int* value, int attribute);
 ALLOCSIM_EXPORT int cuGetProcAddress_v2(const char* name, void** function, int version,
                                         std::uint64_t flags, int* not_found);
+
+// A handle of cuSOLVER's holds one of these.
+ALLOCSIM_EXPORT int cublasCreate_v2(Handle* handle);
+ALLOCSIM_EXPORT int cublasDestroy_v2(Handle handle);
 
 }  // namespace allocsim::virtual_gpu

@@ -1,76 +1,85 @@
 #include "cuda_stubs/kernels.hpp"
 
 #include <algorithm>
-#include <cstdint>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <unordered_map>
+#include <unordered_set>
+#include <vector>
 
 #include "cuda_stubs/device.hpp"
+#include "cuda_stubs/event_clock.hpp"
+#include "cuda_stubs/fatbin.hpp"
 
 namespace allocsim::virtual_gpu {
+
+// None is ever deleted.
+struct Module {
+  const void* image = nullptr;
+  std::optional<ModuleNeeds> needs;
+  std::unordered_set<std::string> names;  // Those that were asked for.
+};
+
 namespace {
 
-// A fat binary is a header, and then an image for each architecture. NVIDIA publishes only the
-// wrapper, so the tests compare what is read here with the list that torch itself gives.
-struct Header {
-  std::uint32_t magic;
-  std::uint16_t version, header_size;
-  std::uint64_t size;
+struct Kernel {
+  Module* module = nullptr;
+  const char* name = "";
+  std::vector<int> loaded_on;
 };
-
-struct Wrapper {
-  std::uint32_t magic, version;
-  const Header* binary;
-};
-
-struct Image {
-  std::uint16_t kind, version;
-  std::uint32_t header_size;
-  std::uint64_t size, compressed_size;
-  std::uint32_t code_version, architecture;
-};
-
-constexpr std::uint32_t kWrapperMagic = 0x466243b1, kHeaderMagic = 0xba55ed50;
-constexpr std::uint16_t kPtx = 1;
 
 struct Kernels {
   std::mutex mutex;
-  std::unordered_map<const void*, const Wrapper*> wrappers;
+  std::unordered_map<const void*, Kernel> by_address;
 };
 
-Kernels& kernels() {
+Kernels& kernels_by_address() {
   // Never destroyed: libraries still call CUDA while the process exits.
   static auto* const the = new Kernels;
   return *the;
 }
 
-// Machine code runs on later cards of its own major version, and PTX on any later card.
-int best_architecture(const Wrapper* outer) {
-  if (outer->magic != kWrapperMagic || outer->binary->magic != kHeaderMagic) return capability();
-  const char* images = reinterpret_cast<const char*>(outer->binary) + outer->binary->header_size;
-  int best = 0;
-  for (std::uint64_t offset = 0; offset + sizeof(Image) <= outer->binary->size;) {
-    const auto* image = reinterpret_cast<const Image*>(images + offset);
-    const auto built = static_cast<int>(image->architecture);
-    if (built <= capability() && (image->kind == kPtx || built / 10 == capability() / 10)) {
-      best = std::max(best, built);
-    }
-    offset += std::max<std::uint64_t>(image->header_size, sizeof(Image)) + image->size;
-  }
-  return best == 0 ? capability() : best;
+Status load(const Kernel& kernel) {
+  Module* module = kernel.module;
+  if (module == nullptr) return Context::get().load_kernel(DeviceRuntime::None, {});
+  if (!module->needs) module->needs = needs_of(module->image);
+  return Context::get().load_kernel(module->needs->runtime, module->needs->kernels[kernel.name]);
 }
 
 }  // namespace
 
-void register_kernel(const void* kernel, const void* wrapper) {
-  const std::scoped_lock lock(kernels().mutex);
-  kernels().wrappers[kernel] = static_cast<const Wrapper*>(wrapper);
+Module* register_module(const void* image) { return new Module{image, std::nullopt, {}}; }
+Module* load_module(const void* image) { return new Module{nullptr, needs_of(image), {}}; }
+
+void register_kernel(Module* module, const char* name, const void* kernel) {
+  const std::scoped_lock lock(kernels_by_address().mutex);
+  kernels_by_address().by_address[kernel] = {module, name, {}};
+}
+
+const void* find_kernel(Module* module, const char* name) {
+  const std::scoped_lock lock(kernels_by_address().mutex);
+  const char* kept = module->names.emplace(name).first->c_str();
+  kernels_by_address().by_address.try_emplace(kept, Kernel{module, kept, {}});
+  return kept;
+}
+
+int launch_kernel(const void* kernel) {
+  const std::scoped_lock lock(kernels_by_address().mutex);
+  Kernel& known = kernels_by_address().by_address[kernel];
+  auto& devices = known.loaded_on;
+  if (std::find(devices.begin(), devices.end(), current_device) == devices.end()) {
+    if (const Status status = load(known); status != kSuccess) return status;
+    devices.push_back(current_device);
+  }
+  return launch();
 }
 
 int architecture_of(const void* kernel) {
-  const std::scoped_lock lock(kernels().mutex);
-  const auto found = kernels().wrappers.find(kernel);
-  return found == kernels().wrappers.end() ? capability() : best_architecture(found->second);
+  const std::scoped_lock lock(kernels_by_address().mutex);
+  const Module* module = kernels_by_address().by_address[kernel].module;
+  const bool is_known = module != nullptr && module->image != nullptr;
+  return is_known ? best_architecture(module->image) : capability();
 }
 
 }  // namespace allocsim::virtual_gpu

@@ -1,13 +1,26 @@
-// Which architecture each kernel was built for. A library seldom has code for every card: an 8.9
-// card runs what was built for 8.6, and CUB refuses to launch if it is told otherwise.
+// The program's modules and kernels. As with lazy loading, a kernel adds to a context at its first
+// launch there.
 #pragma once
+
+#include "cuda_stubs/context.hpp"
 
 namespace allocsim::virtual_gpu {
 
-// `wrapper` is what nvcc's code passed to __cudaRegisterFatBinary.
-void register_kernel(const void* kernel, const void* wrapper);
+struct Module;
 
-// The newest of the kernel's that the card can run, such as 86. With none, it is the card's own.
+// The image of a library's own module stays in memory, and is read only when a kernel needs it.
+Module* register_module(const void* image);
+Module* load_module(const void* image);
+
+// `kernel` is the address by which the program will launch it.
+void register_kernel(Module* module, const char* name, const void* kernel);
+// The same with a handle of our own, which it gives.
+const void* find_kernel(Module* module, const char* name);
+
+// Gives kNoMemory if the context has no room for what the kernel needs.
+int launch_kernel(const void* kernel);
+
+// Such as 86. CUB refuses to launch if it is told another than the kernel was built for.
 int architecture_of(const void* kernel);
 
 }  // namespace allocsim::virtual_gpu

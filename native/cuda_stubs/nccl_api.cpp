@@ -1,6 +1,7 @@
 // libnccl, for one rank of a job whose other ranks don't exist.
 #include <array>
 #include <atomic>
+#include <utility>
 
 #include "cuda_stubs/entry_points.hpp"
 
@@ -8,6 +9,9 @@ namespace allocsim::virtual_gpu {
 
 struct Communicator {
   int size = 0, rank = 0;
+  Context* context = nullptr;  // That which holds its buffers, until it is destroyed.
+
+  Overhead overhead() const { return size > 1 ? kCommunicators : kLoneCommunicators; }
 };
 
 struct UniqueId {
@@ -25,7 +29,9 @@ std::atomic<int> next_split_size = 0;
 
 // Creates a communicator, and charges its memory to the card. None is ever deleted.
 int join(Communicator** out, Communicator communicator, int device = current_device) {
-  if (communicator.size > 1 && Context::get(device).add(kCommunicators, 1) != kSuccess) {
+  Context& context = *(communicator.context = &Context::get(device));
+  if (context.load_kernel(DeviceRuntime::Assert, {}) != kSuccess ||
+      context.add_once(kNcclCode) != kSuccess || context.add(communicator.overhead()) != kSuccess) {
     last_error = "Cuda failure 2 'out of memory'";
     return kUnhandledCudaError;
   }
@@ -85,9 +91,16 @@ ALLOCSIM_EXPORT int ncclCommRegister(Handle /*group*/, Address /*buffer*/, Bytes
   return answer_handle(out);
 }
 
+ALLOCSIM_EXPORT int ncclCommDestroy(Communicator* group) {
+  if (group != nullptr && group->context != nullptr) {
+    std::exchange(group->context, nullptr)->release(group->overhead());
+  }
+  return kSuccess;
+}
+
+ALLOCSIM_EXPORT int ncclCommAbort(Communicator* group) { return ncclCommDestroy(group); }
+
 ALLOCSIM_ACCEPTS(ncclCommDeregister)
-ALLOCSIM_ACCEPTS(ncclCommAbort)
-ALLOCSIM_ACCEPTS(ncclCommDestroy)
 ALLOCSIM_ACCEPTS(ncclCommFinalize)
 ALLOCSIM_ACCEPTS(ncclRedOpDestroy)
 ALLOCSIM_ACCEPTS(ncclGroupStart)

@@ -106,7 +106,8 @@ ALLOCSIM_EXPORT int nvmlDeviceGetName(Handle /*card*/, char* name, unsigned capa
 
 ALLOCSIM_EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle card, NvmlMemory* memory) {
   memory->used = 0;
-  for (const ProcessUsage& process : process_table(device_of(card))) memory->used += process.held;
+  for (const ProcessUsage& process : process_table(device_of(card)))
+    memory->used += process.held + settings().unlisted;
   memory->reserved = settings().driver_reserve;
   memory->total = settings().total + memory->reserved;
   memory->free = settings().total - std::min(memory->used, settings().total);

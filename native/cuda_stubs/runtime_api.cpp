@@ -10,9 +10,9 @@ namespace {
 
 thread_local int last_error = kSuccess;
 
-int remembered(int status) { return status == kSuccess ? status : last_error = status; }
-
 }  // namespace
+
+int remembered(int status) { return status == kSuccess ? status : last_error = status; }
 
 // For allocsim/_inject/virtual. The second lists the devices with a context, and then gives -1.
 ALLOCSIM_EXPORT int allocsim_listed_devices() { return listed_devices(); }
@@ -21,7 +21,7 @@ ALLOCSIM_EXPORT int allocsim_device_in_use(std::size_t index) {
   return index < all.size() ? all[index]->device() : -1;
 }
 ALLOCSIM_EXPORT Bytes allocsim_overhead(int device, int item) {
-  return Context::get(device).most_of(static_cast<Overhead>(item));
+  return Context::get(device).count_at_peak(static_cast<Overhead>(item));
 }
 ALLOCSIM_EXPORT int allocsim_ran_out() { return Context::ran_out(); }
 

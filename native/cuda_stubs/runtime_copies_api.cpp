@@ -18,7 +18,7 @@ constexpr std::size_t kLargestWritten = std::size_t{32} << 20;
 constexpr std::size_t kLargestWrittenIfTracked = std::size_t{64} << 10;
 constexpr std::size_t kHostAlignment = 4096;
 
-enum MemoryKind : std::uint8_t { kUnregistered, kPinned, kDevice };
+enum MemoryKind : std::uint8_t { kUnregistered, kOnHost, kDevice };
 
 struct PinnedRange {
   std::size_t size;
@@ -98,6 +98,7 @@ ALLOCSIM_EXPORT int cudaGetSymbolAddress(Address* address) {
 }
 
 ALLOCSIM_EXPORT int cudaHostRegister(void* pointer, std::size_t size) {
+  if (Context::get().add(kPinned, size) != kSuccess) return remembered(kNoMemory);
   const std::scoped_lock lock(pinned().mutex);
   pinned().ranges[static_cast<char*>(pointer)] = {size, current_device};
   return kSuccess;
@@ -105,7 +106,9 @@ ALLOCSIM_EXPORT int cudaHostRegister(void* pointer, std::size_t size) {
 
 ALLOCSIM_EXPORT int cudaHostUnregister(void* pointer) {
   const std::scoped_lock lock(pinned().mutex);
-  pinned().ranges.erase(static_cast<char*>(pointer));
+  if (const auto range = pinned().ranges.extract(static_cast<char*>(pointer))) {
+    Context::get(range.mapped().device).release(kPinned, range.mapped().size);
+  }
   return kSuccess;
 }
 
@@ -115,6 +118,10 @@ ALLOCSIM_EXPORT int cudaHostAlloc(void** pointer, std::size_t size) {
 }
 
 ALLOCSIM_EXPORT int cudaMallocHost(void** pointer, std::size_t size) {
+  return cudaHostAlloc(pointer, size);
+}
+
+ALLOCSIM_EXPORT int cuMemHostAlloc(void** pointer, std::size_t size) {
   return cudaHostAlloc(pointer, size);
 }
 
@@ -134,7 +141,7 @@ ALLOCSIM_EXPORT int cudaPointerGetAttributes(PointerAttributes* out, const char*
     return answer(out, PointerAttributes{kDevice, device, pointer, nullptr});
   }
   if (const auto device = pinned_for(pointer))
-    return answer(out, PointerAttributes{kPinned, *device, pointer, pointer});
+    return answer(out, PointerAttributes{kOnHost, *device, pointer, pointer});
   return answer(out, PointerAttributes{kUnregistered, -2, nullptr, pointer});
 }
 

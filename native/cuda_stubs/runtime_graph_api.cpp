@@ -1,4 +1,4 @@
-// libcudart: graphs. A graph is its number of nodes, which is one for each launch in its capture.
+// Graphs. A graph is its number of nodes, which is one for each launch in its capture.
 #include <cstdint>
 
 #include "cuda_stubs/entry_points.hpp"
@@ -47,8 +47,10 @@ ALLOCSIM_EXPORT int cudaGraphGetNodes(Handle /*graph*/, Handle* /*nodes*/, std::
 
 ALLOCSIM_EXPORT int cudaGraphInstantiate(Executable** out, const Graph* graph) {
   Context& context = Context::get();
-  const Status status = context.add(kGraphNodes, graph->nodes);
-  return status == kSuccess ? create(out, {&context, graph->nodes}) : status;
+  if (context.add(kGraphs) != kSuccess || context.add(kGraphNodes, graph->nodes) != kSuccess) {
+    return remembered(kNoMemory);
+  }
+  return create(out, {&context, graph->nodes});
 }
 
 ALLOCSIM_EXPORT int cudaGraphInstantiateWithFlags(Executable** out, const Graph* graph) {
@@ -58,9 +60,23 @@ ALLOCSIM_EXPORT int cudaGraphInstantiateWithFlags(Executable** out, const Graph*
 ALLOCSIM_EXPORT int cudaGraphDestroy(Graph* graph) { return destroy(graph); }
 
 ALLOCSIM_EXPORT int cudaGraphExecDestroy(Executable* executable) {
-  if (executable != nullptr) executable->context->remove(kGraphNodes, executable->nodes);
+  if (executable == nullptr) return kSuccess;
+  executable->context->retire(kGraphs);
+  executable->context->retire(kGraphNodes, executable->nodes);
   return destroy(executable);
 }
+
+// The driver API's names, for the probe.
+ALLOCSIM_EXPORT int cuStreamBeginCapture_v2(Handle stream) {
+  return cudaStreamBeginCapture(stream);
+}
+ALLOCSIM_EXPORT int cuStreamEndCapture(Handle stream, Graph** graph) {
+  return cudaStreamEndCapture(stream, graph);
+}
+ALLOCSIM_EXPORT int cuGraphInstantiateWithFlags(Executable** out, const Graph* graph) {
+  return cudaGraphInstantiate(out, graph);
+}
+ALLOCSIM_LAUNCHES(cuGraphLaunch)
 
 ALLOCSIM_LAUNCHES(cudaGraphLaunch)
 ALLOCSIM_ACCEPTS(cudaThreadExchangeStreamCaptureMode)

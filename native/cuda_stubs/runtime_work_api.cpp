@@ -22,13 +22,14 @@ struct FunctionAttributes {
 
 // NOLINTBEGIN(bugprone-reserved-identifier): nvcc's generated code calls these.
 // A library calls this for each of its source files as it loads. The handle is our own to define.
-ALLOCSIM_EXPORT const void* __cudaRegisterFatBinary(const void* wrapper) {
+ALLOCSIM_EXPORT Module* __cudaRegisterFatBinary(const void* wrapper) {
   stub_unsupported_calls();
-  return wrapper;
+  return register_module(wrapper);
 }
 
-ALLOCSIM_EXPORT int __cudaRegisterFunction(const void* wrapper, const void* kernel) {
-  register_kernel(kernel, wrapper);
+ALLOCSIM_EXPORT int __cudaRegisterFunction(Module* module, const void* kernel,
+                                           const char* /*device_function*/, const char* name) {
+  register_kernel(module, name, kernel);
   return kSuccess;
 }
 
@@ -38,18 +39,35 @@ ALLOCSIM_ACCEPTS(__cudaRegisterVar)
 ALLOCSIM_ACCEPTS(__cudaInitModule)
 ALLOCSIM_ACCEPTS(__cudaPushCallConfiguration)
 ALLOCSIM_ACCEPTS(__cudaPopCallConfiguration)
-ALLOCSIM_CREATES(__cudaGetKernel)
-ALLOCSIM_LAUNCHES(__cudaLaunchKernel)
+
+ALLOCSIM_EXPORT int __cudaGetKernel(const void** handle, const void* kernel) {
+  return answer(handle, kernel);
+}
+ALLOCSIM_EXPORT int __cudaLaunchKernel(const void* kernel) {
+  return remembered(launch_kernel(kernel));
+}
 // NOLINTEND(bugprone-reserved-identifier)
 
-ALLOCSIM_LAUNCHES(cudaLaunchKernel)
-ALLOCSIM_LAUNCHES(cudaLaunchKernelExC)
-ALLOCSIM_LAUNCHES(cudaLaunchCooperativeKernel)
+ALLOCSIM_EXPORT int cudaLaunchKernel(const void* kernel) {
+  return remembered(launch_kernel(kernel));
+}
+ALLOCSIM_EXPORT int cudaLaunchCooperativeKernel(const void* kernel) {
+  return cudaLaunchKernel(kernel);
+}
+ALLOCSIM_EXPORT int cudaLaunchKernelExC(const void* /*configuration*/, const void* kernel) {
+  return cudaLaunchKernel(kernel);
+}
+
+ALLOCSIM_EXPORT int cudaLibraryLoadData(Module** module, const void* image) {
+  return answer(module, load_module(image));
+}
+ALLOCSIM_EXPORT int cudaLibraryGetKernel(const void** kernel, Module* module, const char* name) {
+  return answer(kernel, find_kernel(module, name));
+}
+
 ALLOCSIM_ACCEPTS(cudaFuncSetAttribute)
 ALLOCSIM_ACCEPTS(cudaFuncSetCacheConfig)
 ALLOCSIM_ACCEPTS(cudaKernelSetAttributeForDevice)
-ALLOCSIM_CREATES(cudaLibraryLoadData)
-ALLOCSIM_CREATES(cudaLibraryGetKernel)
 ALLOCSIM_ACCEPTS(cudaLibraryUnload)
 
 ALLOCSIM_EXPORT int cudaFuncGetAttributes(FunctionAttributes* out, const void* kernel) {
@@ -69,10 +87,12 @@ ALLOCSIM_EXPORT int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* 
   return answer(blocks, resident_blocks(threads));
 }
 
-ALLOCSIM_CREATES(cudaStreamCreate)
-ALLOCSIM_CREATES(cudaStreamCreateWithFlags)
-ALLOCSIM_CREATES(cudaStreamCreateWithPriority)
-ALLOCSIM_ACCEPTS(cudaStreamDestroy)
+ALLOCSIM_EXPORT int cudaStreamCreate(Handle* stream) { return remembered(cuStreamCreate(stream)); }
+ALLOCSIM_EXPORT int cudaStreamCreateWithFlags(Handle* stream) { return cudaStreamCreate(stream); }
+ALLOCSIM_EXPORT int cudaStreamCreateWithPriority(Handle* stream) {
+  return cudaStreamCreate(stream);
+}
+ALLOCSIM_EXPORT int cudaStreamDestroy(Handle stream) { return cuStreamDestroy_v2(stream); }
 ALLOCSIM_ACCEPTS(cudaStreamQuery)
 
 ALLOCSIM_EXPORT int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {

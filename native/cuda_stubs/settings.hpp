@@ -9,15 +9,30 @@
 
 namespace allocsim::virtual_gpu {
 
-// What can add to a context. allocsim/models/gpus/context.py gives the cost of each.
+// What can add to a context. docs/gpus.md describes each.
 enum Overhead : std::uint8_t {
-  kCublas,
-  kCudnn,
+  kBase,
+  kStacks,
+  kPrintf,
+  kAssert,
+  kMalloc,
+  kCode,
+  kKernelCode,
   kEagerPytorch,
   kEagerCublas,
   kEagerCudnn,
-  kCommunicators,
+  kCublas,
+  kCudnn,
+  kCusolver,
+  kCufft,
+  kStreams,
+  kGraphs,
   kGraphNodes,
+  kNcclCode,
+  kCommunicators,
+  kLoneCommunicators,
+  kPinned,
+  kOther,
   kOverheads,
 };
 using Overheads = std::array<Bytes, kOverheads>;
@@ -29,9 +44,10 @@ struct Settings {
   Bytes pool_step = 0;
   Bytes total = 0;
   Bytes driver_reserve = 0;
-  Bytes bare_context = 0;
-  Overheads costs{};
-  Bytes lag = 0;  // In kernel launches, before an event completes.
+  Bytes unusable = 0;  // The last bytes of free memory, which nothing can have.
+  Bytes unlisted = 0;  // What a process takes of the card, beyond its row in nvidia-smi.
+  std::array<double, kOverheads> costs{};  // Of one of each.
+  Bytes lag = 0;                           // In kernel launches, before an event completes.
   int gpus = 0;
   int capability_major = 0;
   int capability_minor = 0;

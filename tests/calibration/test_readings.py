@@ -15,6 +15,7 @@ from allocsim.calibration.readings import (
     Readings,
     Repetition,
 )
+from tests.support.cards import bare_context
 from tests.support.damage import JUNK, places_in
 
 STEPS = [ProbeCall("alloc", 0, 600), ProbeCall("alloc", 1, 600), ProbeCall("free", 0, 600)]
@@ -61,8 +62,8 @@ def test_the_file_keeps_everything(tmp_path, name):
     SAMPLE.save(tmp_path / name)
     assert Readings.from_dict(json_form()) == SAMPLE
     profile = allocsim.fit(tmp_path / name).profile
-    assert (profile.total, profile.context.low) == (1 << 31, 1 << 20)
-    assert profile.figures["context"]["low"].provenance == "measured"
+    assert (profile.total, bare_context(profile)) == (1 << 31, 1 << 20)
+    assert profile.figures["context"]["base"].provenance == "measured"
 
 
 def json_form():

@@ -72,7 +72,7 @@ def test_verify(allocsim):
 
 def test_gpus(allocsim):
     assert max(map(len, allocsim("gpus").splitlines())) <= 80
-    assert "cuda_total: 81,079 MiB (public)" in allocsim("gpus", "h100")
+    assert "cuda_total: 81,079 MiB (measured)" in allocsim("gpus", "h100")
     assert len(json.loads(allocsim("gpus", "--json"))["gpus"]) == len(known_gpus())
 
 

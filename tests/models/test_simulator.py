@@ -1,6 +1,6 @@
 import pytest
 
-from allocsim import InputError, Range, Simulator
+from allocsim import InputError, Simulator, find_gpu
 from tests.support.programs import MiB
 
 
@@ -8,13 +8,20 @@ def test_one_call_at_a_time():
     gpu = Simulator(gpu="k10", allocator="none")
     block = gpu.alloc(600)
     assert (block.cost, gpu.allocated, gpu.committed) == (MiB, 1024, MiB)
-    assert gpu.nvidia_smi == Range(42 * MiB, 66 * MiB, 226 * MiB)
+    assert gpu.nvidia_smi == find_gpu("k10").context.plus(MiB)
     gpu.free(block)
     assert (gpu.committed, gpu.peak.committed) == (0, MiB)
 
 
 def test_a_cards_room_is_its_total_less_the_context():
-    assert Simulator("t4").capacity == (15095 - 132) * MiB
+    unlisted, unusable = 9_240_576, 2_293_760
+    outside = find_gpu("t4").context.expected + unlisted + unusable
+    assert Simulator("t4").capacity == 15095 * MiB - outside
+
+
+def test_a_capacity_can_be_used_to_its_last_byte():
+    gpu = Simulator("h100", "none", capacity=64 * MiB)
+    assert gpu.alloc(64 * MiB).cost == 64 * MiB
 
 
 def test_streams_may_have_any_name():

@@ -58,9 +58,9 @@ void test_holes(Dice& dice) {
 void test_driver(Dice& dice) {
   DriverRules rules = modern_rules();
   if (dice.one_in(2)) rules = {512, kMiB, kMiB, kMiB / 8, {1024, 4096, 65536}};
-  rules.placement = static_cast<Placement>(dice.below(2));
+  rules.placement = static_cast<Placement>(dice.below(3));
   rules.reuse_tails = dice.one_in(2);
-  rules.falling_addresses = dice.one_in(2);
+  rules.addresses = static_cast<AddressOrder>(dice.below(3));
   const Bytes capacity = 40 * kMiB;
   Driver driver({rules, capacity, capacity});
   std::map<Address, Bytes> live;

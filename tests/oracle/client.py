@@ -8,14 +8,13 @@ from pathlib import Path
 
 from allocsim.launch.virtual import virtual_card
 from allocsim.models.allocators.torch.release import parse_release
-from tests.support.cards import card_with
+from tests.support.cards import card_without_context
 
 
 class RealAllocator:
-    def __init__(self, python):
+    def __init__(self, python, addresses="falling_ranges"):
         self.cards = ExitStack()
-        card = self.cards.enter_context(virtual_card(card_with(expected=0, low=0)))
-        card["ALLOCSIM_VIRTUAL_OVERHEADS"] = "0"  # Or a CUDA graph would take from the capacity.
+        card = self.cards.enter_context(virtual_card(card_without_context(addresses=addresses)))
         self.process = subprocess.Popen(
             [python, Path(__file__).with_name("real_allocator.py")],
             env=os.environ | card,

@@ -80,7 +80,7 @@ def record(real, name, scratch):
 
 
 def main():
-    real = RealAllocator(sys.argv[1])
+    real = RealAllocator(sys.argv[1], addresses="falling")
     with tempfile.TemporaryDirectory() as folder:
         names = [name for name, plan in PLANS.items() if real.release >= plan[0]]
         cases = [record(real, name, Path(folder, "snapshot")) for name in names]

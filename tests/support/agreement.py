@@ -10,9 +10,9 @@ def relative(addresses):
     return [address and address - first for address in addresses]
 
 
-def assert_model_agrees(steps, addresses, stats, *, conf, capacity, torch, lag):
+def assert_model_agrees(steps, addresses, stats, *, conf, capacity, torch, lag, gpu=None):
     """Every address and every counter, with nothing taken from the real run."""
-    gpu = allocsim.Simulator(capacity=capacity, conf=conf, torch=torch)
+    gpu = allocsim.Simulator(gpu, capacity=capacity, conf=conf, torch=torch)
     polls_in_pools = tuple(map(int, torch.split("."))) >= (2, 13)
     player = Player(gpu, lag, polls_in_pools).play(steps)
     assert relative(player.addresses) == relative(addresses)

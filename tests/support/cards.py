@@ -8,9 +8,19 @@ import allocsim
 from allocsim.calibration.probe import sequences
 from allocsim.calibration.readings import ProbedDevice, Readings, Repetition
 from allocsim.models.gpus import Figure
+from allocsim.models.gpus.profile import ADDRESS_ORDERS, PLACEMENTS
 from tests.support.programs import MiB
 
 REROUTING = str(Path(__file__).with_name("rerouting"))
+UNUSABLE = 2_293_760
+"""The last bytes of a modern card's free memory."""
+PROBED = (
+    *("base", "stacks", "printf", "assert", "malloc", "code", "pinned"),
+    *("cublas", "cudnn", "cusolver", "nccl_code", "lone_communicators"),
+)
+_FALLING = {**allocsim.find_gpu("t4").figures["driver"], "addresses": Figure("falling", "inferred")}
+PLAIN_DRIVER = allocsim.Gpu("Plain", (), {"card": {}, "context": {}, "driver": _FALLING})
+"""The saved runs of PyTorch's allocator were made over a driver whose addresses simply fall."""
 
 
 def card_with(name="t4", **values):
@@ -25,6 +35,16 @@ def card_with(name="t4", **values):
     return replace(gpu, figures=figures)
 
 
+def card_without_context(**values):
+    """All of its total is there for allocations."""
+    costs = dict.fromkeys(allocsim.find_gpu("t4").figures["context"], 0)
+    return card_with(**costs, unusable=0, unlisted=0, **values)
+
+
+def bare_context(gpu):
+    return sum(gpu.figures["context"][name].value for name in ("base", "stacks"))
+
+
 def hidden_card(seed):
     rng = random.Random(seed)
     alignment, chunk = 2 ** rng.randint(7, 11), 2 ** rng.randint(19, 23)
@@ -36,12 +56,16 @@ def hidden_card(seed):
         small_limit=small_limit,
         page=2 ** rng.randint(16, 22),
         class_limits=tuple(sorted(rng.sample(octaves, rng.randint(0, 5)))),
-        placement=rng.choice(["first_fit", "best_fit"]),
+        placement=rng.choice(PLACEMENTS),
         release_empty_chunks=rng.random() < 0.5,
         reuse_tails=rng.random() < 0.5,
-        addresses=rng.choice(["falling", "rising"]),
+        addresses=rng.choice(ADDRESS_ORDERS),
         pool_step=2 ** rng.randint(23, 26),
-        low=rng.randint(60, 100) * MiB,
+        **{name: rng.randint(2, 60) * MiB for name in PROBED},
+        streams=rng.randint(1, 900) << 10,
+        graphs=rng.randint(1, 900) << 10,
+        graph_nodes=rng.randint(1, 9000),
+        unlisted=rng.randint(0, 20) * MiB,
     )
 
 

@@ -20,7 +20,7 @@ def new_driver(capacity):
         placement=_core.Placement.FIRST_FIT,
         release_empty_chunks=True,
         reuse_tails=False,
-        falling_addresses=True,
+        addresses=_core.AddressOrder.FALLING,
     )
     return _core.Driver(rules, capacity, capacity)
 

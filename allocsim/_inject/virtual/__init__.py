@@ -20,13 +20,28 @@ DEFAULT_TIME_LIMIT = 600
 """In seconds, from the first use of the GPU."""
 
 Overhead = Literal[
-    "cublas",
-    "cudnn",
+    "base",
+    "stacks",
+    "printf",
+    "assert",
+    "malloc",
+    "code",
+    "kernel_code",
     "eager_pytorch",
     "eager_cublas",
     "eager_cudnn",
-    "communicators",
+    "cublas",
+    "cudnn",
+    "cusolver",
+    "cufft",
+    "streams",
+    "graphs",
     "graph_nodes",
+    "nccl_code",
+    "communicators",
+    "lone_communicators",
+    "pinned",
+    "other",
 ]
 """What can add to the CUDA context, in the order of ``native/cuda_stubs/settings.hpp``."""
 

@@ -70,7 +70,7 @@ def devices_in_use() -> list[int]:
 
 
 def overheads() -> dict[str, int]:
-    """The most of each that any of this process's contexts has."""
+    """The most of each that any of this process's contexts had, when it was largest."""
     return {
         name: max(_overhead(device, number) for device in devices_in_use())
         for number, name in enumerate(get_args(Overhead))

@@ -17,7 +17,8 @@ from allocsim.analysis.explain.parsers.nvidia_smi import cards_now
 from allocsim.analysis.explain.process_finding import AllocatorTotals, of_process, of_row_alone
 from allocsim.analysis.explain.status_finding import of_budget, with_history
 from allocsim.analysis.explain.trace_finding import of_device, totals_of
-from allocsim.analysis.replay import Result, replay
+from allocsim.analysis.replay import DeviceResult, Result, replay
+from allocsim.analysis.replay.job_context import context_on
 from allocsim.errors import InputError, within
 from allocsim.models.gpus import Gpu, GpuOrName, find_gpu
 from allocsim.models.gpus.catalog import shipped_profile
@@ -180,7 +181,7 @@ class _Explainer:
             if row is None and not self._parsed.cards:
                 yield finding
                 continue
-            beside = self._reconciled(totals_of(device), row, device.machine.gpu)
+            beside = self._reconciled(totals_of(device), row, device)
             is_measured = bool(row) and row == measured
             own, *above = beside.accounts
             yield replace(
@@ -190,12 +191,14 @@ class _Explainer:
             ).with_notes(*beside.notes, *[assumption("nvidia_smi.same_moment")] * (not is_measured))
 
     def _reconciled(
-        self, totals: AllocatorTotals, smi: int | None, gpu: Gpu | None = None
+        self, totals: AllocatorTotals, smi: int | None, device: DeviceResult | None = None
     ) -> Finding:
         """An allocator's totals, carried up through its process's row to its card's total."""
         held = totals.lines[-1].size
         card = self._card_for(totals.device, held)
-        gpu = self._profile(card) or gpu
+        gpu = self._profile(card) or (device.machine.gpu if device else None)
+        if gpu and device:
+            gpu = replace(gpu, job_context=context_on(gpu, device.trace, device.model.overheads))
         if card is None:
             return of_process(totals, smi, gpu)
         own = own_process(card, held if smi is None else smi, self._pid)

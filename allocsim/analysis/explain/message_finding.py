@@ -21,7 +21,7 @@ def of_message(message: MemoryFigures, gpu: Gpu | None) -> Finding:
     notes += [diagnosis.why, *diagnosis.sums, *steps_for(diagnosis, message)]
     if message.process_is_guess:
         notes.append(assumption("message.process_guessed"))
-    return Finding(message, diagnosis.cause, tuple(notes), tuple(accounts_of(message)))
+    return Finding(message, diagnosis.cause, tuple(notes), tuple(accounts_of(message, gpu)))
 
 
 def _what_happened(m: MemoryFigures) -> Note:

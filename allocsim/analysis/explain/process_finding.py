@@ -11,11 +11,14 @@ from allocsim._util.notes import (
     phrase,
     statement,
 )
-from allocsim._util.sizes import MiB
+from allocsim._util.sizes import MiB, round_up
 from allocsim.analysis.account import Account, AccountLine
+from allocsim.analysis.context_lines import lines_up_to_nvidia_smi, part_lines
 from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.models.gpus import Gpu, known_gpus
+from allocsim.models.gpus.context import BARE, Context
+from allocsim.models.ledger import Range
 
 _LARGEST_EAGER_CONTEXT = 1600 * MiB
 _NOTABLE_IDLE = 0.2
@@ -44,12 +47,17 @@ class AllocatorTotals:
         return cls(None, allocated, reserved, tuple(lines)) if lines else None
 
 
-def _context_bounds(gpu: Gpu | None) -> tuple[int, int, int]:
-    """The least and the most for a bare context, and the most that libraries usually add."""
-    cards = [gpu] if gpu and gpu.context else known_gpus()
-    contexts = [card.context for card in cards if card.context]
-    lows = [context.low for context in contexts]
-    return min(lows), max(lows), median_low(context.high - context.low for context in contexts)
+def _bare(context: Context) -> Range:
+    return Range.sum(context.estimates[part] for part in BARE)
+
+
+def _context_bounds(context: Context | None) -> tuple[int, int, int]:
+    """The least and the most for a bare context, and the most that the other parts usually add."""
+    contexts = [context] if context else [each for c in known_gpus() if (each := c.context_model)]
+    bare = [_bare(each) for each in contexts]
+    others = (each.total.high - own.high for each, own in zip(contexts, bare, strict=True))
+    most = round_up(max(each.high for each in bare), MiB)
+    return min(each.low for each in bare), most, round_up(median_low(others), MiB)
 
 
 def of_process(
@@ -60,8 +68,9 @@ def of_process(
     figures = MemoryFigures(
         "pytorch", device=totals.device, allocated=allocated, reserved=reserved, process=row
     )
-    least, most, libraries = _context_bounds(gpu)
-    heading, card = phrase("ledger.of_process"), gpu.name if gpu and gpu.context else None
+    context = gpu.context_model if gpu else None
+    heading, card = phrase("ledger.of_process"), gpu.name if gpu and context else None
+    usual = [statement("nvidia_smi.usual_parts")] * (context is None)
     if row is None:
         notes = []
         if allocated is not None and reserved is not None:
@@ -69,35 +78,52 @@ def of_process(
             is_told_apart = any(line.name == "stranded" for line in totals.lines)
             if reserved - allocated > _NOTABLE_IDLE * reserved and not is_told_apart:
                 notes.append(next_step("nvidia_smi.cache_or_fragments"))
+        least, most, libraries = _context_bounds(context)
         low, high = held + least, held + most + libraries
-        notes.append(statement("nvidia_smi.predicted", low=low, high=high, card=card))
+        notes += statement("nvidia_smi.predicted", low=low, high=high, card=card), *usual
         notes.append(next_step("nvidia_smi.add_row"))
-        return Finding(figures, None, tuple(notes), (Account(heading, totals.lines),))
+        lines = (*totals.lines, *lines_up_to_nvidia_smi(held, context))
+        return Finding(figures, None, tuple(notes), (Account(heading, lines),))
 
     gap = row - held
-    context = min(max(gap, 0), most)
-    extra = min(max(gap - context, 0), libraries)
-    rest = gap - context - extra
-    bare = phrase(
-        "nvidia_smi.bare_context", low=least if least < most else None, high=most, card=card
-    )
+    outside = _lines_for_gap(max(gap, 0), context, card)
+    rest = gap - sum(line.size for line in outside)
     lines = (
         *totals.lines,
-        AccountLine("+", "context", context, bare, True),
-        AccountLine("+", "libraries", extra, phrase("nvidia_smi.libraries", most=libraries), True),
+        *outside,
         AccountLine("+", "unexplained", rest, phrase("nvidia_smi.at_least") if rest > 0 else None),
         AccountLine("=", "nvidia_smi", row, phrase("ledger.this_process")),
     )
     if reserved is None:
         steps = [next_step("nvidia_smi.probably_idle")] * (rest > 0)
     else:
-        steps = list(_next_steps(gap, rest, gpu, is_own_row))
+        steps = list(_next_steps(gap, rest, is_own_row))
     about_gap = _about_gap(gap, rest, "allocated" if reserved is None else "reserved")
-    return Finding(figures, None, (about_gap, *steps), (Account(heading, lines),))
+    return Finding(figures, None, (about_gap, *usual, *steps), (Account(heading, lines),))
+
+
+def _lines_for_gap(gap: int, context: Context | None, card: str | None) -> list[AccountLine]:
+    """As much of the gap as the bare context and the other parts can account for."""
+    least, most, libraries = _context_bounds(context)
+    usual_bare = round_up(_bare(context).expected, MiB) if context else most
+    bare = min(gap, usual_bare)
+    extra = min(gap, most + libraries) - bare
+    own_parts: tuple[AccountLine, ...] = ()
+    other_parts: tuple[AccountLine, ...] = ()
+    if context:
+        sizes = context.parts_of(bare + extra)
+        own_parts = part_lines(context, {part: sizes.pop(part) for part in BARE})
+        other_parts = part_lines(context, sizes)
+    about_bare = phrase("nvidia_smi.bare_context", low=least, high=most, card=card)
+    about_others = phrase("nvidia_smi.libraries", most=most + libraries - usual_bare)
+    return [
+        AccountLine("+", "context", bare, about_bare, True, own_parts),
+        AccountLine("+", "libraries", extra, about_others, True, other_parts),
+    ]
 
 
 def of_row_alone(row: int, gpu: Gpu | None) -> Finding:
-    least, most, libraries = _context_bounds(gpu)
+    least, most, libraries = _context_bounds(gpu.context_model if gpu else None)
     notes = (
         statement("nvidia_smi.row_alone", row=row, low=least, high=most + libraries),
         next_step("nvidia_smi.add_reserved"),
@@ -112,7 +138,7 @@ def _about_gap(gap: int, rest: int, held: str) -> Note:
     return statement(code, gap=gap, held=held, explained=gap - rest, rest=rest)
 
 
-def _next_steps(gap: int, rest: int, gpu: Gpu | None, is_own_row: bool) -> Iterator[Note]:
+def _next_steps(gap: int, rest: int, is_own_row: bool) -> Iterator[Note]:
     if gap < 0:
         yield next_step("nvidia_smi.read_together")
     elif rest:
@@ -121,5 +147,3 @@ def _next_steps(gap: int, rest: int, gpu: Gpu | None, is_own_row: bool) -> Itera
         yield next_step("nvidia_smi.other_libraries")
         if not is_own_row:
             yield next_step("nvidia_smi.whole_card")
-        if gpu is None:
-            yield next_step("nvidia_smi.name_the_card")

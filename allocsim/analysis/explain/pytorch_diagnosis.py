@@ -11,15 +11,18 @@ from allocsim._util.notes import (
 )
 from allocsim._util.sizes import GiB, MiB
 from allocsim.analysis.account import Account, AccountLine
+from allocsim.analysis.context_lines import part_lines
 from allocsim.analysis.explain.diagnosis import SHRINK, TOO_FEW_FIGURES, Diagnosis, sum_against
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.replay.capacity import USUAL_OUTSIDE
 from allocsim.analysis.verdict import MATERIAL_SHARE, Cause
+from allocsim.models.gpus import Gpu, known_gpus
 from allocsim.trace.readers.profiler import default_segment_size
 
 # The driver refuses a request some way before its free figure reaches it.
 _DRIVERS_MARGIN = 64 * MiB
 _MATERIAL_SIZE = 100 * MiB  # A few segments.
+_ALIKE = 0.02  # One card's total varies by that share with its driver.
 _MOST_FOR_LIBRARIES = 4 * GiB  # Several NCCL groups and CUDA graphs.
 _FULL_SHARE = 0.8
 _PRINTED_ERROR = 6 * MiB  # In a figure of two decimals of a GiB.
@@ -139,7 +142,7 @@ def diagnose_mps(m: MemoryFigures) -> Diagnosis:
     return Diagnosis("non_torch_memory" if is_outside else "memory_fraction", why, sums, steps)
 
 
-def accounts_of(m: MemoryFigures) -> Iterator[Account]:
+def accounts_of(m: MemoryFigures, gpu: Gpu | None) -> Iterator[Account]:
     """The ledger from the live tensors up to the card's total, as far as the message gives it."""
     if m.total is None or m.free is None or m.allocated is None:
         return
@@ -152,9 +155,11 @@ def accounts_of(m: MemoryFigures) -> Iterator[Account]:
         yield Account(heading, tuple(lines))
         return
     if m.process is not None:
-        label = phrase("message.outside_meaning", has_idle=m.reserved is None)
-        name = "not_allocated" if m.reserved is None else "outside_allocator"
-        lines.append(AccountLine("+", name, m.process - held, label))
+        if m.reserved is None:
+            label = phrase("message.outside_meaning", has_idle=True)
+            lines.append(AccountLine("+", "not_allocated", m.process - held, label))
+        else:
+            lines.append(_outside_allocator(m.process - held, m.total, gpu))
         lines.append(
             AccountLine("=", "nvidia_smi", held := m.process, phrase("ledger.this_process"))
         )
@@ -170,3 +175,17 @@ def accounts_of(m: MemoryFigures) -> Iterator[Account]:
         AccountLine("=", "total", m.total),
     ]
     yield Account(heading, tuple(lines))
+
+
+def _outside_allocator(size: int, total: int, gpu: Gpu | None) -> AccountLine:
+    """With the usual range on the cards of that size, and the usual parts if it is one card."""
+    alike = (card for card in known_gpus() if abs((card.total or 0) - total) < _ALIKE * total)
+    contexts = [each for card in ([gpu] if gpu else alike) if (each := card.context_model)]
+    if not contexts:
+        label = phrase("message.outside_meaning", has_idle=False)
+        return AccountLine("+", "outside_allocator", size, label)
+    low, high = min(c.total.low for c in contexts), max(c.total.high for c in contexts)
+    has_parts = len(contexts) == 1 and size > 0
+    parts = part_lines(contexts[0], contexts[0].parts_of(size)) if has_parts else ()
+    label = phrase("message.usual_context", low=low, high=high)
+    return AccountLine("+", "outside_allocator", size, label, parts=parts)

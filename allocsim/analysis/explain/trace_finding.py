@@ -11,6 +11,7 @@ from allocsim._util.notes import (
     statement,
 )
 from allocsim.analysis.account import Account, lines_of
+from allocsim.analysis.context_lines import lines_up_to_nvidia_smi
 from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.explain.process_finding import AllocatorTotals
@@ -64,7 +65,9 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None) -> Finding:
         reserved=ledger.reserved,
         process=device.measured_nvidia_smi,
     )
-    account = Account(phrase("ledger.at_oom" if oom else "ledger.at_peak"), totals_of(device).lines)
+    outside = lines_up_to_nvidia_smi(ledger.committed, device.machine.context)
+    heading = phrase("ledger.at_oom" if oom else "ledger.at_peak")
+    account = Account(heading, (*totals_of(device).lines, *outside))
     return Finding(figures, why, (*notes, *device.notes), (account,), inspection)
 
 

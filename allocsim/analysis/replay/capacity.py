@@ -5,10 +5,12 @@ from dataclasses import replace
 from allocsim._util.sizes import GiB, MiB
 from allocsim.analysis.oom import CapacityAtOom
 from allocsim.analysis.replay.from_totals import ReplayFromTotals
+from allocsim.analysis.replay.job_context import context_on
 from allocsim.errors import InputError
 from allocsim.models.allocators import Model, recorded_model
 from allocsim.models.gpus import Machine
-from allocsim.models.gpus.catalog import shipped_profile
+from allocsim.models.gpus.address_order import recorded_order
+from allocsim.models.gpus.catalog import profile_of, shipped_profile
 from allocsim.trace import DeviceTrace, Trace
 
 USUAL_OUTSIDE = 3 * GiB // 2
@@ -45,7 +47,9 @@ def find_capacity_at_oom(
     was_enough = free >= size + _MOST_SEGMENT_ROUNDING
     if was_enough and not serving_model(trace).for_device(device_trace).may_refuse_early:
         return CapacityAtOom(device_trace.recording.highest_reserved or max(size - 1, 1), free)
-    return CapacityAtOom(max(reserved + free, 1), 0)
+    return CapacityAtOom(
+        min(_usable(reserved + free, device_trace, machine), max(reserved + free, 1)), 0
+    )
 
 
 def recorded_failure(device_trace: DeviceTrace) -> tuple[int, int, int] | None:
@@ -58,22 +62,30 @@ def recorded_failure(device_trace: DeviceTrace) -> tuple[int, int, int] | None:
     return int(device_trace.requests["size"][request]), reserved, free
 
 
-def machine_for(device_trace: DeviceTrace, asked: Machine) -> Machine:
-    """The card that was asked for, or else the trace's own, with the job's own context."""
+def machine_for(device_trace: DeviceTrace, asked: Machine, model: Model | None = None) -> Machine:
+    """The card that was asked for, or else the trace's own, with the job's own context.
+
+    ``model`` is the allocator that is to serve the job, which may add to that context.
+    """
+    recording = device_trace.recording
     if (card := device_trace.card) and asked == Machine():
-        # All that it reserved did fit. Under WSL2 that can be more than the card has.
-        capacity = card.capacity and max(
-            card.capacity, device_trace.recording.highest_reserved if device_trace.recording else 0
-        )
-        capacity = capacity if capacity and capacity <= card.total else None
-        asked = Machine.as_recorded(card.name, card.total, card.context, capacity)
-        if not shipped_profile(card.name, card.total):
-            return asked  # The context that was read already holds what the job used.
-    return (
-        asked.with_overheads(device_trace.virtual_run.overheads)
-        if device_trace.virtual_run
-        else asked
-    )
+        gpu = profile_of(card.name, card.total)
+        asked = Machine(gpu, gpu.capacity, is_recorded=True)
+        # Under WSL2 a job can reserve more than the card has.
+        if card.capacity and (room := _usable(card.capacity, device_trace, asked)) <= card.total:
+            asked = replace(asked, capacity=room)
+    if asked.gpu is None:
+        order = recorded_order(recording, asked.driver_values) if recording else None
+        return replace(asked, addresses=order)
+    context = context_on(asked.gpu, device_trace, model.overheads if model else {})
+    return asked.with_context(context) if context else asked
+
+
+def _usable(room: int, device_trace: DeviceTrace, machine: Machine) -> int:
+    """From what was reserved and what was free, of which the last bytes can't be had."""
+    recording = device_trace.recording
+    usable: int = room - machine.driver_values["unusable"]
+    return max(usable, recording.highest_reserved if recording else 0, 1)  # All of that did fit.
 
 
 def is_larger_card(device_trace: DeviceTrace, machine: Machine, had: int) -> bool:

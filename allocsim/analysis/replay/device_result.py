@@ -194,6 +194,7 @@ class DeviceResult:
             "capacity": self.capacity,
             "peak": asdict(self.peak),
             "nvidia_smi": self.nvidia_smi and asdict(self.nvidia_smi),
+            "context": self.machine.context and self.machine.context.parts,
             "measured_nvidia_smi": self.measured_nvidia_smi,
             "ledger": self.ledger.to_dict(),
             "ledger_at_peak_allocated": self.ledger_at_peak_allocated.to_dict(),

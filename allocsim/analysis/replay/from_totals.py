@@ -20,6 +20,7 @@ class ReplayFromTotals:
     totals: Totals
     states: Rows
     """The log's, with what the driver committed."""
+    unusable: int
 
     @classmethod
     def on(cls, machine: Machine, device_trace: DeviceTrace, totals: Totals) -> "ReplayFromTotals":
@@ -33,7 +34,7 @@ class ReplayFromTotals:
         states = totals.states.copy()
         calls_made = np.searchsorted(totals.segment_calls["event"], np.arange(len(states)))
         states["committed"] = states["reserved"] + granularity[calls_made]
-        return cls(device_trace, totals, states)
+        return cls(device_trace, totals, states, machine.driver_values["unusable"])
 
     @property
     def peak(self) -> Peak:
@@ -58,7 +59,8 @@ class ReplayFromTotals:
         if len(self.device_trace.ooms) == 0 or self.totals.free_at_failure is None:
             return None
         event = int(self.device_trace.requests["event"][self.device_trace.ooms[0]])
-        return self._ledger_of(event + 1).committed + self.totals.free_at_failure
+        usable = max(self.totals.free_at_failure - self.unusable, 0)
+        return self._ledger_of(event + 1).committed + usable
 
     @property
     def ooms(self) -> list[Oom]:

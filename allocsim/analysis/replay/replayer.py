@@ -75,7 +75,7 @@ def replay(
             trace,
             device_trace,
             model.for_device(device_trace),
-            machine_for(device_trace, machine),
+            machine_for(device_trace, machine, model),
             find_capacity_at_oom(trace, device_trace, machine),
             notes,
         )

@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from allocsim._inject.virtual import Overhead
 from allocsim._util.notes import Note, assumption, risk
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.replay.what_if import WhatIf
 from allocsim.models.gpus import Machine
-from allocsim.models.gpus.context import costs_on
 
 # Workspaces in a public trace of a V100 run from nothing to about this many times the model's.
 _LARGEST_WORKSPACE_FACTOR = 4
 _LARGEST_ALL_TO_ALL = 3_300_000_000  # What NCCL has been seen to take for one.
 _NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, 256 << 20
-_NOTABLE_GRAPHS = 64 << 20
+_EAGER: tuple[Overhead, ...] = ("eager_pytorch", "eager_cublas", "eager_cudnn")
 
 
 def with_relevant_caveats(device: DeviceResult) -> DeviceResult:
@@ -55,17 +55,12 @@ def _could_matter(note: Note, device: DeviceResult) -> bool:
 
 
 def _about_context(device: DeviceResult) -> Iterator[Note]:
-    run, gpu = device.trace.virtual_run, device.machine.gpu
+    run, context = device.trace.virtual_run, device.machine.context
     assert run is not None
-    if gpu is None:
+    if context is None:
         return
-    sizes = {
-        name: run.overheads.get(name, 0) * cost.expected for name, cost in costs_on(gpu).items()
-    }
-    if eager := sum(size for name, size in sizes.items() if name.startswith("eager")):
+    if eager := sum(context.size_of(name).expected for name in _EAGER):
         yield assumption("virtual.eager", size=eager, at_least=run.ran_out is not None)
-    if sizes["graph_nodes"] > _NOTABLE_GRAPHS:
-        yield assumption("virtual.graphs", size=sizes["graph_nodes"])
 
 
 def _about_guesses(device: DeviceResult) -> Iterator[Note]:

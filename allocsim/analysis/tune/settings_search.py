@@ -71,6 +71,8 @@ class SettingsSearch:
                 f"GPU {device_trace.device} is asked for {asked}, which no setting can give"
             )
 
+        addresses = machine_for(device_trace, options.machine).addresses
+        self._machine = replace(options.machine, addresses=addresses)
         self._at_oom = find_capacity_at_oom(trace, device_trace, options.machine)
         has_target = options.counts_retries or self._at_oom
         self._target = self.machine_on(options.machine) if has_target else None
@@ -85,12 +87,12 @@ class SettingsSearch:
 
     def machine_on(self, asked: Machine) -> Machine:
         """That machine, with the capacity that a what-if of ``replay`` would have on it."""
-        machine = machine_for(self._device_trace, asked)
+        machine = machine_for(self._device_trace, asked, self._present)
         return with_capacity_at_oom(self._device_trace, machine, self._at_oom)
 
     def _what_if(self, conf: str) -> WhatIf:
         model = self._configure(conf).for_device(self._device_trace)
-        return WhatIf(self._device_trace, model, self._options.machine, self._reproduction)
+        return WhatIf(self._device_trace, model, self._machine, self._reproduction)
 
     def _configure(self, conf: str) -> Model:
         return self._present.configure(conf, self._present.release)

@@ -9,12 +9,13 @@ import numpy as np
 
 from allocsim._util.sizes import GiB, round_up
 from allocsim.calibration.fit.series import Rules, Series
+from allocsim.models.gpus.profile import PLACEMENTS
 
 _ALIGNMENTS = [1 << power for power in range(4, 13)]
 _SIZES = [1 << power for power in range(5, 27)]
 _PAGES = [size for size in _SIZES if size >= 4096]
 _FLAGS = {
-    "placement": ("first_fit", "best_fit"),
+    "placement": PLACEMENTS,
     "release_empty_chunks": (True, False),
     "reuse_tails": (False, True),
 }

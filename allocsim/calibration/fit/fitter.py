@@ -10,14 +10,17 @@ import numpy as np
 
 from allocsim._util.text import count_of
 from allocsim.calibration.fit import pools
-from allocsim.calibration.fit.card_figures import card_figures, context_figures
+from allocsim.calibration.fit.card_figures import card_figures
+from allocsim.calibration.fit.context_figures import context_figures, unlisted
 from allocsim.calibration.fit.fit_result import Accuracy, Fit
 from allocsim.calibration.fit.rule_search import RuleSearch
-from allocsim.calibration.fit.series import Rules, Series, address_order
+from allocsim.calibration.fit.series import Rules, Series
 from allocsim.calibration.readings import Readings
 from allocsim.errors import InputError, within
 from allocsim.models.gpus import Figure, Gpu, GpuOrName, Machine, find_gpu
-from allocsim.models.gpus.profile import Figures, format_profile, parse_profile
+from allocsim.models.gpus.address_order import likely_orders
+from allocsim.models.gpus.figure import Figures
+from allocsim.models.gpus.profile import format_profile, parse_profile
 from allocsim.trace import Trace
 from allocsim.trace.readers import json_file, read_trace
 from allocsim.trace.readers.source import open_source
@@ -61,9 +64,7 @@ def _fit(source: Readings | Trace, base: Gpu | None, name: str) -> Fit:
     if not any((series.allocations & series.is_read).any() for series in fitted):
         raise InputError("there is no undisturbed reading of an allocation to fit")
     usual = Machine(base).driver_figures
-    order = address_order(whole)
     start = Rules(**{key: usual[key].value for key in Rules._fields})
-    start = start._replace(addresses=order or start.addresses)
 
     rules = RuleSearch(fitted, start).best()
     holdout = _accuracy(held_out, rules) if held_out else None
@@ -74,8 +75,11 @@ def _fit(source: Readings | Trace, base: Gpu | None, name: str) -> Fit:
     equals = search.equals(rules)
     values = {key: tuple(sorted({getattr(r, key) for r in equals})) for key in Rules._fields}
     undetermined = {key: found for key, found in values.items() if len(found) > 1}
-    if order is None:
-        undetermined["addresses"] = ("falling", "rising")
+    placed = [(each.requests, each.addresses) for each in whole if each.addresses is not None]
+    orders = likely_orders(placed, rules._asdict())
+    rules = rules._replace(addresses=orders[0])
+    if len(orders) > 1:
+        undetermined["addresses"] = tuple(orders)
 
     accuracy = _accuracy(fitted, rules)
     maker = _FigureMaker(readings, accuracy)
@@ -84,6 +88,8 @@ def _fit(source: Readings | Trace, base: Gpu | None, name: str) -> Fit:
     if readings:
         if step := pools.pool_step(readings, rules.alignment):
             driver["pool_step"] = maker.measured(step, "the pool's reserved bytes")
+        if (size := unlisted(readings)) is not None:
+            driver["unlisted"] = maker.measured(size, "NVML's figures for the card and the process")
         sections["card"] = card_figures(readings, maker.measured)
         sections["context"] = context_figures(readings, maker.measured) or sections["context"]
     profile = Gpu(readings.device.name if readings else base.name if base else name, (), sections)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allocsim import _core
 from allocsim._util.sizes import KiB
-from allocsim.models.gpus.machine import core_rules
-from allocsim.trace import Op, Rows, as_bytes, row_dtype
+from allocsim.models.gpus.address_order import cuda_malloc_samples
+from allocsim.trace import Op, Rows
 
 # Where a chunk lies is not modelled, but it lies on such a boundary. So the rest of an address is.
 _BOUNDARY = 64 * KiB
@@ -77,12 +76,7 @@ class Series:
 
     def samples(self, rules: Rules) -> Rows:
         """The state at the start, and after each call."""
-        driver = _core.Driver(core_rules(rules._asdict()), _core.UNLIMITED, _core.UNLIMITED)
-        allocator = _core.CudaMalloc(driver, rules.alignment)
-        outcome = _core.run_requests(
-            allocator, as_bytes(self.requests), _core.Detail(timeline=True)
-        )
-        return outcome.take_timeline().view(row_dtype("sample"))
+        return cuda_malloc_samples(self.requests, rules._asdict())
 
     def wrong_costs(self, samples: Rows) -> NDArray[np.bool_]:
         wrong: NDArray[np.bool_] = (np.diff(samples["committed"]) != self.deltas) & self.is_read
@@ -97,17 +91,3 @@ class Series:
             offsets, wrong = int(np.count_nonzero(misplaced)), wrong | misplaced
         after_first = len(wrong) - int(wrong.argmax()) if costs or offsets else 0
         return Misses(costs, offsets, after_first)
-
-
-def address_order(evidence: Sequence[Series]) -> str | None:
-    """``falling`` or ``rising``, if new memory nearly always lies on one side of the last."""
-    steps = [np.zeros(0, np.int64)]
-    for series in evidence:
-        if series.addresses is not None:
-            is_new = series.allocations & (series.deltas > 0)
-            is_first_growth = np.cumsum(series.deltas < 0) == 0
-            steps.append(np.diff(series.addresses[is_new & is_first_growth]))
-    falls = np.concatenate(steps) < 0
-    if len(falls) < 2 or 0.25 < falls.mean() < 0.75:
-        return None
-    return "falling" if falls.mean() > 0.5 else "rising"

@@ -1,4 +1,4 @@
-"""One tiny operation each in cuBLAS and cuDNN, which makes them load what they need."""
+"""One tiny operation each in NVIDIA's libraries, which makes them load what they need."""
 
 import ctypes
 import importlib
@@ -68,3 +68,13 @@ def use_cudnn(address: int) -> str:
     output = (byref(c_float(0)), image, result)
     cudnn.call("cudnnConvolutionForward", handle, *inputs, *no_workspace, *output)
     return str(cudnn.functions.cudnnGetVersion())
+
+
+def start_cusolver() -> None:
+    _Library("cusolver", "nvidia-cusolver, or -cu12").create("cusolverDnCreate")
+
+
+def start_nccl(device: int) -> None:
+    """Make a group of one rank."""
+    nccl = _Library("nccl", "nvidia-nccl-cu13, or -cu12")
+    nccl.call("ncclCommInitAll", byref(c_void_p()), 1, byref(c_int(device)))

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, get_args
 
 from allocsim._inject.nvml import Nvml
 from allocsim._util.sizes import GiB, format_size
 from allocsim.calibration.probe import sequences
 from allocsim.calibration.probe.cuda_api import APIS
-from allocsim.calibration.probe.worker_launch import Progress, describe_target, in_fresh_process
-from allocsim.calibration.readings import Context, Experiment, Readings, Repetition
+from allocsim.calibration.probe.worker_launch import (
+    Progress,
+    WorkerOutput,
+    describe_target,
+    in_fresh_process,
+)
+from allocsim.calibration.readings import Context, Experiment, Part, PartName, Readings, Repetition
 from allocsim.errors import InputError
 
 _MOST_RUNS = 8
@@ -39,7 +45,7 @@ def probe(*, device: int = 0, api: str | None = None, progress: Progress | None 
 
     Nvml()  # While it is open, the driver needn't start anew for each worker.
     designs = list(sequences.experiments(readings.device.map_granularity))
-    total = len(designs) + 2
+    total = len(designs) + 3
     experiments: list[Experiment] = []
     for design in designs:
         announce(design.name.replace("_", " "), len(experiments), total)
@@ -56,7 +62,11 @@ def probe(*, device: int = 0, api: str | None = None, progress: Progress | None 
             contexts.append(Context(loading, "bare", problem=problem))
         else:
             contexts += _contexts(loading, device, readings.api, versions)
-    return replace(readings, versions=versions, experiments=experiments, contexts=contexts)
+    announce("the context's parts", total - 1, total)
+    parts = list(_parts(device, readings.api))
+    return replace(
+        readings, versions=versions, experiments=experiments, contexts=contexts, parts=parts
+    )
 
 
 def _until_settled(experiment: Experiment, device: int, api: str) -> Experiment:
@@ -75,17 +85,29 @@ def _until_settled(experiment: Experiment, device: int, api: str) -> Experiment:
     return experiment
 
 
-def _contexts(loading: str, device: int, api: str, versions: dict[str, str]) -> Iterator[Context]:
-    """Measures the context. A figure for the whole card counts only once two runs agree on it."""
-    environment = {"CUDA_MODULE_LOADING": loading.upper()}
+def _agreed(environment: dict[str, str], **job: Any) -> tuple[WorkerOutput, str | None]:
+    """A figure for the whole card counts only once two runs agree on it. If none do, says so."""
     seen: list[list[int]] = []
     for _ in range(_MOST_RUNS // 2):
-        results, problem = in_fresh_process(environment, job="context", device=device, api=api)
-        sizes = [result["size"] for result in results]
-        if is_settled := sizes in seen or all(r["method"] == "process" for r in results):
-            break
+        output = in_fresh_process(environment, **job)
+        sizes = [result["size"] for result in output.results]
+        if sizes in seen or all(result["method"] == "process" for result in output.results):
+            return output, None
         seen.append(sizes)
-    flag = None if is_settled else "another process disturbed it"
+    return output, "another process disturbed it"
+
+
+def _parts(device: int, api: str) -> Iterator[Part]:
+    # NCCL listens on a socket, which need not be open to the network.
+    environment = {"CUDA_MODULE_LOADING": "LAZY", "NCCL_SOCKET_IFNAME": "lo"}
+    (results, problem), flag = _agreed(environment, job="parts", device=device, api=api)
+    yield from (Part(**{"problem": flag, **result}) for result in results)
+    yield from (Part(name, 1, problem=problem) for name in get_args(PartName)[len(results) :])
+
+
+def _contexts(loading: str, device: int, api: str, versions: dict[str, str]) -> Iterator[Context]:
+    environment = {"CUDA_MODULE_LOADING": loading.upper()}
+    (results, problem), flag = _agreed(environment, job="context", device=device, api=api)
     for stage, result in zip(_STAGES, results, strict=False):
         if "version" in result:
             versions[stage] = result.pop("version")

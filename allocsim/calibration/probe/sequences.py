@@ -82,6 +82,12 @@ def _placement(sequence: _Sequence) -> None:
         sequence.free(*sequence.live)
 
 
+def _addresses(sequence: _Sequence) -> None:
+    """Each block but the first could go above or below the one before it."""
+    for _ in range(3):
+        sequence.together(*(size * MiB for size in (34, 10, 10, 18, 2, 2, 16)))
+
+
 def _random(
     seed: int, calls: int, most_live: int, *extra_ops: ProbeOp, least_power: int = 0
 ) -> Callable[[_Sequence], None]:
@@ -134,6 +140,7 @@ _SEQUENCES: tuple[tuple[str, ProbedAllocator, Callable[[_Sequence], None]], ...]
     ("chunk_release", "none", _chunk_release),
     ("tail_reuse", "none", _tail_reuse),
     ("placement", "none", _placement),
+    ("addresses", "none", _addresses),
     ("random", "none", _random(1, 1500, 90)),
     ("holdout", "none", _random(2, 1000, 90)),
     ("async_designed", "async", _stream_ordered_pool),

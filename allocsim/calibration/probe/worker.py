@@ -10,7 +10,8 @@ from typing import Any
 
 from allocsim._inject import libcuda
 from allocsim._inject.nvml import Nvml
-from allocsim.calibration.probe import libraries
+from allocsim._util.sizes import format_size
+from allocsim.calibration.probe import context_parts, libraries
 from allocsim.calibration.probe.cuda_api import APIS, attribute, binding, call, map_granularity
 from allocsim.calibration.probe.frameworks import FRAMEWORKS
 from allocsim.calibration.probe.runners import run_steps
@@ -72,24 +73,45 @@ def sequence(device: int, api: str, allocator: str, steps: list[list[Any]]) -> R
     yield {**columns, "nvml": {"before": before, "after": gauge.read()["nvml"]}}
 
 
-def context(device: int, api: str) -> Results:
-    gauge = _MemoryReader(device)
-    cuda = APIS[api](device)
+class _ContextReader:
+    """Makes a context, and reads its size once the GPU is idle."""
 
-    def read(own_buffers: int) -> dict[str, Any]:
-        cuda.synchronize()
-        reading = gauge.read()
+    def __init__(self, device: int, api: str) -> None:
+        self._gauge = _MemoryReader(device)
+        self.cuda = APIS[api](device)
+
+    def read(self, own_buffers: int = 0) -> dict[str, Any]:
+        self.cuda.synchronize()
+        reading = self._gauge.read()
         if reading["size"] is None:
-            lacking = libcuda.name_and_total(device)[1] - cuda.free_memory()
+            lacking = libcuda.name_and_total(self.cuda.device)[1] - self.cuda.free_memory()
             reading |= {"size": lacking, "method": "cuda"}
         return reading | {"size": max(reading["size"] - own_buffers, 0)}
 
-    yield (bare := read(0))
-    address = cuda.malloc(3 * libraries.BUFFER)
-    buffers = max(read(0)["size"] - bare["size"], 0)
+
+def context(device: int, api: str) -> Results:
+    reader = _ContextReader(device, api)
+    yield (bare := reader.read())
+    address = reader.cuda.malloc(3 * libraries.BUFFER)
+    buffers = max(reader.read()["size"] - bare["size"], 0)
     for use in (libraries.use_cublas, libraries.use_cudnn):
         version = use(address)
-        yield {**read(buffers), "version": version}
+        yield {**reader.read(buffers), "version": version}
+
+
+def parts(device: int, api: str) -> Results:
+    reader = _ContextReader(device, api)
+    for name, count, make, least_free in context_parts.steps(reader.cuda):
+        before = reader.read()
+        found = {"name": name, "count": count, "size": None, "method": before["method"]}
+        try:
+            if reader.cuda.free_memory() < least_free:
+                raise InputError(f"it wants {format_size(least_free)} free")
+            make()
+        except InputError as error:
+            yield found | {"problem": str(error)}
+        else:
+            yield found | {"size": reader.read()["size"] - before["size"]}
 
 
 def framework(device: int, name: str) -> Results:
@@ -106,7 +128,7 @@ def framework(device: int, name: str) -> Results:
 
 
 _JOBS: dict[str, Callable[..., Results]] = {
-    job.__name__: job for job in (describe, sequence, context, framework)
+    job.__name__: job for job in (describe, sequence, context, parts, framework)
 }
 
 

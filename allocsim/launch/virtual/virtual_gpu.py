@@ -12,7 +12,8 @@ from allocsim._util.processes import first_in
 from allocsim._util.scratch import scratch_folder
 from allocsim.errors import InputError
 from allocsim.models.gpus import Figure, Gpu
-from allocsim.models.gpus.context import costs_on
+from allocsim.models.gpus.context import UNITS
+from allocsim.models.gpus.profile import ADDRESS_ORDERS, PLACEMENTS
 
 LIBRARY = Path(_core.__file__).with_name("libvirtual_gpu.so")
 _ENOUGH_FOR_ANYTHING = 8 << 40
@@ -64,20 +65,22 @@ def _settings(gpu: Gpu) -> dict[str, object]:
     card = {name: figure.value for name, figure in gpu.figures["card"].items()}
     needed = ("cuda_total", "compute_capability", "multiprocessors", "threads_per_multiprocessor")
     missing = [f"card.{name}" for name in needed if name not in card]
-    if missing or gpu.context is None:
-        lacks = ", ".join(missing) or "the context"
-        raise InputError(f"the virtual GPU needs more than this profile holds: {lacks}")
-    costs = costs_on(gpu)
+    if missing:
+        raise InputError(
+            f"the virtual GPU needs more than this profile holds: {', '.join(missing)}"
+        )
+    costs = gpu.figures["context"]
     major, _, minor = card["compute_capability"].partition(".")
     return {
         **{name: figure.value for name, figure in gpu.figures["driver"].items()},
+        "placement": PLACEMENTS.index(gpu.figures["driver"]["placement"].value),
+        "addresses": ADDRESS_ORDERS.index(gpu.figures["driver"]["addresses"].value),
         **_OPTIONAL_FIGURES,
         **card,
         "name": gpu.name,
         "capability_major": major,
         "capability_minor": minor,
-        "bare_context": gpu.context.expected - costs["cublas"].expected,
-        "overheads": tuple(costs[name].expected for name in get_args(Overhead)),
+        "overheads": tuple(costs[name].value / UNITS.get(name, 1) for name in get_args(Overhead)),
     }
 
 

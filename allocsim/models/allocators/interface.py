@@ -6,11 +6,12 @@ overriding them adds advice, ``tune``, ``verify`` and ``--snapshot``.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from allocsim import _core
+from allocsim._inject.virtual import Overhead
 from allocsim._util.notes import Note, phrase
 from allocsim.errors import InputError
 from allocsim.models.allocators.comparison import DeviceVerification
@@ -142,6 +143,11 @@ class Model(ABC):
     def memory_fraction(self) -> float:
         """The share of the card that the settings allow."""
         return 1.0
+
+    @property
+    def overheads(self) -> Mapping[Overhead, int]:
+        """What it makes any job use, that adds to the context."""
+        return {}
 
     @property
     def has_own_limit(self) -> bool:

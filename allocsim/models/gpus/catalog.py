@@ -11,7 +11,8 @@ from allocsim._util.encodings import decode
 from allocsim._util.sizes import MiB
 from allocsim._util.text import quote
 from allocsim.errors import InputError
-from allocsim.models.gpus.profile import Figure, Gpu, driver_family, parse_profile
+from allocsim.models.gpus.figure import Figure
+from allocsim.models.gpus.profile import Gpu, driver_family, parse_profile
 
 GpuOrName = Gpu | str | os.PathLike[str]
 
@@ -64,15 +65,13 @@ def shipped_profile(name: str, total: int) -> Gpu | None:
     return min(named, key=lambda card: abs(total - (card.total or 0)), default=None)
 
 
-def profile_of(name: str, total: int, context: int | None) -> Gpu:
+def profile_of(name: str, total: int) -> Gpu:
     """For a card that a trace names: the shipped profile with the trace's own total, if there is
     one of about that size. A MIG slice or another make gets only what the trace gives."""
     size = {"cuda_total": Figure(total, "measured", "the trace")}
     if card := shipped_profile(name, total):
         return replace(card, figures={**card.figures, "card": {**card.figures["card"], **size}})
-    measured = Figure(context, "measured", "the trace")
-    bounds = dict.fromkeys(("low", "expected", "high"), measured) if context else {}
-    return Gpu(name, (), {"card": size, "context": bounds, "driver": driver_family("modern")})
+    return Gpu(name, (), {"card": size, "context": {}, "driver": driver_family("modern")})
 
 
 def _key(name: str) -> str:

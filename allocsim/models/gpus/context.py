@@ -1,49 +1,77 @@
-"""What a job holds outside any allocator, by what it used. docs/gpus.md gives each source."""
+"""What a process holds on a card outside its allocator, as a sum of named parts."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
 
 from allocsim._inject.virtual import Overhead
-from allocsim._util.sizes import GiB, KiB, MiB
-from allocsim.models.gpus.profile import Figure, Gpu
+from allocsim._util.sizes import GiB, MiB
+from allocsim.models.gpus.figure import Figure, Figures
 from allocsim.models.ledger import Range
+from allocsim.trace.overheads import DEFAULT_STACK, USUAL, Overheads
 
-_CUBLAS = 8 * MiB
-_IN_A_PROFILE: Mapping[Overhead, int] = {"cublas": 1}
-"""A profile's context is that of a job which has used this."""
+PARTS: Mapping[str, tuple[Overhead, ...]] = {
+    "base": ("base",),
+    "stacks": ("stacks",),
+    "device_runtime": ("printf", "assert", "malloc"),
+    "code": ("code", "kernel_code", "eager_pytorch", "eager_cublas", "eager_cudnn"),
+    "cublas": ("cublas",),
+    "cudnn": ("cudnn",),
+    "cusolver": ("cusolver",),
+    "streams": ("streams",),
+    "graphs": ("graphs", "graph_nodes"),
+    "nccl": ("nccl_code", "communicators", "lone_communicators"),
+    "pinned": ("pinned",),
+    "other": ("cufft", "other"),
+}
+BARE = ("base", "stacks")
+"""The parts that a context has from its start."""
 
-
-def costs_on(gpu: Gpu) -> dict[Overhead, Range]:
-    """What one of each adds to the context."""
-    cublas = min(_CUBLAS, gpu.context.expected - gpu.context.low) if gpu.context else 0
-    return {
-        "cublas": Range(0, cublas, cublas),
-        "cudnn": Range(0, 4 * MiB, 4 * MiB),
-        "eager_pytorch": Range(360 * MiB, 460 * MiB, 920 * MiB),
-        "eager_cublas": Range(0, 468 * MiB, 936 * MiB),
-        "eager_cudnn": Range(0, 0, 936 * MiB),
-        "communicators": _communicator(gpu.compute_capability or 8.0),
-        "graph_nodes": Range(3 * KiB, 10 * KiB, 22 * KiB),
-    }
-
-
-def _communicator(capability: float) -> Range:
-    """NCCL opens more channels over NVLink than over PCIe, and each has its buffers."""
-    if capability in (6.1, 7.5, 8.6, 8.9) or capability >= 12:
-        return Range(130 * MiB, 230 * MiB, 512 * MiB)
-    return Range(544 * 10**6, 616 * 10**6, 688 * 10**6 if capability < 9 else GiB)
+UNITS: Mapping[str, int] = {"stacks": DEFAULT_STACK, "kernel_code": MiB, "pinned": GiB}
+"""These are counted in bytes, and a profile gives the cost of so many."""
 
 
-def with_overheads(gpu: Gpu, counts: Mapping[Overhead, int]) -> Gpu:
-    """The card, with the context of a job that used so many of each."""
-    if gpu.context is None:
-        return gpu
-    bounds = astuple(gpu.context)
-    for name, cost in costs_on(gpu).items():
-        count = counts.get(name, 0) - _IN_A_PROFILE.get(name, 0)
-        bounds = tuple(
-            size + count * each for size, each in zip(bounds, astuple(cost), strict=True)
-        )
-    figures = asdict(Range(*bounds)).items()
-    context = {name: Figure(size, "inferred", "by what the job used") for name, size in figures}
-    return replace(gpu, figures={**gpu.figures, "context": context})
+@dataclass(frozen=True)
+class Context:
+    """One job's context on one card."""
+
+    costs: Figures
+    """A profile's ``[context]``. It is empty for a card of which only a reading is known."""
+    overheads: Overheads = field(default_factory=lambda: USUAL)
+    unexplained: int = 0
+    """What a reading of this job showed beyond the estimate."""
+    reading: Figure | None = None
+    """The whole context, where a recording gives it."""
+
+    def size_of(self, name: Overhead) -> Range:
+        if name not in self.costs or name not in self.overheads:
+            return Range(0, 0, 0)
+        pairs = zip(self.overheads[name], astuple(self.costs[name].range), strict=True)
+        return Range(*(count * cost // UNITS.get(name, 1) for count, cost in pairs))
+
+    @cached_property
+    def estimates(self) -> dict[str, Range]:
+        """Of each part."""
+        parts = {part: Range.sum(map(self.size_of, names)) for part, names in PARTS.items()}
+        return parts | {"other": parts["other"].plus(self.unexplained)}
+
+    @cached_property
+    def total(self) -> Range:
+        return self.reading.range if self.reading else Range.sum(self.estimates.values())
+
+    @property
+    def is_measured(self) -> bool:
+        return self.reading is not None and self.reading.provenance == "measured"
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """They add up to the expected total."""
+        return self.parts_of(self.total.expected)
+
+    def parts_of(self, total: int) -> dict[str, int]:
+        """Shares out a total that may differ from the estimate, to the surest parts first."""
+        parts = {}
+        for part, estimate in self.estimates.items():
+            parts[part] = total if part == "other" else min(estimate.expected, total)
+            total -= parts[part]
+        return parts

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allocsim import _core
-from allocsim._inject.virtual import Overhead
 from allocsim._util.notes import Note, assumption
 from allocsim._util.sizes import Size, parse_memory
 from allocsim.errors import InputError, within
-from allocsim.models.gpus.catalog import GpuOrName, find_gpu, profile_of
-from allocsim.models.gpus.context import with_overheads
-from allocsim.models.gpus.profile import Figures, Gpu, driver_family
+from allocsim.models.gpus.catalog import GpuOrName, find_gpu
+from allocsim.models.gpus.context import Context
+from allocsim.models.gpus.figure import Figures
+from allocsim.models.gpus.profile import Gpu, driver_family
 from allocsim.models.ledger import Range
 
 _SMALL_RULES = ("class_limits", "placement", "release_empty_chunks", "reuse_tails")
@@ -27,7 +27,8 @@ class Machine:
     gpu: Gpu | None = None
     capacity: int | None = None
     """The room for allocations. None means no limit."""
-    addresses_reversed: bool = False
+    addresses: str | None = None
+    """An order of addresses to use in place of the profile's."""
     is_recorded: bool = False
     """It is the card that the trace names, and not one that was asked for."""
     is_measured: bool = False
@@ -43,13 +44,6 @@ class Machine:
             if size == 0:
                 raise InputError("it must be above 0")
         return cls(profile, size)
-
-    @classmethod
-    def as_recorded(
-        cls, name: str, total: int, context: int | None, capacity: int | None
-    ) -> "Machine":
-        profile = profile_of(name, total, context)
-        return cls(profile, capacity or profile.capacity, is_recorded=True)
 
     @property
     def total(self) -> int | None:
@@ -73,21 +67,25 @@ class Machine:
     def of_size(self, capacity: int | None) -> "Machine":
         """The same driver, on a card that has just that much in all."""
         gpu = self.gpu and replace(
-            self.gpu, figures={**self.gpu.figures, "card": {}, "context": {}}
+            self.gpu, figures={**self.gpu.figures, "card": {}, "context": {}}, job_context=None
         )
-        return Machine(gpu, capacity)
+        return Machine(gpu, capacity, self.addresses)
 
-    def with_overheads(self, counts: Mapping[Overhead, int]) -> "Machine":
-        """With the context of that job. A capacity that was given or recorded stays."""
-        if self.gpu is None:
-            return self
-        gpu = with_overheads(self.gpu, counts)
+    def with_context(self, context: Context) -> "Machine":
+        """With one job's context. A capacity that was given or recorded stays."""
+        assert self.gpu is not None
+        gpu = replace(self.gpu, job_context=context)
         return replace(
             self, gpu=gpu, capacity=gpu.capacity if self.capacity_range else self.capacity
         )
 
+    @property
+    def context(self) -> Context | None:
+        return self.gpu.context_model if self.gpu else None
+
     def with_addresses_reversed(self) -> "Machine":
-        return replace(self, addresses_reversed=not self.addresses_reversed)
+        order = self.driver_values["addresses"]
+        return replace(self, addresses="falling" if order == "rising" else "rising")
 
     def nvidia_smi(self, committed: int) -> Range | None:
         """This process's row in nvidia-smi, if the card is known."""
@@ -100,13 +98,19 @@ class Machine:
     def assumptions_about(self, sizes: NDArray[np.int64]) -> Iterator[Note]:
         """What is uncertain in the cost of passing these sizes to cudaMalloc."""
         figures = self.driver_figures
-        any_small = (sizes <= figures["small_limit"].value).any()
+        any_small = (
+            (sizes <= figures["small_limit"].value) & (sizes < figures["chunk"].value)
+        ).any()
         if any_small and any(figures[rule].provenance == "inferred" for rule in _SMALL_RULES):
             yield assumption("replay.driver_packing")
 
-    def rules(self) -> _core.DriverRules:
+    @property
+    def driver_values(self) -> dict[str, Any]:
         values = {name: figure.value for name, figure in self.driver_figures.items()}
-        return core_rules(values, self.addresses_reversed)
+        return values | {"addresses": self.addresses or values["addresses"]}
+
+    def rules(self) -> _core.DriverRules:
+        return core_rules(self.driver_values)
 
     def new_driver(self) -> _core.Driver:
         return _core.Driver(
@@ -114,7 +118,7 @@ class Machine:
         )
 
 
-def core_rules(values: Mapping[str, Any], addresses_reversed: bool = False) -> _core.DriverRules:
+def core_rules(values: Mapping[str, Any]) -> _core.DriverRules:
     """From the values of a profile's ``[driver]``."""
     return _core.DriverRules(
         alignment=values["alignment"],
@@ -125,5 +129,5 @@ def core_rules(values: Mapping[str, Any], addresses_reversed: bool = False) -> _
         placement=_core.Placement[values["placement"].upper()],
         release_empty_chunks=values["release_empty_chunks"],
         reuse_tails=values["reuse_tails"],
-        falling_addresses=(values["addresses"] == "falling") != addresses_reversed,
+        addresses=_core.AddressOrder[values["addresses"].upper()],
     )

@@ -4,36 +4,27 @@ import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass
-from functools import cache
+from dataclasses import astuple, dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from allocsim._core import UNLIMITED
+from allocsim._core import UNLIMITED, AddressOrder, Placement
+from allocsim._inject.virtual import Overhead
 from allocsim._util.sizes import GiB, parse_size
 from allocsim._util.text import printable, quote
 from allocsim.errors import InputError, within
+from allocsim.models.gpus.context import Context
+from allocsim.models.gpus.context_costs import costs_for_range, inferred_costs
+from allocsim.models.gpus.figure import Figure, Figures
 from allocsim.models.ledger import Range
+from allocsim.trace.overheads import DEFAULT_STACK
 
-FORMAT = 1
+FORMAT = 2
 PROVENANCES = ("measured", "public", "inferred")
+PLACEMENTS = tuple(name.lower() for name in Placement.__members__)
+ADDRESS_ORDERS = tuple(name.lower() for name in AddressOrder.__members__)
 _DRIVERS = Path(__file__).with_name("drivers")
-
-
-@dataclass(frozen=True)
-class Figure:
-    """One fact about a card, and how it is known."""
-
-    value: Any
-    provenance: str
-    """``measured`` on the card by allocsim, from a ``public`` source, or ``inferred``."""
-    source: str = ""
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"value": self.value, "standing": self.provenance, "source": self.source}
-
-
-Figures = Mapping[str, Figure]
 
 
 @dataclass(frozen=True)
@@ -44,14 +35,13 @@ class Gpu:
     aliases: tuple[str, ...]
     figures: Mapping[str, Figures]
     """By section (``card``, ``context``, ``driver``) and by name."""
+    job_context: Context | None = None
 
     @property
     def compute_capability(self) -> float | None:
         """Such as 8.9."""
         figure = self.figures["card"].get("compute_capability")
-        return (
-            float(figure.value) if figure and re.fullmatch(r"[0-9]+\.[0-9]", figure.value) else None
-        )
+        return parse_capability(figure.value) if figure else None
 
     @property
     def total(self) -> int | None:
@@ -60,19 +50,34 @@ class Gpu:
         return int(figure.value) if figure else None
 
     @property
+    def threads(self) -> int | None:
+        """How many it can run at once."""
+        card = self.figures["card"]
+        if "multiprocessors" not in card or "threads_per_multiprocessor" not in card:
+            return None
+        return int(card["multiprocessors"].value * card["threads_per_multiprocessor"].value)
+
+    @cached_property
+    def context_model(self) -> Context | None:
+        """The context part by part: a usual job's, unless a replay has put its own in."""
+        costs = self.figures["context"]
+        return self.job_context or (Context(costs) if costs else None)
+
+    @property
     def context(self) -> Range | None:
         """What the CUDA context and the libraries take."""
-        figures = self.figures["context"]
-        return Range(**{name: f.value for name, f in figures.items()}) if figures else None
+        return self.context_model.total if self.context_model else None
 
     @property
     def capacity_range(self) -> Range | None:
         """What is left for allocations, across the context's range."""
-        total, context = self.total, self.context or Range(0, 0, 0)
-        if total is None:
+        if self.total is None:
             return None
+        driver, context = self.figures["driver"], Range(0, 0, 0)
+        if self.context:
+            context = self.context.plus(driver["unlisted"].value + driver["unusable"].value)
         # NCCL's groups can take all of a small card. A capacity of 0 would mean no limit.
-        return Range(*(max(total - size, 1) for size in reversed(astuple(context))))
+        return Range(*(max(self.total - size, 1) for size in reversed(astuple(context))))
 
     @property
     def capacity(self) -> int | None:
@@ -85,6 +90,10 @@ class Gpu:
             for section, figures in self.figures.items()
         }
         return {"name": self.name, "aliases": list(self.aliases), "room": self.capacity, **sections}
+
+
+def parse_capability(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"[0-9]+\.[0-9]", text) else None
 
 
 def _of_type(kind: type, words: str) -> Callable[[Any], Any]:
@@ -135,21 +144,24 @@ _SECTIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "clock_mhz": _count,
         "memory_clock_mhz": _count,
     },
-    "context": {"low": _size, "expected": _size, "high": _size},
+    "context": dict.fromkeys(get_args(Overhead), _size),
     "driver": {
         "alignment": _step,
         "small_limit": _size,
         "chunk": _step,
         "page": _step,
         "class_limits": lambda value: tuple(sorted(map(_size, _list(value)))),
-        "placement": _one_of("first_fit", "best_fit"),
+        "placement": _one_of(*PLACEMENTS),
         "release_empty_chunks": _flag,
         "reuse_tails": _flag,
-        "addresses": _one_of("falling", "rising"),
+        "addresses": _one_of(*ADDRESS_ORDERS),
         "pool_step": _step,
+        "unusable": _size,
+        "unlisted": _size,
     },
 }
-_REQUIRED = {"card": ("cuda_total",), "context": ("low", "expected", "high")}
+_CONTEXT_OF_FORMAT_1 = dict.fromkeys(("low", "expected", "high"), _size)
+_REQUIRED = {"cuda_total", *_CONTEXT_OF_FORMAT_1}
 
 
 def parse_profile(text: str) -> Gpu:
@@ -159,8 +171,10 @@ def parse_profile(text: str) -> Gpu:
         raise InputError(f"this is not a Gpu profile: bad TOML ({error})") from None
     if "format" not in content:
         raise InputError(f"this is not a Gpu profile: it lacks the line 'format = {FORMAT}'")
-    if content["format"] != FORMAT:
-        raise InputError(f"this profile's format is not {FORMAT}; a newer allocsim may read it")
+    if content["format"] not in (1, FORMAT):
+        raise InputError(
+            f"this profile's format is not 1 or {FORMAT}; a newer allocsim may read it"
+        )
     _refuse_unknown(content, {"format", "name", "aliases", "driver_family", *_SECTIONS}, "")
 
     family = _checked(
@@ -168,12 +182,34 @@ def parse_profile(text: str) -> Gpu:
         _one_of(*sorted(path.stem for path in _DRIVERS.glob("*.toml"))),
         content.get("driver_family", "modern"),
     )
-    figures = {section: _figures(section, content.get(section, {})) for section in _SECTIONS}
+    checks = _SECTIONS | ({"context": _CONTEXT_OF_FORMAT_1} if content["format"] == 1 else {})
+    figures = {name: _figures(name, content.get(name, {}), checks[name]) for name in _SECTIONS}
     figures["driver"] = {**driver_family(family), **figures["driver"]}
     aliases = _checked("aliases", lambda v: tuple(map(_text, _list(v))), content.get("aliases", []))
     gpu = Gpu(_checked("name", _text, content.get("name")), aliases, figures)
+    gpu = replace(gpu, figures=figures | {"context": _all_costs(gpu)})
     _check_consistency(gpu)
     return gpu
+
+
+def _all_costs(gpu: Gpu) -> Figures:
+    """The profile's own costs in the context, and the others as inferred for its card."""
+    own, threads = gpu.figures["context"], gpu.threads
+    if "low" in own:
+        low, expected, high = (own[name].value for name in _CONTEXT_OF_FORMAT_1)
+        if not low <= expected <= high < (gpu.total or UNLIMITED):
+            raise InputError(
+                "context: low, expected, high and the card's total must rise in that order"
+            )
+        return costs_for_range(own, threads, gpu.compute_capability)
+    if threads is None and "stacks" in own:
+        threads = own["stacks"].value // DEFAULT_STACK
+    if threads is None and own:
+        raise InputError(
+            "context: the other parts follow from the card's threads, so give context.stacks, or "
+            "card.multiprocessors and card.threads_per_multiprocessor"
+        )
+    return {} if threads is None else {**inferred_costs(threads, gpu.compute_capability), **own}
 
 
 def format_profile(gpu: Gpu) -> str:
@@ -197,7 +233,8 @@ def _toml(value: object) -> str:
 @cache
 def driver_family(name: str) -> Figures:
     """The rules that a generation of cards shares."""
-    return _figures("driver", tomllib.loads((_DRIVERS / f"{name}.toml").read_text("utf-8")))
+    table = tomllib.loads((_DRIVERS / f"{name}.toml").read_text("utf-8"))
+    return _figures("driver", table, _SECTIONS["driver"])
 
 
 def _checked(place: str, check: Callable[[Any], Any], value: Any) -> Any:
@@ -212,24 +249,27 @@ def _refuse_unknown(table: Mapping[str, Any], known: Any, place: str) -> None:
             raise InputError(f"{place}unknown key {quote(key)}; the keys here are {choices}")
 
 
-def _figures(section: str, table: Any) -> Figures:
-    checks = _SECTIONS[section]
+def _figures(section: str, table: Any, checks: Mapping[str, Callable[[Any], Any]]) -> Figures:
     _refuse_unknown(_checked(section, _table, table), checks, f"[{section}]: ")
-    for name in _REQUIRED.get(section, ()) if table else ():
-        if name not in table:
+    for name in checks if table else ():
+        if name in _REQUIRED and name not in table:
             raise InputError(f"{section}.{name} is missing")
     figures = {}
     for name, entry in table.items():
         place = f"{section}.{name}"
         fields = entry if isinstance(entry, dict) else {"value": entry}
-        _refuse_unknown(fields, ("value", "standing", "source"), f"{place}: ")
-        figures[name] = Figure(
+        bounds = ("low", "high") if section == "context" else ()
+        _refuse_unknown(fields, ("value", *bounds, "standing", "source"), f"{place}: ")
+        figures[name] = figure = Figure(
             _checked(place, checks[name], fields.get("value")),
             _checked(
                 f"{place}.standing", _one_of(*PROVENANCES), fields.get("standing", "inferred")
             ),
             _checked(f"{place}.source", _text, fields.get("source", "")),
+            **{k: _checked(f"{place}.{k}", _size, fields[k]) for k in bounds if k in fields},
         )
+        if bounds and not figure.range.low <= figure.value <= figure.range.high:
+            raise InputError(f"{place}: low, value and high must rise in that order")
     return figures
 
 
@@ -237,10 +277,8 @@ def _check_consistency(gpu: Gpu) -> None:
     context, total = gpu.context, gpu.total
     if total == 0:
         raise InputError("card.cuda_total: it must be above 0")
-    if context and not context.low <= context.expected <= context.high < (total or UNLIMITED):
-        raise InputError(
-            "context: low, expected, high and the card's total must rise in that order"
-        )
+    if context and context.low >= (total or UNLIMITED):
+        raise InputError("context: its base and stacks are more than the card's total")
     driver = {name: figure.value for name, figure in gpu.figures["driver"].items()}
     if driver["small_limit"] > driver["chunk"]:
         raise InputError("driver.small_limit: a small allocation must fit in one chunk")

@@ -6,10 +6,10 @@ from importlib.resources import files
 
 import jinja2
 
-from allocsim._util.notes import phrase
 from allocsim._util.sizes import format_size, rough_size
 from allocsim._util.text import printable
 from allocsim.analysis.account import Account, AccountLine
+from allocsim.analysis.context_lines import lines_up_to_nvidia_smi
 from allocsim.analysis.replay import DeviceResult
 from allocsim.models.ledger import rows_of
 from allocsim.reports.page.contents import content_of
@@ -30,13 +30,7 @@ def _opening_ledger(device: DeviceResult) -> Account:
     ledger = timeline.ledger_at(device.moments[0].position)
     rows = rows_of(timeline.ledger_at(int(timeline.unclassified.argmax())))
     lines = [AccountLine(s, n, getattr(ledger, n), device.model.meaning_of(n)) for s, n in rows]
-    if context := device.machine.nvidia_smi(0):
-        bounds = phrase("ledger.context_estimate", low=context.low, high=context.high)
-        row = ledger.committed + context.expected
-        lines += (
-            AccountLine("+", "context", context.expected, bounds, True),
-            AccountLine("=", "nvidia_smi", row, phrase("ledger.row"), True),
-        )
+    lines += lines_up_to_nvidia_smi(ledger.committed, device.machine.context)
     return Account(device.moments[0].names[0], tuple(lines))
 
 

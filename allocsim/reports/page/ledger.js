@@ -2,9 +2,12 @@
 
 function drawWaterfall(table) {
   let reached = 0;
+  let within = 0; // The details of a line lie along that line's own bar.
   const spans = [...table.rows].map((row) => {
-    const start = row.classList.contains("sum") ? 0 : reached;
-    reached = start + Number(row.dataset.bytes);
+    const bytes = Number(row.dataset.bytes);
+    if (row.classList.contains("detail")) return [within, (within += bytes)];
+    const start = (within = row.classList.contains("sum") ? 0 : reached);
+    reached = start + bytes;
     return [Math.max(Math.min(start, reached), 0), Math.max(start, reached)];
   });
   const scale = Math.max(...spans.flat(), 1) / 100;
@@ -23,6 +26,7 @@ function ledgerView(section, replay, state) {
   return () => {
     let sum = 0;
     for (const row of table.rows) {
+      if (row.classList.contains("detail")) continue;
       const isSum = row.classList.contains("sum");
       // The context is the same at every moment.
       const bytes = isSum ? sum : (replay.lines[row.dataset.line]?.[state.moment] ?? Number(row.dataset.bytes));

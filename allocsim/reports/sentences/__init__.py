@@ -33,9 +33,17 @@ _FRAMEWORKS = {
 _LIBRARIES = {
     **dict.fromkeys(("cublas", "eager_cublas"), "cuBLAS"),
     **dict.fromkeys(("cudnn", "eager_cudnn"), "cuDNN"),
+    **dict.fromkeys(("base", "other"), "the CUDA context"),
+    **dict.fromkeys(("printf", "assert", "malloc"), "CUDA's device runtime"),
+    **dict.fromkeys(("code", "kernel_code"), "a kernel's code"),
+    **dict.fromkeys(("graphs", "graph_nodes"), "a CUDA graph"),
+    **dict.fromkeys(("nccl_code", "communicators", "lone_communicators"), "an NCCL group"),
+    "stacks": "a kernel's stacks",
     "eager_pytorch": "eager loading",
-    "communicators": "an NCCL group",
-    "graph_nodes": "a CUDA graph",
+    "cusolver": "cuSOLVER",
+    "cufft": "cuFFT",
+    "streams": "a stream",
+    "pinned": "the page tables of pinned memory",
 }
 
 

@@ -57,7 +57,7 @@ class _VirtualRun(msgspec.Struct):
     workspaces: tuple[Amount, ...]
     invented: _InventedReads
     planned_steps: Amount | None = None
-    overheads: dict[Overhead, Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]] | None = None
+    overheads: dict[Overhead, Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]] = {}
     ran_out: Overhead | None = None
     optional_workspaces: tuple[Amount, ...] = ()
     timed_workspaces: tuple[tuple[Amount, Amount], ...] = ()
@@ -128,8 +128,10 @@ def with_metadata(device_trace: DeviceTrace, metadata: Metadata) -> DeviceTrace:
     if metadata.run:
         fields = msgspec.structs.asdict(metadata.run)
         fields["invented"] = msgspec.structs.asdict(metadata.run.invented)
-        used = {"cublas": 1} if metadata.run.overheads is None else metadata.run.overheads
-        fields["overheads"] = {**used, "communicators": fields.pop("communicators")}
+        fields["overheads"] = {
+            **metadata.run.overheads,
+            "communicators": fields.pop("communicators"),
+        }
         run = VirtualRunInfo(**fields)
         notes += _about_virtual_run(run, device_trace)
     return replace(

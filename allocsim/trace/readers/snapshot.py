@@ -13,6 +13,7 @@ from allocsim import _core
 from allocsim.errors import InputError, PickleNeedsCodeError
 from allocsim.trace import DeviceTrace, InitialState, Recording, Stacks, Trace, row_dtype
 from allocsim.trace.readers import wrong_files
+from allocsim.trace.readers.context_signs import with_overheads
 from allocsim.trace.readers.markers import with_restored_checkpoints
 from allocsim.trace.readers.source import Source
 from allocsim.trace.readers.workspaces import with_workspaces
@@ -91,7 +92,8 @@ def _read(read: Callable[[int], bytes], source: Source) -> Trace:
     if "metadata" in content:
         trace = _with_metadata(trace, content["metadata"])
     marked = (with_restored_checkpoints(each, trace.stacks) for each in trace.devices)
-    return replace(trace, devices=tuple(with_workspaces(each, trace.stacks) for each in marked))
+    counted = (with_overheads(each, trace.stacks) for each in marked)
+    return replace(trace, devices=tuple(with_workspaces(each, trace.stacks) for each in counted))
 
 
 def _with_metadata(trace: Trace, content: Any) -> Trace:

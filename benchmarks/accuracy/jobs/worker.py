@@ -10,6 +10,8 @@ import sys
 
 import torch
 
+_NO_ROOM = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_INTERNAL_ERROR")
+
 
 def outside_allocator():
     free, total = torch.cuda.mem_get_info()
@@ -28,14 +30,16 @@ def read(module, job, bare_context):
     """A job may return how much the card held at the source's first reading."""
     try:
         held_at_first = getattr(module, job.pop("job"))(**job) or 0
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _NO_ROOM):
+            raise
         return {"fits": False}
     reserved, context = torch.cuda.max_memory_reserved(), outside_allocator()
     return {
         "fits": True,
         "allocated": torch.cuda.max_memory_allocated(),
         "reserved": reserved,
-        "nvml_process": reserved + context,
+        "cuda_used": reserved + context,
         "nvml_rise": reserved + context - bare_context - held_at_first,
     }
 

@@ -6,8 +6,9 @@
 namespace allocsim {
 
 Driver::Driver(Card card)
-    : card_(std::move(card)), stride_(2 * std::max(card_.rules.chunk, card_.rules.page)) {
-  addresses_.add(kFirstAddress, card_.addresses_end - kFirstAddress);
+    : card_(std::move(card)),
+      addresses_(card_.rules.addresses, card_.addresses_end),
+      stride_(2 * std::max(card_.rules.chunk, card_.rules.page)) {
   const std::size_t classes = card_.rules.class_limits.size() + 1;
   for (std::size_t i = 0; i <= classes; ++i) holes_.emplace_back(card_.rules.placement);
 }
@@ -50,7 +51,7 @@ std::optional<Address> Driver::malloc_small(Bytes size) {
 std::optional<Driver::Serial> Driver::open_region(Bytes size, Bytes shared_from,
                                                   std::size_t size_class) {
   if (size > card_.capacity - committed_) return std::nullopt;
-  const auto address = reserve(size);
+  const auto address = addresses_.place(size);
   if (!address) return std::nullopt;
   committed_ += size;
   const Serial serial = next_serial_++;
@@ -71,25 +72,9 @@ void Driver::free(Address address) {
   const bool kept = region.size_class != tail_class() && !card_.rules.release_empty_chunks;
   if (--region.users > 0 || kept) return;
   holes.remove(serial * stride_);
-  unreserve(region.address, region.size);
+  addresses_.vacate(region.address, region.size);
   committed_ -= region.size;
   regions_.erase(serial);
-}
-
-// Maps a position to its address when addresses fall. Applied twice, it gives the position back.
-Address Driver::mirrored(Bytes position, Bytes size) const {
-  return card_.rules.falling_addresses ? kFirstAddress + card_.addresses_end - position - size
-                                       : position;
-}
-
-std::optional<Address> Driver::reserve(Bytes size) {
-  const auto position = addresses_.take(size);
-  if (!position) return std::nullopt;
-  return mirrored(*position, size);
-}
-
-void Driver::unreserve(Address address, Bytes size) {
-  addresses_.add(mirrored(address, size), size);
 }
 
 bool Driver::map(Address address, Bytes size) {

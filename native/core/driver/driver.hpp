@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/driver/address_space.hpp"
 #include "core/driver/holes.hpp"
 #include "core/driver/upstream.hpp"
 #include "core/hashing.hpp"
@@ -24,10 +25,8 @@ struct DriverRules {
   Placement placement = Placement::FirstFit;
   bool release_empty_chunks = true;
   bool reuse_tails = false;
-  bool falling_addresses = true;
+  AddressOrder addresses = AddressOrder::Falling;
 };
-
-inline constexpr Address kFirstAddress = Address{1} << 44;
 
 struct Card {
   DriverRules rules;
@@ -50,8 +49,8 @@ class Driver final : public Upstream {
 
   std::optional<Address> malloc(Bytes size) override;
   void free(Address address) override;
-  std::optional<Address> reserve(Bytes size) override;
-  void unreserve(Address address, Bytes size) override;
+  std::optional<Address> reserve(Bytes size) override { return addresses_.reserve(size); }
+  void unreserve(Address address, Bytes size) override { addresses_.unreserve(address, size); }
   bool map(Address address, Bytes size) override;
   void unmap(Address address, Bytes size) override;
   Bytes committed() const override { return committed_; }
@@ -89,12 +88,11 @@ class Driver final : public Upstream {
   std::optional<Address> malloc_small(Bytes size);
   std::optional<Serial> open_region(Bytes size, Bytes shared_from, std::size_t size_class);
   std::size_t tail_class() const { return holes_.size() - 1; }
-  Address mirrored(Bytes position, Bytes size) const;
 
   Card card_;
   Bytes committed_ = 0;
   std::optional<std::vector<DriverCall>> calls_;
-  Holes addresses_{Placement::FirstFit};
+  AddressSpace addresses_;
 
   // The regions of a class lie along one line, `stride_` apart and oldest first. So their holes
   // never join, and the first fit on that line is the first fit in the oldest chunk that has one.

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import allocsim
-from tests.support.cards import card_with
+from tests.support.cards import bare_context, card_with
 from tests.support.commands import flowing
 from tests.support.notes import codes, figures
 
@@ -157,8 +157,8 @@ def test_a_summary_and_the_table_are_reconciled_line_by_line():
         "stranded": 400,
         "releasable": 1500,
         "reserved": 8000,
-        "context": 99,
-        "libraries": 101,
+        "context": 105,
+        "libraries": 95,
         "unexplained": 0,
         "nvidia_smi": 8200,
     }
@@ -187,12 +187,15 @@ def test_a_trace_and_nvidia_smi(pytestconfig):
     trace = pytestconfig.rootpath / "traces/training.pickle.gz"
     (finding,) = allocsim.explain(trace, nvidia_smi="12500MiB", gpu="t4").findings
     found = lines(finding.accounts[0])
-    assert (found["committed"], found["unexplained"]) == (11760, 12500 - 11760 - 255)
+    most = allocsim.replay(trace, gpu="t4").gpu.context.high / MiB
+    assert found["committed"] == 11760
+    assert found["unexplained"] == pytest.approx(12500 - 11760 - most, abs=2)
 
 
 def test_what_is_left_over_is_never_folded_into_the_context():
     (finding,) = allocsim.explain(reserved="8466MiB", nvidia_smi="9719MiB", gpu="t4").findings
-    assert lines(finding.accounts[0])["unexplained"] == 1253 - 255
+    most = allocsim.find_gpu("t4").context.high / MiB
+    assert lines(finding.accounts[0])["unexplained"] == pytest.approx(1253 - most, abs=2)
     assert "nvidia_smi.eager_loading" in codes(finding.notes)
     (finding,) = allocsim.explain(reserved="8466MiB", nvidia_smi="8000MiB").findings
     assert lines(finding.accounts[0])["unexplained"] == -466
@@ -244,7 +247,7 @@ def test_with_no_input_it_explains_this_machines_card(plug_in, command_line):
         answer = json.loads(command_line("explain", "--json", stdin=subprocess.DEVNULL))
         process.communicate(b"\n")
     (found,) = answer["cards"][0]["processes"]
-    assert (found["pid"], found["used_bytes"]) == (process.pid, gpu.context.low)
+    assert (found["pid"], found["used_bytes"]) == (process.pid, bare_context(gpu))
 
 
 def test_a_logs_text_cannot_drive_the_terminal(command_line):

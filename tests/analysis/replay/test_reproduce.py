@@ -7,6 +7,7 @@ import pytest
 import allocsim
 from tests.support import snapshots as make
 from tests.support.agreement import assert_counters_agree
+from tests.support.cards import UNUSABLE
 from tests.support.notes import codes, figures
 from tests.support.recordings import CASES, case
 from tests.support.snapshots import MiB, event, idle, segment, snapshot, used
@@ -99,7 +100,7 @@ def test_gpus_stay_apart_and_the_one_that_failed_comes_first(load):
     assert [(d.device, d.peak.reserved) for d in result.devices] == [(2, 30 * MiB), (0, 900 * MiB)]
     assert (result.fits, result.worst.oom.limit, result.worst.oom.is_too_big) == (
         False,
-        40 * MiB,
+        40 * MiB - UNUSABLE,
         True,
     )
     assert allocsim.replay(trace, device=0).fits
@@ -110,10 +111,11 @@ def test_gpus_stay_apart_and_the_one_that_failed_comes_first(load):
 def test_a_card_adds_the_context_as_a_range(load):
     (device,) = allocsim.replay(load(make.one_tensor()), gpu="t4").devices
     assert not device.what_if
-    assert device.nvidia_smi == allocsim.Range(101 * MiB, 134 * MiB, 257 * MiB)
+    assert device.nvidia_smi == device.machine.gpu.context.plus(2 * MiB)
+    assert device.nvidia_smi.low < 107 * MiB < device.nvidia_smi.expected < device.nvidia_smi.high
 
 
-@pytest.mark.parametrize(("mib", "what_if", "fits"), [(14962, False, True), (14964, True, False)])
+@pytest.mark.parametrize(("mib", "what_if", "fits"), [(14920, False, True), (14970, True, False)])
 def test_a_card_that_is_too_small_makes_it_a_what_if(load, mib, what_if, fits):
     events = [event("segment_alloc", 0, mib * MiB), event("alloc", 0, mib * MiB)]
     result = allocsim.replay(load(snapshot([segment(0, used(mib * MiB))], events)), gpu="t4")

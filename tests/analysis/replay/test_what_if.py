@@ -7,6 +7,7 @@ import pytest
 
 import allocsim
 from tests.support import snapshots as make
+from tests.support.cards import UNUSABLE
 from tests.support.notes import codes
 from tests.support.recordings import CASES, case
 from tests.support.snapshots import MiB, event, frames, free, segment, snapshot, used
@@ -93,12 +94,14 @@ def test_it_stops_at_its_first_oom(load):
     assert (device.oom.event, device.oom.requested, len(device.timeline)) == (1, 31 * MiB, 2)
 
 
-@pytest.mark.parametrize(("device_free", "capacity"), [(10, 40), (5000, 30)])
+@pytest.mark.parametrize(
+    ("device_free", "capacity"), [(10, 40 * MiB - UNUSABLE), (1, 30 * MiB), (5000, 30 * MiB)]
+)
 def test_the_capacity_comes_from_a_recorded_oom(load, device_free, capacity):
     events = [event("segment_alloc", 0, 30 * MiB), event("alloc", 0, 30 * MiB)]
     data = snapshot([segment(0, used(30 * MiB))], [*events, make.oom(50 * MiB, device_free * MiB)])
     (device,) = allocsim.replay(load(data), conf="").devices
-    assert (device.capacity, device.oom.event) == (capacity * MiB, 2)
+    assert (device.capacity, device.oom.event) == (capacity, 2)
     assert says(device, "replay.capacity_from_oom")
     assert says(device, "replay.limit_estimated") == (device_free == 5000)
 

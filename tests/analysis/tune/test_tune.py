@@ -12,6 +12,7 @@ from allocsim.analysis.tune.ranking import ranked, score
 from allocsim.models.allocators import choose_model
 from allocsim.reports.tune import report
 from tests.support import snapshots as make
+from tests.support.cards import UNUSABLE
 from tests.support.commands import flowing
 from tests.support.notes import codes
 from tests.support.recordings import CASES, DATA, case
@@ -166,7 +167,7 @@ def test_after_a_recorded_oom_it_claims_only_to_get_past_that(load):
     tuning = allocsim.tune(load(ending_in_oom(90, device_free=30)))
     assert (tuning.fits, tuning.worst.capacity, tuning.worst.verdict.coverage) == (
         True,
-        130 * MiB,
+        130 * MiB - UNUSABLE,
         "to_oom",
     )
     assert " fit" not in flowing(" ".join(report(tuning)))

@@ -13,7 +13,7 @@ from allocsim import _core
 from allocsim.calibration.probe import sequences
 from allocsim.models.gpus import Machine
 from allocsim.trace import DeviceTrace, as_bytes
-from tests.support.cards import calls_on, card_with, hidden_card
+from tests.support.cards import bare_context, calls_on, card_with, hidden_card
 from tests.support.commands import assert_one_screen, flowing
 from tests.support.programs import MiB
 
@@ -36,6 +36,10 @@ cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_size_t()), ctypes.c_size_t({size}))
 print("ready", flush=True)
 time.sleep({seconds})
 """
+
+
+def costs_of(gpu):
+    return {name: figure.value for name, figure in gpu.figures["context"].items()}
 
 
 @contextmanager
@@ -61,7 +65,7 @@ def test_from_probe_to_prediction_through_the_driver_api(plug_in, command_line, 
     assert "It also predicts all" in flowing(text)
     fitted = allocsim.find_gpu(profile)
     assert calls_on(fitted, seed=1) == calls_on(hidden, seed=1)
-    assert (fitted.total, fitted.context.low) == (hidden.total, hidden.context.low)
+    assert (fitted.total, costs_of(fitted)) == (hidden.total, costs_of(hidden))
     assert (
         fitted.figures["driver"]["pool_step"].value == hidden.figures["driver"]["pool_step"].value
     )
@@ -74,7 +78,7 @@ def test_through_cudamalloc_and_cupy(plug_in):
     plug_in(hidden := hidden_card(4), rerouted=True)
     stages = []
     readings = allocsim.probe(api="runtime", progress=lambda *stage: stages.append(stage))
-    assert stages[-1] == ("eager context", 14, 15)
+    assert stages[-1] == ("the context's parts", 16, 17)
     for experiment in readings.experiments:
         assert (experiment.problem, experiment.was_disturbed) == (None, False), experiment.name
     assert readings.device.map_granularity == hidden.figures["driver"]["page"].value
@@ -88,8 +92,11 @@ def test_through_cudamalloc_and_cupy(plug_in):
         "async": True,
         "cupy": True,
     }
-    context = result.profile.context
-    assert (context.low, context.expected) == (hidden.context.low, hidden.context.expected)
+    assert costs_of(result.profile) == costs_of(hidden)
+    assert (result.profile.capacity, result.undetermined.get("addresses")) == (
+        hidden.capacity,
+        None,
+    )
 
 
 def test_beside_a_noisy_neighbour(plug_in):
@@ -99,7 +106,7 @@ def test_beside_a_noisy_neighbour(plug_in):
     assert any(experiment.was_disturbed for experiment in readings.experiments)
     result = allocsim.fit(readings)
     assert calls_on(result.profile, seed=3) == calls_on(hidden, seed=3)
-    assert result.profile.context.low == hidden.context.low
+    assert costs_of(result.profile) == costs_of(hidden)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -133,7 +140,7 @@ def test_the_footprint_of_a_command_and_its_children(plug_in, command_line):
         program = HOLDER.format(size=10 * MiB, seconds=1)
         answer = json.loads(command_line("probe", "--footprint", "--json", "--", *command, program))
     (found,) = answer["footprints"]
-    assert (found["gpu"], found["method"]) == (gpu.context.low + 10 * MiB, "process")
+    assert (found["gpu"], found["method"]) == (bare_context(gpu) + 10 * MiB, "process")
     assert found["host"] > MiB
 
 
@@ -156,5 +163,5 @@ def test_the_footprint_of_each_installed_framework(plug_in, monkeypatch, tmp_pat
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     torch, cupy, *_ = json.loads(command_line("probe", "--footprint", "--json"))["footprints"]
-    assert (torch["version"], torch["gpu"]) == ("0.1", gpu.context.low + 4 * MiB)
+    assert (torch["version"], torch["gpu"]) == ("0.1", bare_context(gpu) + 4 * MiB)
     assert (cupy["gpu"], "cudaError" in cupy["problem"], cupy["host"] > MiB) == (None, True, True)

@@ -11,7 +11,7 @@ import pytest
 
 import allocsim
 from allocsim import Op
-from tests.support.cards import card_with
+from tests.support.cards import bare_context, card_with
 from tests.support.commands import assert_one_screen, flowing
 from tests.support.programs import MiB
 
@@ -59,7 +59,9 @@ def test_a_program_replays_to_the_pools_own_figures_and_to_nvml(record_cupy, tmp
         map(int, done.stdout.split())
     )
     assert (
-        device.peak.committed == 16 * MiB == device_trace.card.nvidia_smi - result.gpu.context.low
+        device.peak.committed
+        == 16 * MiB
+        == (device_trace.card.nvidia_smi - bare_context(result.gpu)) // MiB * MiB
     )
     assert device.measured_nvidia_smi is None, "the virtual GPU is not a measurement"
     what_if = allocsim.replay(trace, capacity="1GiB").worst
@@ -67,13 +69,14 @@ def test_a_program_replays_to_the_pools_own_figures_and_to_nvml(record_cupy, tmp
     assert allocsim.replay(trace, allocator="torch").worst.peak.reserved == 42 * MiB
 
 
-def test_predicted_stands_beside_measured(record_cupy, tmp_path, command_line):
+def test_the_ledger_has_the_measured_context(record_cupy, tmp_path, command_line):
     record_cupy("a = new(200)")
     path = tmp_path / "trace.out"
     path.write_text(path.read_text().replace('"virtual":true', '"virtual":false'))
     text = command_line("replay", path)
-    assert "about 332 MiB in nvidia-smi" in flowing(text)
-    assert "on the T4: nvidia-smi peaked at 299 MiB" in flowing(text)
+    assert "about 305 MiB in nvidia-smi" in flowing(text)
+    assert "+ context 105.0 measured in the recording" in flowing(text)
+    assert "on the T4: nvidia-smi peaked at 305 MiB" in flowing(text)
     assert_one_screen(text)
 
 
@@ -88,7 +91,8 @@ def test_an_oom_is_kept_with_the_room_that_there_was(record_cupy, tmp_path):
     assert (done.returncode, "OutOfMemoryError" in done.stderr) == (1, True)
     device = allocsim.replay(tmp_path / "trace.out").worst
     gpu = card_with()
-    assert (device.oom.requested, device.oom.limit) == (9000 * MiB, gpu.capacity_range.high)
+    room = gpu.capacity + gpu.context.expected - bare_context(gpu)
+    assert (device.oom.requested, device.oom.limit) == (9000 * MiB, room)
     assert (device.retries, device.peak.reserved) == (2, 10000 * MiB)
     assert allocsim.replay(tmp_path / "trace.out", conf="").worst.oom.event == device.oom.event
     assert allocsim.replay(tmp_path / "trace.out", gpu="h100", capacity="70GiB").fits

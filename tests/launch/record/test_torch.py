@@ -9,7 +9,7 @@ import pytest
 
 import allocsim
 from allocsim import Op
-from tests.support.cards import card_with
+from tests.support.cards import UNUSABLE, card_without_context
 from tests.support.notes import codes, figures
 from tests.support.programs import MiB
 from tests.support.torch_python import PYTHON, needs_torch
@@ -25,7 +25,7 @@ new = lambda mebibytes: torch.empty(int(mebibytes * 2**20), dtype=torch.uint8, d
 @pytest.fixture
 def record_torch(record, plug_in):
     def run(text, *options, total=80 << 30, **more):
-        plug_in(card_with(cuda_total=total, low=0, expected=0), preloaded=True)
+        plug_in(card_without_context(cuda_total=total), preloaded=True)
         return record(PREAMBLE + textwrap.dedent(text), *options, python=[PYTHON], **more)
 
     return run
@@ -50,7 +50,7 @@ def test_training_replays_exactly_with_no_assumptions(record_torch, tmp_path):
         device = allocsim.replay(trace, **options).worst
         assert (device.peak.allocated, device.peak.reserved) == (int(allocated), int(reserved))
         assert set(codes(device.notes)) <= {"replay.ties"}
-        assert device.capacity == trace.devices[0].card.total
+        assert device.capacity == trace.devices[0].card.total - UNUSABLE
 
     viewer = [PYTHON, "-m", "torch.cuda._memory_viz"]
     for view in ("stats", "trace"):

@@ -1,4 +1,4 @@
-"""The documented rules of cudaMallocAsync's pool. No GPU has checked the rest."""
+"""The documented rules of cudaMallocAsync's pool. test_measured_driver.py has a card's readings."""
 
 import pytest
 
@@ -28,21 +28,29 @@ def test_a_sync_gives_memory_back_unless_pytorch_lifts_the_threshold(options, ke
 
 
 @pytest.mark.parametrize(
-    ("stream", "synced", "cost"), [(1, False, 0), (2, False, 32), (2, True, 0)]
+    ("options", "stream", "synced", "cost"),
+    [
+        ({"conf": BACKEND}, 1, False, 0),
+        ({"conf": BACKEND}, 2, False, 320),
+        ({"conf": BACKEND}, 2, True, 0),
+        ({"allocator": "async"}, 2, False, 0),
+    ],
 )
-def test_another_stream_reuses_a_block_only_after_a_sync(stream, synced, cost):
-    gpu = Simulator(conf=BACKEND)
-    gpu.free(gpu.alloc(30 * MiB, stream=1))
+def test_another_stream_reuses_a_block_once_the_gpu_has_reached_its_free(
+    options, stream, synced, cost
+):
+    gpu = Simulator(**options)
+    gpu.free(gpu.alloc(320 * MiB, stream=1))
     if synced:
         gpu.sync()
-    assert gpu.alloc(30 * MiB, stream=stream).cost == cost * MiB
+    assert gpu.alloc(320 * MiB, stream=stream).cost == cost * MiB
 
 
 def test_streams_share_rather_than_fail():
-    gpu = Simulator(allocator="async", capacity="64MiB")
-    gpu.free(gpu.alloc(60 * MiB, stream=1))
-    gpu.alloc(60 * MiB, stream=2)
-    assert gpu.reserved == 64 * MiB
+    gpu = Simulator(conf=BACKEND, capacity="640MiB")
+    gpu.free(gpu.alloc(600 * MiB, stream=1))
+    gpu.alloc(600 * MiB, stream=2)
+    assert gpu.reserved == 608 * MiB
 
 
 def test_freed_neighbours_join():
@@ -71,5 +79,5 @@ def test_the_backend_setting_chooses_it_for_a_snapshot(pytestconfig):
     trace = allocsim.load(pytestconfig.rootpath / "traces/training.pickle.gz")
     result = allocsim.replay(trace, conf=BACKEND)
     assert result.to_dict()["allocator"] == "async"
-    assert result.worst.peak == allocsim.replay(trace, allocator="async").worst.peak
-    assert "cuda_async.unchecked" in codes(result.worst.notes)
+    assert result.worst.peak == allocsim.replay(trace, allocator="async", torch="2.14").worst.peak
+    assert "cuda_async.lag" in codes(result.worst.notes)

@@ -9,7 +9,7 @@ import pytest
 
 import allocsim
 from allocsim import Simulator
-from tests.support.cards import card_with
+from tests.support.cards import card_without_context
 from tests.support.notes import codes, figures
 from tests.support.programs import MiB
 
@@ -54,7 +54,7 @@ def random_steps(rng):
 
 
 def test_it_agrees_with_cupy_wherever_no_tie_arises(plug_in, load):
-    gpu = card_with(cuda_total=260 * MiB, low=0, expected=0, high=0)
+    gpu = card_without_context(cuda_total=260 * MiB)
     plug_in(gpu, rerouted=True)
     jobs = [(seed % 3 // 2 * 200 * MiB, random_steps(random.Random(seed))) for seed in range(40)]
     done = subprocess.run(
@@ -143,7 +143,7 @@ def record(plug_in, tmp_path, monkeypatch):
     """Records CuPy's own pool on a card of that size: the trace, and whether it ended well."""
 
     def run(steps, size, limit=0):
-        plug_in(card_with(cuda_total=size, low=0, expected=0, high=0), rerouted=True)
+        plug_in(card_without_context(cuda_total=size), rerouted=True)
         monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", str(limit))
         command = [sys.executable, "-c", RANDOM_PROGRAM, json.dumps(steps)]
         recorded = allocsim.record_command(command, tmp_path / "trace.json")

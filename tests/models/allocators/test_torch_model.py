@@ -3,6 +3,7 @@ import pytest
 import allocsim
 from allocsim import Simulator
 from tests.support.agreement import assert_model_agrees
+from tests.support.cards import PLAIN_DRIVER
 from tests.support.programs import MiB
 from tests.support.recordings import CASES
 
@@ -10,7 +11,7 @@ from tests.support.recordings import CASES
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_it_does_what_the_real_allocator_did(case):
     options = {key: getattr(case, key) for key in ("conf", "capacity", "torch", "lag")}
-    assert_model_agrees(case.steps, case.addresses, case.stats, **options)
+    assert_model_agrees(case.steps, case.addresses, case.stats, **options, gpu=PLAIN_DRIVER)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Public readings of cudaMalloc. The rules were chosen with these in view, so this is a fit."""
+"""Public readings of cudaMalloc. Our own are in test_measured_driver.py."""
 
 import random
 
@@ -87,7 +87,7 @@ def test_empty_chunks(card_with, rule, left):
     assert gpu.committed == left
 
 
-@pytest.mark.parametrize(("rule", "hole"), [("", 0), ("placement = 'best_fit'", 2)])
+@pytest.mark.parametrize(("rule", "hole"), [("", 2), ("placement = 'first_fit'", 0)])
 def test_placement(card_with, rule, hole):
     gpu = card_with(rule)
     blocks = [gpu.alloc(size) for size in (4096, 512, 1024, 512)]
@@ -96,7 +96,18 @@ def test_placement(card_with, rule, hole):
     assert gpu.alloc(1024).address == blocks[hole].address
 
 
-@pytest.mark.parametrize(("rule", "step"), [("", -4 * MiB), ("addresses = 'rising'", 4 * MiB)])
+@pytest.mark.parametrize(("rule", "hole"), [("", 2), ("placement = 'best_fit'", 0)])
+def test_of_equal_holes_a_stored_best_fit_still_takes_the_lowest(card_with, rule, hole):
+    gpu = card_with(rule)
+    blocks = [gpu.alloc(512) for _ in range(4)]
+    gpu.free(blocks[2])
+    gpu.free(blocks[0])
+    assert gpu.alloc(512).address == blocks[hole].address
+
+
+@pytest.mark.parametrize(
+    ("rule", "step"), [("addresses = 'falling'", -4 * MiB), ("addresses = 'rising'", 4 * MiB)]
+)
 def test_addresses_move_one_way_and_fill_holes(card_with, rule, step):
     gpu = card_with(rule)
     first, second = gpu.alloc(4 * MiB), gpu.alloc(4 * MiB)

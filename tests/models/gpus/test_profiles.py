@@ -1,6 +1,7 @@
 import pytest
 
 from allocsim import InputError, find_gpu, known_gpus
+from tests.support.cards import bare_context
 from tests.support.programs import MiB
 
 PROFILE = """format = 1
@@ -53,33 +54,38 @@ def test_another_card_is_never_taken_for_a_known_one(name):
         find_gpu(name)
 
 
-def test_every_shipped_figure_has_a_source_and_none_claims_our_measurement():
+def test_every_shipped_figure_has_a_source_and_only_two_cards_claim_our_measurement():
     for gpu in known_gpus():
         assert find_gpu(gpu.name) is gpu
         assert {"l2_cache", "memory_bus_bits", "clock_mhz"} < set(gpu.figures["card"])
         assert gpu.context.low < gpu.context.expected < gpu.context.high
         for figures in gpu.figures.values():
-            assert all(f.source and f.provenance != "measured" for f in figures.values())
+            assert all(figure.source for figure in figures.values())
+            is_measured = any(figure.provenance == "measured" for figure in figures.values())
+            assert not is_measured or gpu.name in ("H100", "H200")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_of_ones_own(save, encoding):
     gpu = find_gpu(str(save(PROFILE.replace("\n", "\r\n").encode(encoding))))
-    assert (gpu.name, gpu.capacity) == ("Mine", 7992 * MiB)
+    assert (gpu.name, gpu.total, bare_context(gpu)) == ("Mine", 8192 * MiB, 100 * MiB)
     assert gpu.figures["card"]["cuda_total"].provenance == "measured"
-    assert gpu.figures["context"]["low"].provenance == "inferred"
+    assert gpu.figures["context"]["base"].provenance == "inferred"
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("name = ", "bad TOML"),
-        ("name = 'x'", "format = 1"),
-        (PROFILE.replace("format = 1", "format = 2"), "newer allocsim"),
+        ("name = 'x'", "format = 2"),
+        (PROFILE.replace("format = 1", "format = 3"), "newer allocsim"),
         (PROFILE.replace("cuda_total", "total"), "unknown key 'total'"),
         (PROFILE.replace('low = "100 MiB"', ""), "context.low is missing"),
         (PROFILE.replace('"100 MiB"', "1.5"), "context.low: must be a size"),
         (PROFILE.replace("100 MiB", "900 MiB"), "must rise"),
+        (PROFILE.replace("format = 1", "format = 2"), "unknown key 'low'"),
+        ('format = 2\nname = "x"\ncontext.base = 5', "follow from the card's threads"),
+        ('format = 2\nname = "x"\ncontext.stacks = { value = 5, low = 6 }', "must rise"),
         (PROFILE.replace("measured", "certain"), "standing: must be one of"),
         (PROFILE + "[driver]\nchunk = 0", "driver.chunk"),
         (PROFILE + "[driver]\nchunk = 512", "fit in one chunk"),

@@ -13,6 +13,7 @@ import allocsim
 from allocsim import Op
 from allocsim.reports.replay import report
 from tests.support import snapshots as make
+from tests.support.cards import UNUSABLE
 from tests.support.damage import JUNK, places_in
 from tests.support.notes import codes, figures
 from tests.support.snapshots import MiB
@@ -68,10 +69,13 @@ def test_the_release_and_the_card_come_from_the_file(load):
     result = allocsim.replay(load(recorded(nvidia_smi=700 * MiB, context=660 * MiB, room=9 << 30)))
     answer = result.to_dict()
     (device,) = answer["devices"]
-    assert (answer["gpu"], answer["torch"], device["capacity"]) == ("H100", "2.13", 9 << 30)
-    assert (device["nvidia_smi"]["expected"], device["measured_nvidia_smi"]) == (
-        allocsim.find_gpu("h100").context.expected + result.worst.peak.committed,
+    assert (answer["gpu"], answer["torch"]) == ("H100", "2.13")
+    assert device["capacity"] == (9 << 30) - UNUSABLE
+    row = 660 * MiB + result.worst.peak.committed
+    assert device["nvidia_smi"] == {"low": row, "expected": row, "high": row}
+    assert (device["measured_nvidia_smi"], sum(device["context"].values())) == (
         700 * MiB,
+        660 * MiB,
     )
     assert result.worst.trace.card.context == 660 * MiB
 

@@ -1,15 +1,20 @@
 """The pool on its own, or as the backend that PyTorch's settings can choose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from allocsim import _core
-from allocsim._util.notes import Note, assumption, risk
+from allocsim._inject.virtual import Overhead
+from allocsim._util.notes import Note, assumption
 from allocsim.models.allocators.interface import Model
 from allocsim.models.allocators.torch.model import TorchModel, parse_settings
 from allocsim.models.gpus import Machine
-from allocsim.trace import DeviceTrace, Op
+from allocsim.trace import DeviceTrace
+from allocsim.trace.overheads import STREAM_POOL
+
+# What an H100's memory takes in the 10 microseconds that PyTorch needs to launch a kernel.
+_WRITTEN_PER_CALL = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class CudaAsyncModel(Model):
     def memory_fraction(self) -> float:
         return self.torch.memory_fraction if self.torch else 1.0
 
+    @property
+    def overheads(self) -> Mapping[Overhead, int]:
+        """PyTorch's backend takes a side stream, to free blocks on."""
+        return {"streams": STREAM_POOL} if self.torch else {}
+
     def describe(self) -> str:
         return super().describe() + ", backend:cudaMallocAsync" * bool(self.torch and not self.conf)
 
@@ -51,15 +61,13 @@ class CudaAsyncModel(Model):
             step=machine.driver_figures["pool_step"].value,
             release_threshold=_core.UNLIMITED if self.torch else 0,
             live_limit=int(self.memory_fraction * total) if total else _core.UNLIMITED,
+            written_per_call=_WRITTEN_PER_CALL if self.torch else _core.UNLIMITED,
         )
         return _core.StreamOrderedPool(driver, settings)
 
     def assumptions(self, machine: Machine, device_trace: DeviceTrace) -> Iterator[Note]:
-        requests = device_trace.requests
-        yield risk("cuda_async.unchecked")
+        yield assumption("cuda_async.lag" if self.torch else "cuda_async.no_lag")
         if self.memory_fraction < 1 and machine.total is None:
             yield assumption("replay.fraction_without_card")
-        if requests["stream"][requests["op"] == Op.ALLOC].any():
-            yield assumption("cuda_async.streams")
         if len(device_trace.pools) > 1:
             yield assumption("replay.pools_merged")

@@ -12,8 +12,8 @@ constexpr Bytes kAddressSpace = Bytes{1} << 60;
 StreamOrderedPool::StreamOrderedPool(Upstream& upstream, const StreamOrderedSettings& settings)
     : ExactPool(upstream, settings.alignment),
       settings_(settings),
-      base_(round_up(upstream.reserve(kAddressSpace + settings.step).value_or(1), settings.step)),
-      top_(base_) {}
+      space_(round_up(upstream.reserve(kAddressSpace + settings.step).value_or(1), settings.step),
+             round_down(kAddressSpace, settings.step), settings.step) {}
 
 Address StreamOrderedPool::allocate(const Request& request) {
   if (usage_.requested + request.size <= settings_.live_limit) return ExactPool::allocate(request);
@@ -22,59 +22,36 @@ Address StreamOrderedPool::allocate(const Request& request) {
 }
 
 std::optional<Address> StreamOrderedPool::place(Bytes size, StreamId stream) {
-  leave_top_page_to_its_owner(stream);
-  const FreeRanges::Range range = find_range(size, stream);
-  if (range.address + size > base_ + kAddressSpace) return std::nullopt;
-  if (!claim_pages(count_users(range.address, size, 1), stream)) {
-    count_users(range.address, size, -1);
-    return std::nullopt;
+  ++now_;
+  auto address = find_room(size, stream);
+  if (!address && wait_for_gpu()) address = find_room(size, stream);
+  if (!address) return std::nullopt;
+  space_.take(*address, size);
+  usage_.releasable -= count_users(*address, size, 1);
+  if (settings_.written_per_call != kUnlimited) {
+    busy_until_ = std::max(busy_until_, now_) +
+                  (static_cast<double>(size) / static_cast<double>(settings_.written_per_call));
   }
-  if (range.size > 0) free_.take(range, size);
-  top_ = std::max(top_, range.address + size);
-  return range.address;
+  return address;
 }
 
-// Keeps a block from beginning in another stream's idle page, which would cost one page more.
-void StreamOrderedPool::leave_top_page_to_its_owner(StreamId stream) {
-  const auto last = free_.ending_at(top_);
-  if (!last || last->owner == stream || last->owner == kAnyStream) return;
-  if (users_.count(top_ / settings_.step) > 0) return;
-  top_ = round_up(top_, settings_.step);
-  free_.remove(*last);
-  free_.add({last->address, top_ - last->address, last->owner});
-}
-
-// The free range for a block. One that is too small is the topmost, which the pool can extend.
-FreeRanges::Range StreamOrderedPool::find_range(Bytes size, StreamId stream) const {
-  if (const auto own = free_.best_fit(stream, size)) return *own;
-  if (const auto common = free_.best_fit(kAnyStream, size)) return *common;
-  const auto last = free_.ending_at(top_);
-  if (last && (last->owner == stream || last->owner == kAnyStream)) return *last;
-  return {top_, 0, stream};
-}
-
-bool StreamOrderedPool::claim_pages(Bytes amount, StreamId stream) {
-  Bytes& own = idle_by_stream_[stream];
-  const Bytes from_own = std::min(amount, own);
-  const Bytes reused = std::min(amount, from_own + idle_for_all_);
-  if (reused < amount) {
-    if (!upstream_.map(base_, amount - reused)) return false;
-    ++counts_.device_allocs;
-  }
-  own -= from_own;
-  idle_for_all_ -= reused - from_own;
-  usage_.releasable -= reused;
-  usage_.reserved += amount - reused;
-  return true;
+std::optional<Address> StreamOrderedPool::find_room(Bytes size, StreamId stream) {
+  if (const auto address = space_.find_mapped(size, stream, now_)) return address;
+  space_.reclaim(now_);
+  const auto address = space_.find_common(size);
+  const Bytes growth = address ? space_.growth_for(*address, size) : 0;
+  if (growth == 0) return address;
+  if (!upstream_.map(0, growth)) return std::nullopt;
+  ++counts_.device_allocs;
+  usage_.reserved += growth;
+  usage_.releasable += growth;
+  return address;
 }
 
 void StreamOrderedPool::take_back(Address address, Bytes size, StreamId stream) {
-  const Bytes vacated = count_users(address, size, -1);
-  idle_by_stream_[stream] += vacated;
-  usage_.releasable += vacated;
-  free_.add_joined({address, size, stream}, [stream](const FreeRanges::Range& neighbour) {
-    return neighbour.owner == stream || neighbour.owner == kAnyStream;
-  });
+  ++now_;
+  usage_.releasable += count_users(address, size, -1);
+  space_.free(address, size, stream, busy_until_);
 }
 
 Bytes StreamOrderedPool::count_users(Address address, Bytes size, std::int64_t change) {
@@ -92,25 +69,23 @@ Bytes StreamOrderedPool::count_users(Address address, Bytes size, std::int64_t c
   return pages * settings_.step;
 }
 
-void StreamOrderedPool::synchronize() {
+bool StreamOrderedPool::wait_for_gpu() {
   ExactPool::synchronize();
-  for (auto range = free_.of_lowest_owner(); range && range->owner != kAnyStream;
-       range = free_.of_lowest_owner()) {
-    free_.remove(*range);
-    free_.add_joined({range->address, range->size, kAnyStream}, [](const auto&) { return true; });
-  }
-  idle_by_stream_.clear();
-  idle_for_all_ = usage_.releasable;
-  trim_to(settings_.release_threshold);
+  now_ = std::max(now_, busy_until_);
+  return space_.reclaim(now_);
+}
+
+void StreamOrderedPool::synchronize() {
+  if (wait_for_gpu()) trim_to(settings_.release_threshold);
 }
 
 void StreamOrderedPool::trim_to(Bytes kept) {
+  space_.reclaim(now_);
   const Bytes excess = usage_.reserved - std::min(usage_.reserved, kept);
-  const Bytes released = std::min(idle_for_all_, round_down(excess, settings_.step));
+  const Bytes released = space_.unmap(round_down(excess, settings_.step));
   if (released == 0) return;
-  upstream_.unmap(base_, released);
+  upstream_.unmap(0, released);
   ++counts_.device_frees;
-  idle_for_all_ -= released;
   usage_.releasable -= released;
   usage_.reserved -= released;
   settle();

@@ -1,11 +1,10 @@
-// The driver's pool behind cudaMallocAsync. docs/model.md gives its rules, and which are guesses.
+// The driver's pool behind cudaMallocAsync. docs/model.md gives its rules.
 #pragma once
 
 #include <cstdint>
-#include <map>
 
+#include "core/allocators/cuda_async/pool_space.hpp"
 #include "core/allocators/pools/exact_pool.hpp"
-#include "core/allocators/pools/free_ranges.hpp"
 #include "core/hashing.hpp"
 
 namespace allocsim {
@@ -15,6 +14,9 @@ struct StreamOrderedSettings {
   Bytes step = 0;                 // The pool grows, shrinks and remaps in pages of this size.
   Bytes release_threshold = 0;    // A synchronise gives back idle pages above it.
   Bytes live_limit = kUnlimited;  // PyTorch's memory fraction, which bounds requested bytes.
+  // How much the GPU writes while the host makes one call. Larger blocks make it fall behind, and
+  // the pool can't reclaim a block before the GPU has reached its free.
+  Bytes written_per_call = kUnlimited;
 };
 
 class StreamOrderedPool final : public ExactPool {
@@ -29,28 +31,22 @@ class StreamOrderedPool final : public ExactPool {
   void trim_to(Bytes kept);
 
  private:
-  using Owner = FreeRanges::Owner;
-  static constexpr Owner kAnyStream = ~Owner{0};
-
   std::optional<Address> place(Bytes size, StreamId stream) override;
   void take_back(Address address, Bytes size, StreamId stream) override;
   void release_idle() override { trim_to(0); }
+  bool retries() const override { return false; }
 
-  void leave_top_page_to_its_owner(StreamId stream);
-  FreeRanges::Range find_range(Bytes size, StreamId stream) const;
-  bool claim_pages(Bytes amount, StreamId stream);
+  std::optional<Address> find_room(Bytes size, StreamId stream);
+  // Returns whether any block was freed since the pool last reclaimed them.
+  bool wait_for_gpu();
 
   // Counts a block in or out of its pages. Returns the bytes of those that it alone uses.
   Bytes count_users(Address address, Bytes size, std::int64_t change);
 
   StreamOrderedSettings settings_;
-  Address base_;
-  Address top_;  // Nothing has been placed above it.
-  FreeRanges free_;
-
-  // An idle page can be remapped to any address, so only their amount matters.
-  std::map<StreamId, Bytes> idle_by_stream_;
-  Bytes idle_for_all_ = 0;
+  PoolSpace space_;
+  PoolSpace::Time now_ = 0;         // In the host's calls.
+  PoolSpace::Time busy_until_ = 0;  // When the GPU will have done what it was given.
   IntegerMap<std::int64_t> users_;  // Of each page in which a block begins or ends.
 };
 

@@ -59,10 +59,6 @@ class FreeRanges {
     return of_any_owner_.empty() ? Range{} : by_address_.at(of_any_owner_.rbegin()->second);
   }
 
-  std::optional<Range> of_lowest_owner() const {
-    return by_size_.empty() ? std::nullopt : std::optional(*by_size_.begin());
-  }
-
   std::optional<Range> starting_at(Address address) const {
     const auto found = by_address_.find(address);
     return found != by_address_.end() ? std::optional(found->second) : std::nullopt;

@@ -1,0 +1,58 @@
+"""The context in a ledger: its line, and under that the parts that matter."""
+
+from collections.abc import Mapping
+
+from allocsim._inject.virtual import Overhead
+from allocsim._util.notes import Note, phrase
+from allocsim._util.sizes import MiB
+from allocsim.analysis.account import AccountLine
+from allocsim.models.gpus.context import Context
+from allocsim.trace.overheads import NONE, USUAL
+
+_SMALLEST_SHARE = 0.015
+_COUNTED: Mapping[str, Overhead] = {
+    name: name for name in ("stacks", "cublas", "cudnn", "cusolver", "streams", "graphs")
+}
+
+
+def context_line(context: Context) -> AccountLine:
+    total = context.total
+    is_usual = context.overheads == USUAL
+    label = phrase("context.estimate", low=total.low, high=total.high, is_usual=is_usual)
+    if context.reading:
+        label = phrase("context.measured" if context.is_measured else "context.as_recorded")
+    parts = part_lines(context, context.parts)
+    return AccountLine("+", "context", total.expected, label, not context.is_measured, parts)
+
+
+def lines_up_to_nvidia_smi(committed: int, context: Context | None) -> tuple[AccountLine, ...]:
+    if context is None:
+        return ()
+    line = context_line(context)
+    row = committed + line.size
+    return line, AccountLine("=", "nvidia_smi", row, phrase("ledger.row"), line.is_estimate)
+
+
+def part_lines(context: Context, sizes: Mapping[str, int]) -> tuple[AccountLine, ...]:
+    """A line for each large part, and one for all the others."""
+    if not context.costs:
+        return ()
+    least = max(_SMALLEST_SHARE * sum(sizes.values()), MiB)
+    small = {part: size for part, size in sizes.items() if 0 < size < least}
+    small = small if len(small) > 1 else {}
+    lines = [
+        AccountLine("", part, size, _meaning(part, size, context), True)
+        for part, size in sizes.items()
+        if size >= MiB / 2 and part not in small
+    ]
+    if (rest := sum(small.values())) >= MiB / 2:
+        names = sorted(small, key=lambda part: -small[part])
+        lines.append(AccountLine("", "the rest", rest, phrase("context.rest", names=names), True))
+    return tuple(lines)
+
+
+def _meaning(part: str, size: int, context: Context) -> Note:
+    count = None
+    if part in _COUNTED and size > 0.75 * context.estimates[part].expected:
+        count = context.overheads.get(_COUNTED[part], NONE).expected
+    return phrase(f"context.{part}", count=count)

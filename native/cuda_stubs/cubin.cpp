@@ -1,0 +1,101 @@
+#include "cuda_stubs/cubin.hpp"
+
+#include <elf.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <vector>
+
+namespace allocsim::virtual_gpu {
+namespace {
+
+// A record of the section .nv.info. Only one of the sized format has more bytes after it.
+struct Attribute {
+  std::uint8_t format, kind;
+  std::uint16_t size;
+};
+
+struct SymbolValue {
+  std::uint32_t symbol, value;
+};
+
+constexpr std::uint8_t kSizedFormat = 4, kFrameSize = 0x11, kMinStackSize = 0x12;
+constexpr std::uint32_t kUnknownSize = ~std::uint32_t{0};  // As for a recursive function.
+
+template <class Record>
+Record read(const char* place) {
+  Record record;
+  std::memcpy(&record, place, sizeof record);
+  return record;
+}
+
+DeviceRuntime runtime_for(std::string_view imported) {
+  if (imported == "malloc") return DeviceRuntime::Malloc;
+  if (imported == "__assertfail") return DeviceRuntime::Assert;
+  return imported == "vprintf" ? DeviceRuntime::Printf : DeviceRuntime::None;
+}
+
+// PTX declares an import as in ".extern .func (.param .b32 result) vprintf".
+ModuleNeeds read_ptx(std::string_view text) {
+  constexpr std::string_view kImport = ".extern .func", kBlank = " \t\r\n";
+  ModuleNeeds needs;
+  for (auto at = text.find(kImport); at != text.npos; at = text.find(kImport, at)) {
+    at = text.find_first_not_of(kBlank, at + kImport.size());
+    if (at != text.npos && text[at] == '(') {
+      at = text.find_first_not_of(") \t\r\n", text.find(')', at));
+    }
+    if (at == text.npos) break;
+    const auto name = text.substr(at, text.find_first_of("( \t\r\n", at) - at);
+    needs.runtime = std::max(needs.runtime, runtime_for(name));
+  }
+  return needs;
+}
+
+ModuleNeeds read_elf(const char* image) {
+  const auto header = read<Elf64_Ehdr>(image);
+  const auto section = [&](std::size_t number) {
+    return read<Elf64_Shdr>(image + header.e_shoff + (number * header.e_shentsize));
+  };
+  ModuleNeeds needs;
+  std::vector<KernelNeeds*> by_symbol;
+  std::string_view info;
+  for (std::size_t number = 0; number < header.e_shnum; ++number) {
+    const Elf64_Shdr each = section(number);
+    const std::string_view name = image + section(header.e_shstrndx).sh_offset + each.sh_name;
+    if (name == ".nv.info") info = {image + each.sh_offset, each.sh_size};
+    if (name != ".symtab") continue;
+    const char* names = image + section(each.sh_link).sh_offset;
+    for (std::size_t at = 0; at < each.sh_size; at += sizeof(Elf64_Sym)) {
+      const auto symbol = read<Elf64_Sym>(image + each.sh_offset + at);
+      KernelNeeds*& kernel = by_symbol.emplace_back(nullptr);
+      if (symbol.st_shndx == SHN_UNDEF) {
+        needs.runtime = std::max(needs.runtime, runtime_for(names + symbol.st_name));
+      } else if (ELF64_ST_TYPE(symbol.st_info) == STT_FUNC) {
+        kernel = &needs.kernels[names + symbol.st_name];
+        kernel->code = symbol.st_size;
+      }
+    }
+  }
+  for (std::size_t at = 0; at + sizeof(Attribute) <= info.size(); at += sizeof(Attribute)) {
+    const auto attribute = read<Attribute>(info.data() + at);
+    if (attribute.format != kSizedFormat) continue;
+    if (attribute.kind == kFrameSize || attribute.kind == kMinStackSize) {
+      const auto [symbol, size] = read<SymbolValue>(info.data() + at + sizeof(Attribute));
+      KernelNeeds* kernel = symbol < by_symbol.size() ? by_symbol[symbol] : nullptr;
+      if (kernel != nullptr && size != kUnknownSize) {
+        kernel->stack = std::max<Bytes>(kernel->stack, size);
+      }
+    }
+    at += attribute.size;
+  }
+  return needs;
+}
+
+}  // namespace
+
+ModuleNeeds read_module(const char* image) {
+  return std::strncmp(image, ELFMAG, SELFMAG) == 0 ? read_elf(image) : read_ptx(image);
+}
+
+}  // namespace allocsim::virtual_gpu

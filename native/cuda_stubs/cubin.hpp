@@ -1,0 +1,29 @@
+// What a module's kernels need of the context, from its machine code or its PTX.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+
+#include "core/bytes.hpp"
+
+namespace allocsim::virtual_gpu {
+
+// Each level includes those before it.
+enum class DeviceRuntime : std::uint8_t { None, Printf, Assert, Malloc };
+
+struct KernelNeeds {
+  Bytes stack = 0;  // For each thread.
+  Bytes code = 0;
+};
+
+struct ModuleNeeds {
+  // The driver starts it for a whole module, also where only another of its kernels calls it.
+  DeviceRuntime runtime = DeviceRuntime::None;
+  std::unordered_map<std::string, KernelNeeds> kernels;
+};
+
+// The image is an ELF file, or PTX as text with a null at its end.
+ModuleNeeds read_module(const char* image);
+
+}  // namespace allocsim::virtual_gpu
