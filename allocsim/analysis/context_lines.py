@@ -55,4 +55,4 @@ def _meaning(part: str, size: int, context: Context) -> Note:
     count = None
     if part in _COUNTED and size > 0.75 * context.estimates[part].expected:
         count = context.overheads.get(_COUNTED[part], NONE).expected
-    return phrase(f"context.{part}", count=count)
+    return phrase(f"context.{part}", count=count, is_more=size > context.size_of("cufft").expected)

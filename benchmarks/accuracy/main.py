@@ -27,6 +27,8 @@ def predict(rows):
 
 
 def print_table(heading, errors, label_of, unit="%"):
+    if not any(map(label_of, errors)):
+        return
     print(f"\n| {heading} | Runs | Figures | Median | Worst |\n|---|---|---|---|---|")
     for label in filter(None, dict.fromkeys(map(label_of, errors))):
         rows = [row for row in errors if label_of(row) == label]
@@ -75,7 +77,7 @@ def main(words):
     print_table("On our H100", errors, lambda r: r.source == "own-h100" and _FIGURES[r.metric])
     print_table("Its context", suite.context_errors(predictions), lambda r: _USES[r.use], " MiB")
     print_table("Kind of job", errors, lambda r: r.source != "own-h100" and r.kind.capitalize())
-    print_table("Source", errors, credit)
+    print_table("Source", errors, lambda r: r.source != "own-h100" and credit(r))
     print_table("Without convolutions", errors, pool)
     print_table(
         "The same, if nothing was fitted to it", errors, lambda r: r.use == "test" and pool(r)

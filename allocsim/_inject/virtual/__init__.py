@@ -45,7 +45,7 @@ Overhead = Literal[
 ]
 """What can add to the CUDA context, in the order of ``native/cuda_stubs/settings.hpp``."""
 
-SERVING_OUTSIDE = 192 << 20
+SERVING_OUTSIDE = 128 << 20
 """A guess at what vLLM's own kernels take outside PyTorch while it profiles itself."""
 
 SERVING_DOUBT = 2 << 30

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="it takes Linux")
 def test_the_script_runs_out_of_memory_where_the_card_would(run_script, folder):
     program = """
         import torch
-        room = min(torch.cuda.mem_get_info()[0] >> 21 << 21, 15 << 30)
+        room = min(torch.cuda.mem_get_info()[0] - 2_293_760 >> 21 << 21, 15 << 30)
         all_of_it = torch.empty(room, dtype=torch.uint8, device="cuda")
         card = torch.cuda.get_device_properties(0)
         print(card.name, card.major, card.minor, card.multi_processor_count, card.total_memory)

@@ -85,8 +85,8 @@ def test_ddp_under_torchrun(peak_of):
     peak, done, printed = peak_of("ddp", gpus=4, launcher=torchrun)
     assert (TRAINED + 1) * MLP < peak < (TRAINED + 1) * MLP + 64 * MiB
     assert printed == ["20 4 {'rank'}"]
-    context, alone = done.result.gpu.context, allocsim.find_gpu("a100-40gb").context
-    assert (context.low - alone.low, context.high - alone.high) == (544 * 10**6, 688 * 10**6)
+    parts = done.result.to_dict()["devices"][0]["context"]
+    assert (parts["nccl"], parts["streams"]) == ((587 + 102) * MiB, 70 * MiB)
 
 
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
