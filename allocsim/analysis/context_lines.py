@@ -46,8 +46,7 @@ def part_lines(context: Context, sizes: Mapping[str, int]) -> tuple[AccountLine,
         if size >= MiB / 2 and part not in small
     ]
     if (rest := sum(small.values())) >= MiB / 2:
-        names = sorted(small, key=lambda part: -small[part])
-        lines.append(AccountLine("", "the rest", rest, phrase("context.rest", names=names), True))
+        lines.append(AccountLine("", "the rest", rest, phrase("context.rest"), True))
     return tuple(lines)
 
 

@@ -73,7 +73,11 @@ class Verdict:
 
 
 def failure_of(
-    device_trace: DeviceTrace, has_oom: bool, leak: Leak | None, has_spilled: bool = False
+    device_trace: DeviceTrace,
+    capacity: int | None,
+    has_oom: bool,
+    leak: Leak | None,
+    has_spilled: bool = False,
 ) -> Failure | None:
     """Why the job does not fit, or None if it does. This is the one rule for that."""
     if has_oom:
@@ -81,8 +85,9 @@ def failure_of(
     # No event gives the size that was refused, so no replay can show that it would fit.
     if device_trace.rejections:
         return "rejected"
-    run = device_trace.virtual_run
-    if run and run.ran_out:
+    run, card = device_trace.virtual_run, device_trace.card
+    # A library's request is no event either, but with more room than that whole card it passes.
+    if run and run.ran_out and not (card and capacity and capacity > card.total):
         return "library"
     if run and run.serving and run.serving.is_refused:
         return "refused"
@@ -116,7 +121,7 @@ def judge(facts: Facts) -> Verdict:
     # Under WSL2 the driver goes on into the host's memory, where Linux gives an OOM.
     total = device_trace.card.total if device_trace.card and machine.is_recorded else None
     has_spilled = total is not None and facts.committed > total and not facts.what_if
-    failure = failure_of(device_trace, bool(ooms), facts.leak, has_spilled)
+    failure = failure_of(device_trace, machine.capacity, bool(ooms), facts.leak, has_spilled)
 
     cause = _CAUSES.get(failure)
     if failure == "oom":
@@ -139,7 +144,7 @@ def judge(facts: Facts) -> Verdict:
 
 
 def _coverage(device_trace: DeviceTrace) -> Coverage:
-    if len(device_trace.ooms):
+    if device_trace.has_run_out:
         return "to_oom"
     if len(device_trace.requests) == 0:
         return "moment"

@@ -95,6 +95,11 @@ class DeviceTrace:
         return failed[~np.isin(self.requests["block"][failed], self.workspaces)]
 
     @property
+    def has_run_out(self) -> bool:
+        """Whether the allocator, or a library beside it, found no room while it was recorded."""
+        return len(self.ooms) > 0 or bool(self.virtual_run and self.virtual_run.ran_out)
+
+    @property
     def ends_at_oom(self) -> bool:
         """Whether the program allocated nothing after its last OOM."""
         return len(self.ooms) > 0 and Op.ALLOC not in self.requests["op"][self.ooms[-1] :]

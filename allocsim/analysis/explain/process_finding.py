@@ -99,6 +99,9 @@ def of_process(
     else:
         steps = list(_next_steps(gap, rest, is_own_row))
     about_gap = _about_gap(gap, rest, "allocated" if reserved is None else "reserved")
+    if context and 0 <= gap < (least := _bare(context).low):
+        about_gap = statement("nvidia_smi.less_than_bare", gap=gap, least=least, card=card)
+        steps = [next_step("nvidia_smi.read_together")]
     return Finding(figures, None, (about_gap, *usual, *steps), (Account(heading, lines),))
 
 

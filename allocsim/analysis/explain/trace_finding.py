@@ -17,7 +17,7 @@ from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.explain.process_finding import AllocatorTotals
 from allocsim.analysis.leak import NOTABLE_GROWTH
 from allocsim.analysis.replay import DeviceResult, Oom, Result
-from allocsim.analysis.replay.advice import is_notable
+from allocsim.analysis.replay.advice import after_library, is_notable
 from allocsim.analysis.replay.capacity import recorded_failure
 from allocsim.analysis.replay.inspection import Inspection, inspect
 from allocsim.analysis.replay.summary import Subject, about_caught, summary_of
@@ -45,7 +45,9 @@ def of_device(result: Result, device: DeviceResult, gpu: Gpu | None) -> Finding:
     is_worst = device is result.worst
     inspection = result.inspection if is_worst else inspect(result.trace, device)
     notes = [*_what_happened(device, result.subject(device)), *_about_growth(why, inspection)]
-    if why in _NEXT_STEPS:
+    if device.verdict.failure == "library":
+        notes += after_library(device)
+    elif why in _NEXT_STEPS:
         notes.append(_NEXT_STEPS[why])
     keeps_all = device.model.empty_cache_call is None  # Then a larger pool may get past an OOM.
     if is_worst and (

@@ -36,7 +36,7 @@ def advice_for(device: DeviceResult) -> Iterator[Note]:
     if device.oom and verdict.cause != "leak":
         yield from _after_oom(device.oom, device)
     elif verdict.failure == "library":
-        yield from _after_library(device)
+        yield from after_library(device)
     elif verdict.failure in _AFTER_FAILURE:
         yield _AFTER_FAILURE[verdict.failure]
     elif verdict.fits and is_notable(idle := ledger.stranded + ledger.releasable, ledger):
@@ -49,7 +49,7 @@ def advice_for(device: DeviceResult) -> Iterator[Note]:
         yield next_step("advice.name_the_card")
 
 
-def _after_library(device: DeviceResult) -> Iterator[Note]:
+def after_library(device: DeviceResult) -> Iterator[Note]:
     idle = int(device.timeline.releasable[-1:].sum())
     if idle > _NOTABLE_SIZE:
         yield next_step("advice.libraries_first", idle=idle)

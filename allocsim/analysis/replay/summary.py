@@ -41,7 +41,7 @@ def summary_of(
             subject=subject,
             card=verdict.card if device.machine.capacity_range else None,
             amounts=amounts,
-            ends_there=device_trace.ends_at_oom,
+            ends_there=device_trace.ends_at_oom or not len(device_trace.ooms),
         )
     else:
         code = "verdict.fits"

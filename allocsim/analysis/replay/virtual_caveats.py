@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allocsim._inject.virtual import Overhead
 from allocsim._util.notes import Note, assumption, risk
+from allocsim.analysis.replay.capacity import is_played_card
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.replay.what_if import WhatIf
 from allocsim.models.gpus import Machine
@@ -37,7 +38,7 @@ def _could_matter(note: Note, device: DeviceResult) -> bool:
     notable = max(_NOTABLE_SHARE * reserved, _NOTABLE_SIZE)
     if note.code == "virtual.workspaces":
         low, high = note.figures["low"], note.figures["high"]
-        return bool(oom or high - reserved > spare or high - low > notable)
+        return low < high and bool(oom or high - reserved > spare or high - low > notable)
     if note.code == "virtual.benchmark":
         return device.verdict.fits and bool(note.figures["low"] < note.figures["high"])
     if note.code == "virtual.lag":
@@ -61,6 +62,11 @@ def _about_context(device: DeviceResult) -> Iterator[Note]:
         return
     if eager := sum(context.size_of(name).expected for name in _EAGER):
         yield assumption("virtual.eager", size=eager, at_least=run.ran_out is not None)
+    card, recording, capacity = device.trace.card, device.trace.recording, device.capacity
+    if card and recording and capacity and is_played_card(device.trace, device.machine):
+        growth = (card.capacity or 0) - capacity
+        if recording.highest_reserved > capacity and growth > 0:
+            yield assumption("virtual.late_context", size=growth)
 
 
 def _about_guesses(device: DeviceResult) -> Iterator[Note]:

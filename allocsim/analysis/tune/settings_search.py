@@ -144,7 +144,7 @@ class SettingsSearch:
             floor=device_trace.peak_requested,
             capacity=target.capacity if target else None,
             limit=self._limit(present if present.can_pass else best),
-            has_recorded_oom=len(device_trace.ooms) > 0,
+            has_recorded_oom=device_trace.has_run_out,
             present=present,
             ranking=self._merged(settings, list(filter(None, tried))),
             notes=notes,

@@ -88,7 +88,7 @@ class Task:
 
         def fits(cost: int, has_oom: bool, capacity: int) -> bool:
             leak = Leak.of(growth, cost, device_trace, stacks, capacity) if growth else None
-            return failure_of(device_trace, has_oom, leak) is None
+            return failure_of(device_trace, capacity, has_oom, leak) is None
 
         options, present, best = self.options, tuning.present, tuning.under(conf)
         machines = [search.machine_on(Machine(gpu, gpu.capacity)) for gpu in known_gpus()]

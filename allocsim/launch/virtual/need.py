@@ -9,12 +9,14 @@ from allocsim.analysis.replay import Result, replay
 from allocsim.analysis.replay.assumptions import AMPERE
 from allocsim.analysis.replay.capacity import machine_for
 from allocsim.launch.virtual.rank_run import RankRun, play_rank
+from allocsim.launch.virtual.virtual_gpu import ENOUGH_FOR_ANYTHING
 from allocsim.models.gpus import Gpu, Machine, known_gpus
 from allocsim.trace.parts import PARTS
 
 _CARDS_NAMED = 3
 _FEWEST_SECONDS = 45
 _MOST_RESERVED_PER_BYTE = 1.5
+_SIZED_BY_THE_CARD = ENOUGH_FOR_ANYTHING // 16  # Such a tensor is a share of what seemed free.
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ def find_need(failed: RankRun) -> Need | None:
         < on_card.trace.peak_requested - on_card.peak.reserved // 100
     ):
         return None  # It didn't get as far, or it asked how large the card is.
+    if result.worst.trace.sizes.max(initial=0) > max(_SIZED_BY_THE_CARD, on_card.trace.sizes.max(initial=0)):
+        return None
     setting = result.model.setting_against_fragmentation
     conf = ",".join(filter(None, (result.trace.conf, setting)))
     helps = setting and _fits(result, gpu, conf)

@@ -140,7 +140,11 @@ def _check(
 
 def _with_whole_trace(play: RankRun, need: Need | None) -> RankRun:
     """A trace that stops at the OOM would lead ``tune`` to a setting that only delays it."""
-    if need is None or play.results[0].worst.verdict.failure != "oom":
+    if need is None:
+        return play
+    # A replay empties the cache to make room for the context, which a library can't do.
+    is_library = play.results[0].worst.verdict.failure == "library"
+    if is_library and replay(need.result.trace, gpu=play.options.gpu).fits:
         return play
     return replace(play, launch=play.launch._replace(traces=need.traces))
 

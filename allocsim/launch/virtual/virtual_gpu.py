@@ -16,7 +16,7 @@ from allocsim.models.gpus.context import UNITS
 from allocsim.models.gpus.profile import ADDRESS_ORDERS, PLACEMENTS
 
 LIBRARY = Path(_core.__file__).with_name("libvirtual_gpu.so")
-_ENOUGH_FOR_ANYTHING = 8 << 40
+ENOUGH_FOR_ANYTHING = 8 << 40
 PROCESS_TABLE = "ALLOCSIM_VIRTUAL_PROCESS_TABLE"
 """Names the file through which processes share the card."""
 _DRIVER = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
@@ -57,7 +57,7 @@ def virtual_card(gpu: Gpu, *, gpus: int = 1, lag: int = 0) -> Iterator[dict[str,
 
 
 def without_limit(gpu: Gpu) -> Gpu:
-    card = {**gpu.figures["card"], "cuda_total": Figure(_ENOUGH_FOR_ANYTHING, "inferred")}
+    card = {**gpu.figures["card"], "cuda_total": Figure(ENOUGH_FOR_ANYTHING, "inferred")}
     return replace(gpu, figures={**gpu.figures, "card": card})
 
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from allocsim._core import UNLIMITED, AddressOrder, Placement
 from allocsim._inject.virtual import Overhead
-from allocsim._util.sizes import GiB, parse_size
+from allocsim._util.sizes import GiB, KiB, parse_size
 from allocsim._util.text import printable, quote
 from allocsim.errors import InputError, within
 from allocsim.models.gpus.context import Context
@@ -106,10 +106,15 @@ def _of_type(kind: type, words: str) -> Callable[[Any], Any]:
 
 
 _text = _of_type(str, "text")
-_count = _of_type(int, "a whole number")
 _flag = _of_type(bool, "true or false")
 _list = _of_type(list, "a list")
 _table = _of_type(dict, "a table")
+
+
+def _count(value: Any) -> Any:
+    if _of_type(int, "a whole number")(value) < 1:
+        raise InputError("must be above 0")
+    return value
 
 
 def _size(value: Any) -> int:
@@ -183,6 +188,12 @@ def parse_profile(text: str) -> Gpu:
         content.get("driver_family", "modern"),
     )
     checks = _SECTIONS | ({"context": _CONTEXT_OF_FORMAT_1} if content["format"] == 1 else {})
+    keys = set(_checked("[context]", _table, content.get("context", {}))) - set(checks["context"])
+    if keys & {*_CONTEXT_OF_FORMAT_1, *_SECTIONS["context"]}:
+        raise InputError(
+            "[context]: 'format = 1' goes with low, expected and high, and 'format = 2' with the "
+            "context's parts"
+        )
     figures = {name: _figures(name, content.get(name, {}), checks[name]) for name in _SECTIONS}
     figures["driver"] = {**driver_family(family), **figures["driver"]}
     aliases = _checked("aliases", lambda v: tuple(map(_text, _list(v))), content.get("aliases", []))
@@ -280,6 +291,11 @@ def _check_consistency(gpu: Gpu) -> None:
     if context and context.low >= (total or UNLIMITED):
         raise InputError("context: its base and stacks are more than the card's total")
     driver = {name: figure.value for name, figure in gpu.figures["driver"].items()}
+    if driver["unusable"] + driver["unlisted"] >= (total or UNLIMITED):
+        raise InputError("driver: unusable and unlisted are more than the card's total")
+    base = gpu.figures["context"].get("base")
+    if base and 0 < base.value < KiB:
+        raise InputError('context.base: a number alone is in bytes; write it as "190 MiB"')
     if driver["small_limit"] > driver["chunk"]:
         raise InputError("driver.small_limit: a small allocation must fit in one chunk")
     if driver["chunk"] % driver["alignment"] or driver["page"] % driver["alignment"]:

@@ -127,7 +127,33 @@ x.add_(1), torch.cuda.Stream()
 fill(but=8 << 20)
 graph_of(4000)
 """
-    assert run_script(program, steps=0)[0].fits
+    done, _ = run_script(program, steps=0)
+    assert done.fits
+    what_if = allocsim.replay(done.result.trace, gpu=done.result.worst.machine.gpu.name, conf="")
+    for result in (done.result, what_if):
+        assert "virtual.late_context" in codes(result.worst.notes)
+
+
+def test_a_library_that_found_no_room_finds_it_on_a_larger_card(run_script, folder):
+    program = """
+        import torch
+        layer = torch.nn.Linear(256, 256).cuda()
+        big = torch.empty(80330 << 20, dtype=torch.uint8, device=0)
+        layer(torch.randn(8, 256, device=0)).sum().backward()
+    """
+    done, _ = run_script(program, gpu="h100", output=folder / "whole.pickle")
+    assert done.result.worst.verdict.failure == "library"
+    cut = allocsim.replay(done.result.trace, gpu="h200")
+    assert (cut.fits, cut.worst.verdict.coverage) == (True, "to_oom")
+    assert not allocsim.replay(done.result.trace, gpu="h100", conf="").fits
+    whole = [allocsim.replay(folder / "whole.pickle", gpu=gpu) for gpu in ("h100", "h200")]
+    assert [each.fits for each in whole] == [False, True]
+    assert whole[1].worst.verdict.coverage != "to_oom"
+
+
+def test_a_script_that_sizes_itself_by_what_is_free_has_no_need_of_its_own(run_script):
+    done, _ = run_script(f"{START}\nx.add_(1)\nfiller = fill(but=4 << 20)\nx[0, 0] @ x[0, 0]")
+    assert (done.fits, done.need) == (False, None)
 
 
 def test_a_release_that_lacks_a_shortcuts_hook_runs_without_it(run_script, folder):
