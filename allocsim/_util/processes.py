@@ -1,10 +1,12 @@
 """Running a user's command, so that it gets each signal as if allocsim weren't in between."""
 
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -22,6 +24,8 @@ class Ended(NamedTuple):
     was_signalled: bool
     interruption: int | None
     """The signal that told allocsim itself to end, if any did."""
+    signalled_at: float
+    """By ``time.monotonic``. It is infinite if no signal came."""
 
 
 def first_in(variable: str, entry: str) -> dict[str, str]:
@@ -52,16 +56,19 @@ def run_in_foreground(
     with _SignalObserver() as observer:
         child = start(command, environment, stdout, stderr)
         signals: list[int] = []
+        times = [math.inf]
 
         def pass_on(number: int, _: object) -> None:
             signals.append(number)
+            times.append(time.monotonic())
             if not observer.was_also_signalled():
                 child.send_signal(number)
 
         with _handling_signals(pass_on):
             status = child.wait()
     ending = next((n for n in signals if not signal.Signals(n).name.startswith("SIGUSR")), None)
-    return Ended(status if status >= 0 else 128 - status, bool(signals) or status < 0, ending)
+    was_signalled = bool(signals) or status < 0
+    return Ended(status if status >= 0 else 128 - status, was_signalled, ending, min(times))
 
 
 @contextmanager

@@ -33,6 +33,7 @@ from allocsim.errors import InputError, Interrupted
 # A command is a module with add_arguments() and run(). Its docstring is its help. What only its
 # run() needs is imported there, so that no command waits for another's modules.
 _COMMANDS = (replay, verify, tune, explain, diff, run, estimate, record, probe, fit, gpus)
+_ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,7 +78,7 @@ def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for number in signal.Signals:
-        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+        if number.name in _ENDING and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

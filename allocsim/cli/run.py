@@ -56,7 +56,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--unprotected",
         action="store_true",
-        help="let the command change real files, and check only Python's HTTP requests",
+        help="let the command change real files and reach other processes, and check "
+        "only Python's HTTP requests",
+    )
+    add(
+        "--allow",
+        metavar="HOST",
+        action="append",
+        default=[],
+        help="let it read from this host even after its first step, as it may from the hubs and "
+        "the object stores; repeat it for more",
     )
     add("--online", action="store_true", help="let it reach any server, and not only download")
     common.add_command_argument(parser)
@@ -81,6 +90,7 @@ def run(arguments: Namespace) -> int:
         lag=arguments.lag,
         unprotected=arguments.unprotected,
         online=arguments.online,
+        allow=arguments.allow,
         stdout=common.child_output(arguments),
         progress=lambda words: print(f"allocsim: {printable(words)}", file=sys.stderr, flush=True),
     )

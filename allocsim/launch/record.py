@@ -98,7 +98,7 @@ def record_command(
     with TemporaryDirectory(prefix="allocsim-recording-") as folder:
         claimed, saved = Path(folder, CLAIMED), Path(folder, SAVED)
         added = recording_environment(path, Path(folder), max_events)
-        status, was_signalled, _ = run_in_foreground(command, os.environ | added, stdout)
+        status, was_signalled, *_ = run_in_foreground(command, os.environ | added, stdout)
         # A shell dies of a signal at once, while the Python under it is still saving.
         deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS * was_signalled
         while (running := _still_running(claimed)) and time.monotonic() < deadline:

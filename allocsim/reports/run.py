@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from allocsim._util.sizes import MiB, format_size
 from allocsim._util.text import count_of, printable
 from allocsim.analysis.account import AccountLine
 from allocsim.analysis.replay import Result
-from allocsim.launch.virtual import FileChange, Run
+from allocsim.launch.virtual import Run
 from allocsim.launch.virtual.serving import budget_lines
 from allocsim.reports import replay
 from allocsim.reports.estimate import SMALLEST_PART
@@ -36,11 +37,13 @@ def report(run: Run) -> Iterator[str]:
         yield from _answer(run, run.result)
     for words in about_processes(run):
         yield from ("", *paragraph(words))
-    shown = list(map(_change, run.diverted[:_CHANGES_SHOWN]))
-    if hidden := len(run.diverted) - len(shown):
-        shown.append(f"{count_of(hidden, 'more change')}, which --json lists")
-    yield from bullets("Diverted, so that your files are as they were:", shown)
-    yield from bullets("Not sent (--online allows connections and requests):", run.blocked)
+    changes = [f"{change.kind} {_near(change.path)}" for change in run.diverted]
+    yield from bullets("Diverted, so that your files are as they were:", _few(changes, "change"))
+    yield from bullets("Kept:", _few(list(map(_near, run.kept)), "file"))
+    ways = "--allow HOST allows reading from it, and --online everything"
+    ways = ways if run.unlisted_hosts else "--online allows connections and requests"
+    yield from bullets(f"Not sent ({ways}):", run.blocked)
+    yield from bullets("Refused, so that other processes are as they were:", run.spared)
     yield from bullets("Saved, for 'allocsim tune' and 'explain':", map(str, run.traces))
 
 
@@ -133,9 +136,13 @@ def _no_verdict(run: Run) -> Iterator[str]:
         yield "Some tests failed, as pytest reports above. None of them ran out of memory."
         return
     how = "was stopped" if run.problem else f"ended with status {run.status}"
-    how = how if run.status else "had a process that failed"
+    how = how if run.status else "had a process or a thread that failed"
     who = f"rank {run.rank}" if run.rank else "the command"
     yield f"No verdict: {who} {how}, and not because PyTorch ran out of memory."
+    if run.unlisted_hosts and not run.problem:
+        options = " ".join(f"--allow {shlex.quote(host)}" for host in run.unlisted_hosts)
+        yield "It may have failed on a request that the run refused."
+        yield f"If that request only downloads, add {options}."
     if run.result:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."
         if run.virtual_run and not run.problem:
@@ -144,6 +151,11 @@ def _no_verdict(run: Run) -> Iterator[str]:
                 yield f"It may have failed on a made-up value, read at {', '.join(lines)}."
 
 
-def _change(change: FileChange) -> str:
-    is_near = Path(change.path).is_relative_to(Path.cwd())
-    return f"{change.kind} {os.path.relpath(change.path) if is_near else change.path}"
+def _few(items: list[str], noun: str) -> list[str]:
+    hidden = len(items) - _CHANGES_SHOWN
+    rest = [f"{count_of(hidden, f'more {noun}')}, which --json lists"] if hidden > 0 else []
+    return items[:_CHANGES_SHOWN] + rest
+
+
+def _near(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path

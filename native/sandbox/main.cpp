@@ -1,8 +1,9 @@
 // allocsim-sandbox FOLDER REPORT online|offline [PATTERN...] -- COMMAND...
 //
-// Runs the command with all its changes to files diverted into the folder and, if offline, with
-// its connections limited. It then lists the changes and the refusals in the file REPORT. It traces
-// system calls, so it holds for any language and needs no privilege.
+// Runs the command with all its changes to files diverted into the folder, apart from other
+// processes and, if offline, with its connections limited. It then lists the changes and the
+// refusals in the file REPORT. It traces system calls, so it holds for any language and needs no
+// privilege.
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <unistd.h>
@@ -81,13 +82,16 @@ int run(int count, char** words) {
     return kCannotSandbox;
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  Neighbours neighbours;
   start(words + (dashes - arguments.begin()) + 1);
   Shadow shadow(arguments[1], {arguments.begin() + 4, dashes});
   OpenFiles files(shadow);
   Network network(shadow, arguments[3] == "online");
-  const int status = Tracer(command, {shadow, files, network}).follow();
+  Ipc ipc(neighbours);
+  const int status = Tracer(command, {shadow, files, network, neighbours, ipc}).follow();
   std::ofstream report(arguments[2]);
   network.list_refusals(report);
+  neighbours.list_refusals(report);
   shadow.list_changes(report);
   return status;
 }

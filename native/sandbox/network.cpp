@@ -249,7 +249,7 @@ bool Network::answer(pid_t thread, const std::string& question) {
 
 void Network::refuse(const std::string& name) {
   refused_.insert(name);
-  throw Refusal{EACCES};  // As from a firewall. Clients would retry a refused connection.
+  throw Refusal{ECONNREFUSED};  // As if the server were down, which scripts are ready for.
 }
 
 void Network::list_refusals(std::ostream& out) const {

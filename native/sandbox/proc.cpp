@@ -19,12 +19,17 @@ std::string place_of(pid_t thread, int descriptor) {
   return target_of(proc_file(thread, entry));
 }
 
-pid_t process_of(pid_t thread) {
+std::string status_of(pid_t thread, const std::string& field) {
   std::ifstream status(proc_file(thread, "status"));
   for (std::string line; std::getline(status, line);) {
-    if (line.rfind("Tgid:", 0) == 0) return std::stoi(line.substr(5));
+    if (line.rfind(field + ":\t", 0) == 0) return line.substr(field.size() + 2);
   }
-  return thread;
+  return "";
+}
+
+pid_t process_of(pid_t thread) {
+  const std::string process = status_of(thread, "Tgid");
+  return process.empty() ? thread : std::stoi(process);
 }
 
 std::vector<int> descriptors_of(pid_t thread, const std::string& place) {
@@ -45,6 +50,7 @@ DescriptorInfo info_of(pid_t thread, int descriptor) {
     std::string key;
     words >> key;
     if (key == "pos:") words >> info.position;
+    if (key == "Pid:") words >> info.process;
     if (key == "flags:") words >> std::oct >> info.flags;
     // Such as "lock: 1: POSIX ADVISORY READ 4711 fe:00:1234 0 EOF".
     std::string other;

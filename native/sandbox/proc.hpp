@@ -14,6 +14,9 @@ std::string proc_file(pid_t thread, const std::string& name);
 // Where a thread's descriptor, or its working folder, really leads.
 std::string place_of(pid_t thread, int descriptor);
 
+// A field of the thread's status, such as "Tgid". It is empty if the thread is gone.
+std::string status_of(pid_t thread, const std::string& field);
+
 pid_t process_of(pid_t thread);
 
 // The thread's descriptors that refer to that file.
@@ -28,6 +31,7 @@ struct Lock {
 struct DescriptorInfo {
   int flags = 0;
   off_t position = 0;
+  pid_t process = 0;  // The one that a pidfd stands for.
   std::vector<Lock> locks;
 };
 

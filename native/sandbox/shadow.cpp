@@ -168,8 +168,30 @@ std::string Shadow::to_change(const Path& path, bool keeps_content) {
   }
   chmod(own.c_str(), mode_of(node.real));
   node.copied_from = std::exchange(node.real, "");
+  has_linked_copies_ |= link(own.c_str(), shared_copy_of(node.copied_from).c_str()) == 0;
   on_copy(node.copied_from, own);
   return own;
+}
+
+// Where the copy of a file with several names is found, beside the shadow's folder.
+std::string Shadow::shared_copy_of(const std::string& real) const {
+  struct stat status{};
+  if (lstat(real.c_str(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_nlink < 2)
+    return "";
+  return folder_ + "-" + std::to_string(status.st_dev) + "-" + std::to_string(status.st_ino);
+}
+
+void Shadow::follow_hard_link(const Path& path) {
+  if (!has_linked_copies_ || passes(path)) return;
+  const std::string real = to_walk_through(path);
+  const std::string copy = is_real(real) ? shared_copy_of(real) : "";
+  if (type_of(copy) == 0) return;
+  Node& node = settle(path);
+  const std::string own = folder_ + path;
+  must(unlink(own.c_str()));
+  must(link(copy.c_str(), own.c_str()));
+  node.copied_from = std::exchange(node.real, "");
+  on_copy(node.copied_from, own);
 }
 
 void Shadow::remove(const Path& path, int flags) {

@@ -46,6 +46,9 @@ class Shadow {
   std::string to_create(const Path& path);
   std::string to_change(const Path& path, bool keeps_content);
 
+  // If another name of the same real file has a copy, this one is made a link to that.
+  void follow_hard_link(const Path& path);
+
   void remove(const Path& path, int flags);
   void rename(const Path& from, const Path& to, unsigned flags);
 
@@ -72,6 +75,7 @@ class Shadow {
     std::string rest;
   };
 
+  std::string shared_copy_of(const std::string& real) const;
   Found find(const Path& path) const;
   Node& settle(const Path& path);
   void settle_all_in(const Path& path);
@@ -83,6 +87,7 @@ class Shadow {
   std::vector<std::string> passing_;
   Node root_{"/", {}, "", false};
   std::map<std::string, Path> renamed_;  // By real place.
+  bool has_linked_copies_ = false;
   bool ran_out_of_space_ = false;
 };
 

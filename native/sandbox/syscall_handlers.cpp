@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -12,6 +13,9 @@
 #include <cerrno>
 #include <climits>
 #include <cstring>
+#include <fstream>
+#include <regex>
+#include <sstream>
 
 #include "sandbox/proc.hpp"
 #include "sandbox/resolve.hpp"
@@ -20,6 +24,9 @@
 namespace allocsim::sandbox {
 namespace {
 
+constexpr std::streamsize kLongestShebang = 256;
+constexpr int kIoprioProcess = 1;
+
 class Diversion {
  public:
   Diversion(Tracee& call, const Sandbox& sandbox)
@@ -27,12 +34,16 @@ class Diversion {
         shadow_(sandbox.shadow),
         files_(sandbox.files),
         network_(sandbox.network),
+        neighbours_(sandbox.neighbours),
+        ipc_(sandbox.ipc),
         form_(forms().at(call.number())),
         flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
 
   void carry_out() {
     switch (form_.use) {
       case Use::Read: return read();
+      case Use::ReadLink: return read_link();
+      case Use::Execute: return execute();
       case Use::Stat: return stat();
       case Use::Enter: return enter();
       case Use::Open: return open(flags_);
@@ -54,6 +65,17 @@ class Diversion {
       case Use::SendMessage: return send_messages(1);
       case Use::SendMessages: return send_messages(static_cast<unsigned>(call_.flags(2)));
       case Use::WorkingFolder: return tell_working_folder();
+      case Use::Signal: return signal(call_.flags(0));
+      case Use::SignalByDescriptor: return signal_by_descriptor();
+      case Use::Schedule: return schedule();
+      case Use::Prioritize: return prioritize();
+      case Use::Intrude: return intrude();
+      case Use::GetIpc: return call_.answer(ipc_.get(call_));
+      case Use::UseIpc: return ipc_.use(call_, form_.flags == kNone ? kNone : flags_);
+      case Use::NameQueue: return call_.replace(0, ipc_.queue_for(text(0)));
+      case Use::ChangeMachine:
+        neighbours_.note_refusal("a change to the machine's power, clock, name or swap");
+        throw Refusal{EPERM};
       case Use::Unavailable: throw Refusal{ENOSYS};
     }
   }
@@ -69,8 +91,10 @@ class Diversion {
     const std::string name = text(name_index);
     if (name.empty()) throw Refusal{ENOENT};
     const int folder = folder_index == kNone ? AT_FDCWD : call_.flags(folder_index);
-    return resolve(shadow_, {call_.thread(), folder, name,
-                             follows_link || (name.back() == '/' && !writes), writes});
+    Resolved found = resolve(shadow_, {call_.thread(), folder, name,
+                                       follows_link || (name.back() == '/' && !writes), writes});
+    shadow_.follow_hard_link(found.path);
+    return found;
   }
 
   Resolved first(bool follows_link, bool writes) const {
@@ -89,11 +113,58 @@ class Diversion {
   void read() {
     if (names_nothing()) return;
     if (const std::string name = text(form_.name); name.rfind(Network::kQuestions, 0) == 0) {
-      const std::string question = name.substr(std::strlen(Network::kQuestions));
-      return call_.answer(network_.answer(call_.thread(), question) ? 0 : -ENOENT);
+      return call_.answer(answer(name.substr(std::strlen(Network::kQuestions))) ? 0 : -ENOENT);
     }
     const Resolved found = first(follows(), false);
     point(found, shadow_.to_read(found.path));
+  }
+
+  // "write ADDRESS" stands for a fault there. The network has the other questions.
+  bool answer(const std::string& question) {
+    std::istringstream words(question);
+    std::string kind;
+    if (std::uint64_t address = 0; words >> kind >> address && kind == "write")
+      return files_.handle_fault(call_.thread(), address);
+    return network_.answer(call_.thread(), question);
+  }
+
+  // The links under /proc name the place of a copy.
+  void read_link() {
+    read();
+    if (names_nothing()) return;
+    static const std::regex own("^/proc/+(thread-)?self");
+    const Path path = first(false, false).path;
+    if (path.rfind("/proc/", 0) != 0) return;
+    const std::string place =
+        target_of(std::regex_replace(path, own, proc_file(call_.thread(), "")));
+    const Path seen = place[0] == '/' ? shadow_.name_of(place) : place;
+    if (seen == place) return;
+    const std::string shown = (seen.empty() ? "/" : seen).substr(0, call_.argument(form_.name + 2));
+    call_.write(call_.argument(form_.name + 1), shown);
+    call_.answer(static_cast<long>(shown.size()));
+  }
+
+  // The kernel would give a script's interpreter the place of the copy, to be its $0.
+  void execute() {
+    const Resolved found = first(true, false);
+    const std::string place = shadow_.to_read(found.path);
+    point(found, place);
+    if (found.kernel_agrees && place == found.path) return;
+    if (type_of(place) != S_IFREG || access(place.c_str(), X_OK) != 0) return;
+    std::string start(kLongestShebang, '\0');
+    std::ifstream(place).read(start.data(), kLongestShebang);
+    static const std::regex shebang("^#![ \t]*([^ \t\n]+)[ \t]*([^\n]*?)[ \t]*\n");
+    std::smatch words;
+    if (!std::regex_search(start, words, shebang) || call_.argument(1) == 0) return;
+    std::string list = bytes_of(call_.put(words[1]));
+    if (words[2].length() > 0) list += bytes_of(call_.put(words[2]));
+    list += bytes_of(call_.argument(0));
+    for (Word at = call_.argument(1); call_.read<Word>(at) != 0;)
+      list += call_.read(at += sizeof(Word), sizeof(Word));
+    call_.replace(1, list + bytes_of(Word{0}));
+    const Path interpreter =
+        resolve(shadow_, {call_.thread(), AT_FDCWD, words[1], true, false}).path;
+    call_.replace(0, shadow_.to_read(interpreter));
   }
 
   void stat() {
@@ -123,6 +194,12 @@ class Diversion {
     point(form_.name, shadow_.to_create(path));
   }
 
+  // Whether what is written there goes to the kernel or to another process, and not into a file.
+  bool is_shared(const std::string& place, std::uint32_t type) const {
+    if (place.rfind("/proc/", 0) == 0 || place.rfind("/sys/", 0) == 0) return true;
+    return (type == S_IFIFO || type == S_IFCHR || type == S_IFBLK) && shadow_.is_real(place);
+  }
+
   void open(int flags) {
     const bool must_be_new = (flags & O_CREAT) != 0 && (flags & O_EXCL) != 0;
     const bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0;
@@ -130,6 +207,8 @@ class Diversion {
         first((flags & O_NOFOLLOW) == 0 && !must_be_new, writes || (flags & O_CREAT) != 0);
     const std::string place = shadow_.to_walk_through(found.path);
     const std::uint32_t type = type_of(place);
+    if (writes && !must_be_new && is_shared(place, type) && !neighbours_.may_write(place))
+      return point(form_.name, "/dev/null");
     if (must_be_new || (type == 0 && (flags & O_CREAT) != 0) || (type == S_IFDIR && writes)) {
       return create(found.path);
     }
@@ -271,10 +350,39 @@ class Diversion {
     call_.answer(static_cast<long>(seen.size()) + 1);
   }
 
+  void signal(pid_t target) {
+    if (!neighbours_.may_signal(call_.thread(), target, flags_)) call_.answer(0);
+  }
+
+  void signal_by_descriptor() {
+    const pid_t target = info_of(call_.thread(), descriptor()).process;
+    if (target == 0) throw Refusal{EBADF};
+    if (target > 0) signal(target);
+  }
+
+  void schedule() {
+    const bool only_reads = call_.number() == SYS_prlimit64 && call_.argument(2) == 0;
+    if (!only_reads && !neighbours_.may_change(call_.flags(form_.name))) call_.answer(0);
+  }
+
+  // These can also name a process group, or all of a user's processes.
+  void prioritize() {
+    if (call_.flags(0) == (call_.number() == SYS_setpriority ? PRIO_PROCESS : kIoprioProcess))
+      return schedule();
+    neighbours_.note_refusal("a change to the priority of a group of processes");
+    call_.answer(0);
+  }
+
+  void intrude() {
+    if (!neighbours_.may_change(call_.flags(form_.name))) throw Refusal{EPERM};
+  }
+
   Tracee& call_;
   Shadow& shadow_;
   OpenFiles& files_;
   Network& network_;
+  Neighbours& neighbours_;
+  Ipc& ipc_;
   SyscallForm form_;
   int flags_;
 };

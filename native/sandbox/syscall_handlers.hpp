@@ -1,6 +1,8 @@
 // Diverts, refuses or passes each watched system call.
 #pragma once
 
+#include "sandbox/ipc.hpp"
+#include "sandbox/neighbours.hpp"
 #include "sandbox/network.hpp"
 #include "sandbox/open_files.hpp"
 #include "sandbox/shadow.hpp"
@@ -12,6 +14,8 @@ struct Sandbox {
   Shadow& shadow;
   OpenFiles& files;
   Network& network;
+  Neighbours& neighbours;
+  Ipc& ipc;
 };
 
 void divert(Tracee& call, const Sandbox& sandbox);

@@ -1,4 +1,5 @@
-// The system calls that reach files and sockets, and the filter that stops a process at them.
+// The system calls that reach files, sockets and other processes, and the filter that stops at
+// them.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,8 @@ namespace allocsim::sandbox {
 
 enum class Use : std::uint8_t {
   Read,
+  ReadLink,
+  Execute,
   Stat,
   Enter,
   Open,
@@ -29,6 +32,15 @@ enum class Use : std::uint8_t {
   SendMessage,
   SendMessages,
   WorkingFolder,
+  Signal,
+  SignalByDescriptor,
+  Schedule,
+  Prioritize,
+  Intrude,
+  GetIpc,
+  UseIpc,
+  NameQueue,
+  ChangeMachine,
   Unavailable,
 };
 
@@ -38,9 +50,9 @@ constexpr int kNeverFollows = -2;
 // Which arguments of a system call hold its paths, descriptors and flags.
 struct SyscallForm {
   Use use;
-  int name = 0;  // Or the descriptor, for a call that takes no name.
+  int name = 0;  // Or the descriptor or the process, for a call that takes no name.
   int folder = kNone;
-  int flags = kNone;
+  int flags = kNone;  // Or the signal, or the command.
   int second_name = kNone;
   int second_folder = kNone;
 };

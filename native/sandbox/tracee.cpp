@@ -74,10 +74,12 @@ void Tracee::replace(int index, Word value) {
   is_replaced_ = true;
 }
 
-void Tracee::replace(int index, const std::string& bytes) {
+void Tracee::replace(int index, const std::string& bytes) { replace(index, put(bytes)); }
+
+Word Tracee::put(const std::string& bytes) {
   scratch_ = (scratch_ - bytes.size() - 1) / 16 * 16;
   write(scratch_, bytes + '\0');
-  replace(index, scratch_);
+  return scratch_;
 }
 
 void Tracee::answer(long result) {

@@ -40,6 +40,8 @@ class Tracee {
   std::string read_text(Word address) const;
   void write(Word address, const std::string& bytes) const;
 
+  // Puts the bytes and a NUL below the thread's stack, and gives their address.
+  Word put(const std::string& bytes);
   // The call runs with these in place of its own arguments.
   void replace(int index, Word value);
   void replace(int index, const std::string& bytes);

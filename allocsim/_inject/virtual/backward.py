@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from . import BACKWARD_FILE, cuda_stubs
-from .journal import OWN_FILES, is_users
+from .journal import OWN_FILES
+from .users_code import is_users
 
 TORCH_FILES = torch.__path__[0] + "/"
 _LABEL = "allocsim:"

@@ -6,24 +6,24 @@ patched here ask it to exempt their sockets, since all their requests are checke
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import socket
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
-from .journal import run_config, write_journal
+from .hosts import serves_files
+from .journal import has_made_up_results, run_config, write_journal
 
 _SANDBOX = "/proc/allocsim/"  # It answers access() of a path under this.
 _READING = ("GET", "HEAD", "OPTIONS")
-# Chat bots and push services take their messages by GET, as in Telegram's /sendMessage.
-_SENDING = re.compile(r"/send(Message|Photo|Document)?$|/[^/.]{20,}\.send$|/trigger/.*/with/key/")
 _HUB_QUERY = re.compile(r"/api/(models|datasets|spaces)/.+/paths-info/")
 _STS_HOST = re.compile(r"sts(-fips)?\.([a-z0-9-]+\.)?amazonaws\.com(\.cn)?$")
 _STS_ACTION = re.compile(r"AssumeRole\w*|GetCallerIdentity|GetSessionToken")
@@ -36,36 +36,39 @@ _is_checked: ContextVar[bool] = ContextVar("is_checked", default=False)
 _body: ContextVar[object] = ContextVar("body", default=None)
 
 
-class UploadRefusedError(RuntimeError):
-    """Not a connection's error, which a client would retry for minutes."""
-
-
 class _Request(NamedTuple):
     method: str
     host: str
     port: int | None
     path: str
     body: object
+    headers: Mapping[str, str]
+    """By their names in lower case."""
 
 
 def refuse_unless_online(what: str) -> None:
+    """Fails as a connection to a server that is down would, which scripts are ready for."""
     if not run_config().online:
         write_journal("blocked", what)
-        raise UploadRefusedError(
-            f"allocsim run refused {what}, as it could store made-up results there. --online "
-            "allows such requests."
-        )
+        raise ConnectionRefusedError(errno.ECONNREFUSED, f"allocsim run refused {what}")
 
 
 def _check(request: _Request) -> None:
-    only_reads = request.method in _READING and not (request.body or _SENDING.search(request.path))
-    if not (only_reads or _is_query_or_login(request) or _is_own(request)):
-        refuse_unless_online(f"a {request.method} request to {request.host}")
-
-
-def _check_upgrade(request: _Request, headers: Any) -> None:
-    if "upgrade" in headers and not _is_own(request):
-        refuse_unless_online(f"a WebSocket to {request.host}")
+    if run_config().online:
+        return
+    headers, host = request.headers, request.host
+    has_body = bool(request.body) or "transfer-encoding" in headers
+    has_body |= headers.get("content-length", "0").strip() != "0"
+    only_reads = request.method in _READING and not (has_body or "upgrade" in headers)
+    is_harmless = only_reads or _is_query_or_login(request)
+    is_open = not has_made_up_results() or serves_files(host, request.port, run_config().allowed)
+    if (is_harmless and is_open) or _is_own(request):
+        return
+    if is_harmless:
+        write_journal("unlisted_host", host)
+    what = "a WebSocket" if "upgrade" in headers else f"a {request.method} request"
+    with_body = " with a body" * (has_body and request.method in _READING)
+    refuse_unless_online(f"{what}{with_body} to {host}")
 
 
 def _is_query_or_login(request: _Request) -> bool:
@@ -134,25 +137,38 @@ def _is_in_http_client() -> bool:
 
 def guard_http_client(client: Any) -> None:
     """Patches ``http.client``, through which requests, urllib and boto all send."""
-    begin = client.HTTPConnection.putrequest
+    send = client.HTTPConnection.endheaders
 
-    @wraps(begin)
-    def checked(self: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
+    # By now the request's lines are in a buffer, and none has been sent.
+    @wraps(send)
+    def checked(self: Any, message_body: Any = None, **options: Any) -> Any:
+        first, *lines = (line.decode("latin-1") for line in self._buffer or [b"GET /"])
+        method, url, *_ = first.split(" ")
+        headers = dict(line.lower().partition(":")[::2] for line in lines)
         # Through a proxy, the URL or the tunnel names the server.
         parts = urlsplit(url)
         host, port = self._tunnel_host or self.host, self._tunnel_port or self.port
         if parts.scheme:
             host, port = parts.hostname, parts.port or 80
-        _check(_Request(method.upper(), host, port, parts.path, _body.get()))
-        return begin(self, method, url, *args, **kwargs)
+        body = _body.get() or message_body
+        try:
+            _check(_Request(method.upper(), host, port, parts.path, body, headers))
+        except ConnectionRefusedError as error:
+            self._buffer.clear()
+            self.close()
+            urllib3 = sys.modules.get("urllib3.connection")
+            if urllib3 and isinstance(self, urllib3.HTTPConnection):
+                raise urllib3.NewConnectionError(self, error.strerror) from error
+            raise
+        return send(self, message_body, **options)
 
-    client.HTTPConnection.putrequest = checked
+    client.HTTPConnection.endheaders = checked
     note_bodies(client)
     _exempt_checked_sockets()
 
 
 def note_bodies(client: Any) -> None:
-    """Remembers each request's body, which tells a login apart and which putrequest() lacks."""
+    """Remembers each request's body, which tells a login apart and which urllib3 sends later."""
     send = client.HTTPConnection.request
 
     @wraps(send)
@@ -167,12 +183,18 @@ def guard_httpx(httpx: Any) -> None:
     handle = httpx.HTTPTransport.handle_request
     handle_async = httpx.AsyncHTTPTransport.handle_async_request
 
+    def sending(request: Any) -> AbstractContextManager[None]:
+        body = getattr(request, "_content", None)
+        return _sending(
+            request, body, lambda error: httpx.ConnectError(str(error), request=request)
+        )
+
     def checked(self: Any, request: Any) -> Any:
-        with _sending(request, getattr(request, "_content", None)):
+        with sending(request):
             return handle(self, request)
 
     async def checked_async(self: Any, request: Any) -> Any:
-        with _sending(request, getattr(request, "_content", None)):
+        with sending(request):
             return await handle_async(self, request)
 
     httpx.HTTPTransport.handle_request = checked
@@ -185,7 +207,8 @@ def guard_aiohttp(aiohttp: Any) -> None:
 
     # It is called for each request, also where a connection is used again.
     async def checked(self: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-        with _sending(req, getattr(req.body, "_value", req.body)):
+        failure = partial(aiohttp.ClientConnectorError, req.connection_key)
+        with _sending(req, getattr(req.body, "_value", req.body), failure):
             return await connect(self, req, *args, **kwargs)
 
     aiohttp.BaseConnector.connect = checked
@@ -193,12 +216,13 @@ def guard_aiohttp(aiohttp: Any) -> None:
 
 
 @contextmanager
-def _sending(sent: Any, body: object) -> Iterator[None]:
+def _sending(sent: Any, body: object, failure: Callable[[OSError], Exception]) -> Iterator[None]:
     """Checks a request of httpx or aiohttp, and exempts its socket while it is sent."""
     url = sent.url
     port = url.port or (443 if url.scheme == "https" else 80)
-    request = _Request(sent.method.upper(), url.host, port, url.path, body)
-    _check(request)
-    _check_upgrade(request, sent.headers)
+    try:
+        _check(_Request(sent.method.upper(), url.host, port, url.path, body, sent.headers))
+    except ConnectionRefusedError as error:
+        raise failure(error) from error
     with _setting(_is_checked, True):
         yield

@@ -11,17 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import VARIABLE
+from .users_code import INJECTED, is_users
 
 OWN_FILES = str(Path(__file__).parent)
-_INJECTED = str(Path(__file__).parents[1])
-_LIBRARIES = (
-    *("-packages/", f"/lib/python3.{sys.version_info.minor}/", "<frozen", _INJECTED),
-    *(
-        os.environ.get("TORCHINDUCTOR_CACHE_DIR", _INJECTED),
-        "<eval_with_key>",
-        "/transformers_modules/",
-    ),
-)
 
 
 class RunConfig(NamedTuple):
@@ -42,6 +34,8 @@ class RunConfig(NamedTuple):
     """The folder in which each rank leaves what it sent."""
     lag: int
     online: bool
+    allowed: list[str]
+    """The hosts from which it may always read."""
     total: int
     """The card's true size."""
     is_limitless: bool
@@ -66,6 +60,20 @@ def write_journal(kind: str, value: object) -> None:
         journal.write(json.dumps([kind, value]) + "\n")
 
 
+@cache
+def note_made_up_results() -> None:
+    """Tells each of the job's processes that it may now hold a made-up result."""
+    _made_up().touch()
+
+
+def has_made_up_results() -> bool:
+    return _made_up().exists()
+
+
+def _made_up() -> Path:
+    return Path(run_config().journal).with_name("made-up")
+
+
 changes: dict[str, dict[str, object]] = {}
 """What the adapters have changed, by the code of the note that says so."""
 
@@ -78,10 +86,6 @@ def note_change(code: str, **figures: object) -> None:
     known.update((key, True) for key, value in figures.items() if value is True)
 
 
-def is_users(file: str) -> bool:
-    return not any(part in file for part in _LIBRARIES)
-
-
 def users_line() -> str:
     """The user's innermost line on the stack."""
     return current_line().partition(" through ")[0]
@@ -92,7 +96,7 @@ def current_line() -> str:
     places: list[str] = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        if not file.startswith(_INJECTED) and (is_users(file) or not places):
+        if not file.startswith(INJECTED) and (is_users(file) or not places):
             places.insert(0, f"{file.rpartition('/')[2]}:{line}")
             if is_users(file):
                 break

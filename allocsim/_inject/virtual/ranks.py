@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from . import cuda_stubs
-from .journal import is_users, run_config, write_journal
+from .journal import run_config, write_journal
 from .stopping import abort_run
+from .users_code import is_users
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
 _NCCL_ID_SIZE = 128

@@ -8,12 +8,13 @@ from typing import Any
 
 from . import SKIPPED_FILE, cuda_stubs, parts
 from .backward import frames_for, take_label
-from .journal import OWN_FILES, changes, is_users, run_config, serving, write_journal
+from .journal import OWN_FILES, changes, run_config, serving, write_journal
 from .ranks import along_meshes, check_own_gpu
 from .skipping import ballast, loaders
 from .skipping.pace import pace
 from .source import dependence, tracer, unreached
 from .stopping import stop_reasons
+from .users_code import is_users
 from .values.reads import invented_reads
 from .workspaces import describe_workspaces
 

@@ -7,25 +7,12 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .journal import write_journal
 
 on_exit: list[Callable[[], None]] = []
 stop_reasons: list[str] = []
-
-
-def note_failures(processes: Any) -> None:
-    """Reports a failed worker of multiprocessing, as its parent may ignore it and exit with 0."""
-    bootstrap = processes.BaseProcess._bootstrap
-
-    def bootstrap_and_tell(*args: Any, **kwargs: Any) -> Any:
-        status = bootstrap(*args, **kwargs)
-        if status and "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-            write_journal("failed", True)
-        return status
-
-    processes.BaseProcess._bootstrap = bootstrap_and_tell
 
 
 def stop(reason: str) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..record.recorded_process import recording_process
 from . import cuda_stubs
-from .journal import current_line, run_config, write_journal
+from .journal import current_line, note_made_up_results, run_config, write_journal
 from .stopping import abort_run, end, on_exit
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
@@ -55,6 +55,7 @@ def attach(torch: Any) -> None:
 
 def _follow_the_job(torch: Any, note_step: Callable[[], None]) -> None:
     from .backward import watch_backward
+    from .crashes import note_exceptions
     from .parts import label_optimizer
     from .skipping.loaders import shorten_loaders
     from .skipping.pace import pace
@@ -63,7 +64,9 @@ def _follow_the_job(torch: Any, note_step: Callable[[], None]) -> None:
     from .source.tracer import trace_lines
 
     watch_backward()
+    note_exceptions()
     step_counter().on_new_step.append(note_step)
+    step_counter().on_any_step.append(lambda _: note_made_up_results())
     step_counter().on_any_step.append(label_optimizer)
     torch.cuda._lazy_call(start_watching)
     skips_ahead = run_config().steps is None

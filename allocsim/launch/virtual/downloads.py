@@ -54,13 +54,14 @@ def keep_downloads(shadow: Path) -> None:
                 _keep(own, real)
 
 
-def keep_files(shadow: Path, paths: Iterable[str]) -> None:
-    """A path may also be a folder's."""
-    for top in (_inside(shadow, Path(path)) for path in set(paths)):
-        for own in (top, *top.rglob("*")):
-            # An empty one only stands in for the real file.
-            if not own.is_symlink() and own.is_file() and own.stat().st_size:
-                _keep(own, "/" / own.relative_to(shadow))
+def keep_files(shadow: Path, paths: Iterable[str]) -> Iterator[str]:
+    """Keeps those that the command wrote, and gives their paths."""
+    for path in sorted(set(paths)):
+        own = _inside(shadow, Path(path))
+        # An empty one only stands in for the real file.
+        if not own.is_symlink() and own.is_file() and own.stat().st_size:
+            _keep(own, Path(path))
+            yield path
 
 
 def keep_bytecode(shadow: Path, created: Iterable[str]) -> None:

@@ -48,6 +48,7 @@ class LaunchOptions:
     lag: int
     unprotected: bool
     online: bool
+    allow: Sequence[str]
     limitless: bool
     max_events: int
     stdout: int | None
@@ -109,7 +110,8 @@ def launch(options: LaunchOptions) -> Launch:
         own_folders = [shared, options.messages, Path(settings[PROCESS_TABLE]).parent]
         sandbox = None if options.unprotected else Sandbox(folder, own_folders, options.online)
         words = sandbox.around(options.command) if sandbox else options.command
-        status, _, signal = run_in_foreground(words, environment, options.stdout, options.stderr)
+        ended = run_in_foreground(words, environment, options.stdout, options.stderr)
+        status, signal = ended.status, ended.interruption
 
         has_no_space = is_full(folder)
         journal = _read_journal(Path(run_config.journal))
@@ -123,14 +125,15 @@ def launch(options: LaunchOptions) -> Launch:
         status = 2 if problem else 0 if journal["stopped"] else status
         # An interrupted script may end as if all were well, or with some other exception.
         status = 128 + signal if signal and status in (0, 1) else status
-        has_failed = bool(status or journal["failed"])
+        has_failed = bool(status or journal["failed"] or journal["crashed"])
         for path in paths if has_failed else ():
             mark_incomplete(path)
         contents, seconds = (
             [gzip.decompress(path.read_bytes()) for path in paths],
             time.monotonic() - start,
         )
-        has_failed &= not (signal and paths and not problem)
+        had_crashed = any(moment < ended.signalled_at for moment in journal["crashed"])
+        has_failed &= had_crashed or not (signal and paths and not problem)
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
 
 
@@ -148,6 +151,7 @@ def _run_config(options: LaunchOptions, journal: Path) -> RunConfig:
         messages=str(options.messages),
         lag=options.lag,
         online=options.online,
+        allowed=list(options.allow),
         total=options.gpu.total or 0,
         is_limitless=options.limitless,
         python=sys.executable,

@@ -89,7 +89,8 @@ def find_need(failed: RankRun) -> Need | None:
         < on_card.trace.peak_requested - on_card.peak.reserved // 100
     ):
         return None  # It didn't get as far, or it asked how large the card is.
-    if result.worst.trace.sizes.max(initial=0) > max(_SIZED_BY_THE_CARD, on_card.trace.sizes.max(initial=0)):
+    largest, before = (each.trace.sizes.max(initial=0) for each in (result.worst, on_card))
+    if largest > max(before, _SIZED_BY_THE_CARD):
         return None
     setting = result.model.setting_against_fragmentation
     conf = ",".join(filter(None, (result.trace.conf, setting)))

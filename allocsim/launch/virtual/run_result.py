@@ -45,6 +45,12 @@ class Run(Displayed):
     """Only this rank of several was asked for."""
     need: Need | None = None
     is_pytest: bool = False
+    unlisted_hosts: tuple[str, ...] = ()
+    """Those from which it wanted to read, as ``allow`` would have let it."""
+    spared: tuple[str, ...] = ()
+    """The signals, writes and changes that would have reached processes outside the job."""
+    kept: tuple[str, ...] = ()
+    """The real files that were written, such as pytest's reports. Downloads are not listed."""
 
     @property
     def fits(self) -> bool | None:
@@ -198,6 +204,9 @@ class Run(Displayed):
             "steps_left": self.steps_left,
             "diverted": [change._asdict() for change in self.diverted],
             "blocked": list(self.blocked),
+            "unlisted_hosts": list(self.unlisted_hosts),
+            "spared": list(self.spared),
+            "kept": list(self.kept),
             "traces": list(map(str, self.traces)),
         }
 

@@ -2,24 +2,28 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from allocsim._inject import virtual
 from allocsim._inject.record import MAX_EVENTS
 from allocsim._inject.record.trace_names import labelled
+from allocsim._inject.virtual.hosts import host_and_port
 from allocsim._util.files import TRACE, check_output, write_atomically
 from allocsim._util.scratch import scratch_folder
 from allocsim._util.text import quote
 from allocsim.analysis.replay import Result, replay
 from allocsim.errors import InputError
-from allocsim.launch.virtual.launcher import LaunchOptions
+from allocsim.launch.virtual.launcher import Launch, LaunchOptions
 from allocsim.launch.virtual.need import Need, can_find_need, find_need
 from allocsim.launch.virtual.rank_run import Progress, RankRun, badness, with_info
 from allocsim.launch.virtual.ranks import play_ranks
 from allocsim.launch.virtual.run_result import Run
 from allocsim.models.gpus import GpuOrName, find_gpu
+
+T = TypeVar("T")
 
 _MOST_GPUS = 1 << 16
 _TIMED_OUT = 124  # As timeout(1) has it.
@@ -43,6 +47,7 @@ def run(
     lag: int = virtual.DEFAULT_LAG,
     unprotected: bool = False,
     online: bool = False,
+    allow: Sequence[str] = (),
     limitless: bool = False,
     finds_need: bool = True,
     max_events: int = MAX_EVENTS,
@@ -67,6 +72,8 @@ def run(
         lag: How many kernel launches pass before a recorded event completes.
         unprotected: Let the command change real files. Only Python's HTTP clients are then checked.
         online: Let it reach any server, with any request.
+        allow: Hosts, each perhaps with a port, from which it may read even once it holds made-up
+            results. The hubs and the object stores need no mention.
         limitless: Lift the card's limit. The trace still names its true size.
         finds_need: After an OOM, run again without the limit to see how much the job needs.
         max_events: How many of the latest events the trace keeps.
@@ -91,6 +98,7 @@ def run(
             lag=lag,
             unprotected=unprotected,
             online=online,
+            allow=_checked_hosts([allow] if isinstance(allow, str) else allow),
             limitless=limitless,
             max_events=max_events,
             stdout=stdout,
@@ -138,6 +146,18 @@ def _check(
         check_output(output, TRACE, command)
 
 
+def _checked_hosts(named: Sequence[str]) -> list[str]:
+    hosts = [host for each in named for host in each.split(",")]
+    for host in hosts:
+        try:
+            host_and_port(host)
+        except ValueError:
+            raise InputError(
+                f"--allow takes a host, such as example.org or 10.0.0.5:9000, not {quote(host)}"
+            ) from None
+    return hosts
+
+
 def _with_whole_trace(play: RankRun, need: Need | None) -> RankRun:
     """A trace that stops at the OOM would lead ``tune`` to a setting that only delays it."""
     if need is None:
@@ -171,16 +191,20 @@ def _outcome(plays: list[RankRun], unplayed: set[int], output: Path | None) -> R
     if run and run.stop_reason == "time_limit" and not run.steps:
         status = status or _TIMED_OUT
     launches = [play.launch for play in plays]
-    blocked = (
-        each for done in launches for each in (*done.journal["blocked"], *done.sandbox.refusals)
-    )
+
+    def in_all(listed: Callable[[Launch], Iterable[T]]) -> tuple[T, ...]:
+        return tuple(dict.fromkeys(each for done in launches for each in listed(done)))
+
     return Run(
         status=next((done.status for done in launches if done.interruption), status),
         has_failed=worst.launch.has_failed,
         result=results[ranked.index(worst)] if worst.results else None,
         problem=worst.launch.problem,
-        diverted=tuple(dict.fromkeys(each for done in launches for each in done.sandbox.changes)),
-        blocked=tuple(dict.fromkeys(blocked)),
+        diverted=in_all(lambda done: done.sandbox.changes),
+        blocked=in_all(lambda done: (*done.journal["blocked"], *done.sandbox.refusals)),
+        unlisted_hosts=in_all(lambda done: done.journal["unlisted_host"]),
+        spared=in_all(lambda done: done.sandbox.spared),
+        kept=in_all(lambda done: done.sandbox.kept),
         traces=_save(ranked, output) if output else (),
         is_pytest=bool(worst.launch.journal["tests"]),
         processes=len(worst.results),

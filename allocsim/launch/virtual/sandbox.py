@@ -45,6 +45,9 @@ class SandboxReport(NamedTuple):
     changes: tuple[FileChange, ...] = ()
     refusals: tuple[str, ...] = ()
     ran_out_of_space: bool = False
+    spared: tuple[str, ...] = ()
+    """What would have reached another process."""
+    kept: tuple[str, ...] = ()
 
 
 def sandboxed_environment(
@@ -110,9 +113,9 @@ class Sandbox:
             *command,
         ]
 
-    def finish(self, kept: Collection[str]) -> SandboxReport:
-        """Keeps the downloads, new bytecode and the files in ``kept``."""
-        keep_files(self._shadow, kept)
+    def finish(self, wanted: Collection[str]) -> SandboxReport:
+        """Keeps the downloads, new bytecode and the files in ``wanted``."""
+        kept = tuple(keep_files(self._shadow, wanted))
         keep_downloads(self._shadow)
         records = self._report.read_bytes().split(b"\0")[:-1] if self._report.exists() else ()
         entries = [(chr(record[0]), os.fsdecode(record[1:])) for record in records]
@@ -122,6 +125,8 @@ class Sandbox:
             tuple(each for each in changes if _is_notable(each, kept)),
             tuple(f"a connection to {peer}" for kind, peer in entries if kind == "N"),
             ("F", "") in entries,
+            tuple(what for kind, what in entries if kind == "R"),
+            kept,
         )
 
 
@@ -130,7 +135,7 @@ def _is_notable(change: FileChange, kept: Collection[str]) -> bool:
     if "__pycache__" in change.path or "/.locks/" in change.path:
         return False
     path = Path(change.path)
-    if any(map(path.is_relative_to, kept)):
+    if change.path in kept:
         return False
     scratch = {Path(tempfile.gettempdir()).resolve(), Path("/dev/shm")} - {Path.cwd()}
     is_cache = not _CACHES.isdisjoint(path.parts)

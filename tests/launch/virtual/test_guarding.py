@@ -130,6 +130,24 @@ def test_under_run_every_test_ends_and_the_reports_stay(folder):
     assert (folder / "htmlcov/index.html").exists()
     assert str(folder / "made-up.txt") in [change.path for change in done.diverted]
     assert not (folder / "made-up.txt").exists()
+    assert {str(folder / "out/junit.xml"), str(folder / "htmlcov/index.html")} < set(done.kept)
+
+
+def test_only_what_a_known_plugin_writes_is_kept(folder, guarded):
+    (folder / "out").mkdir()
+    for name in ("results.csv", "out/losses.html"):
+        (folder / name).write_text("real")
+    (folder / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--csv-path', default='results.csv')"
+    )
+    (folder / "test_it.py").write_text(
+        "import pathlib\ndef test_it():\n for name in 'results.csv', 'out/losses.html':\n"
+        "  pathlib.Path(name).write_text('made up')"
+    )
+    done, _ = guarded(sys.executable, "-m", "pytest", "--cov=.", "--cov-report=html:out")
+    assert {(folder / name).read_text() for name in ("results.csv", "out/losses.html")} == {"real"}
+    assert str(folder / "out/index.html") in done.kept
+    assert ("changed", str(folder / "results.csv")) in done.diverted
 
 
 @needs_torch

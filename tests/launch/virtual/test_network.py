@@ -9,7 +9,11 @@ from contextlib import suppress
 
 import pytest
 
+import allocsim
+from allocsim._inject.virtual.hosts import serves_files
 from allocsim.launch.virtual import sandbox
+from allocsim.reports.run import report
+from tests.support.torch_python import needs_torch
 
 pytestmark = pytest.mark.skipif(not sandbox.BINARY.exists(), reason="it takes Linux on x86-64")
 
@@ -26,7 +30,7 @@ def test_downloads_pass_and_uploads_do_not(guarded, serve, online):
 import contextlib, os, urllib.request
 open_url = urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open
 open_url("{address}")
-with contextlib.suppress(RuntimeError):
+with contextlib.suppress(urllib.error.URLError):
     open_url("{address}", b"loss=1")
 print(os.environ["WANDB_MODE"])
 """
@@ -54,7 +58,7 @@ from wandb.apis.public.service_api import ServiceApi
 print(_resolve_tracking_uri()[:5], _resolve_tracking_uri("server")[:5])
 for kind, query in ("graphql", "query"), ("graphql", "mutation"), ("stop_run", "stop"):
     fields = lambda: [(Fields(name=kind + "_request"), None)]
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(ConnectionError):
         request = Fields(ListFields=fields, graphql_request=Fields(query=query))
         ServiceApi().send_api_request(request)
 """,
@@ -107,7 +111,7 @@ def test_another_server_on_this_machine_is_refused(python, kind, send, online):
         program = f"""
             import contextlib, socket, urllib.request
             client, address = socket.socket({family:d}, {style:d}), {server.getsockname()!r}
-            with contextlib.suppress(PermissionError):
+            with contextlib.suppress(ConnectionRefusedError):
                 {send}
         """
         done, _ = python(program, online=online)
@@ -169,16 +173,23 @@ CLIENTS = {
     "urllib.request": "send = lambda m, url, data: "
     "client.urlopen(client.Request(url, data, method=m))",
     "urllib3": "send = lambda m, url, data: client.request(m, url, body=data)",
+    "requests": "send = lambda m, url, data: client.request(m, url, data=data)",
     "httpx2": "send = lambda m, url, data: client.request(m, url, content=data)",
     "httpx2 async": "send = lambda m, url, data: "
     "asyncio.run(client.AsyncClient().request(m, url, content=data))",
     "aiohttp": "async def ask(m, url, data):\n async with client.request(m, url, data=data): pass\n"
     "send = lambda *request: asyncio.run(ask(*request))",
 }
+FAILURES = {
+    "urllib.request": "client.URLError",
+    "urllib3": "client.exceptions.MaxRetryError",
+    "requests": "client.ConnectionError",
+    "httpx2": "client.ConnectError",
+    "aiohttp": "client.ClientConnectorError",
+}
 REQUESTS = [
     ("GET", "/data", None, True),
     ("GET", "/data", b"loss=1", False),
-    ("GET", "/bot1:key/sendMessage?text=1", None, False),
     ("POST", "/api/models/a/b/paths-info/main", b"paths=x", True),
     ("PUT", "/latest/api/token", None, True),
     ("POST", "/", b"Action=AssumeRoleWithWebIdentity&Version=2011-06-15", True),
@@ -197,11 +208,90 @@ def test_each_client_sends_reads_and_logins_alone(python, serve, name):
 for method, path, data, _ in {REQUESTS}:
     try:
         print(send(method, "{address}" + path, data) and 1 or 1)
-    except RuntimeError:
+    except {FAILURES[module]}:
         print(0)
 """
     assert python(program)[1].split() == [str(int(request[-1])) for request in REQUESTS]
     assert seen == [method for method, *_, is_sent in REQUESTS if is_sent]
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        "requests.get(url, data=iter([b'loss']))",
+        "httpx2.request('GET', url, content=iter([b'loss']))",
+        "c = http.client.HTTPConnection(url[7:]); c.putrequest('GET', '/'); "
+        "c.putheader('Content-Length', 4); c.endheaders(); c.send(b'loss'); c.getresponse()",
+    ],
+)
+def test_a_streamed_body_does_not_pass_as_a_read(python, serve, send):
+    module = pytest.importorskip(send.split(".")[0].replace("c = http", "http.client")).__name__
+    address, seen = serve(200, {"Content-Length": "0"})
+    program = f"""
+        import contextlib, {module}
+        url = "{address}"
+        with contextlib.suppress(Exception):
+            {send}
+    """
+    assert (python(program)[0].blocked, seen) == (("a GET request with a body to 127.0.0.1",), [])
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    "makes_up",
+    ["layer(x).item()", "layer(x).sum().backward(); torch.optim.SGD(layer.parameters()).step()"],
+)
+def test_once_it_holds_made_up_results_a_job_reads_from_few_hosts(
+    run_script, serve, monkeypatch, makes_up
+):
+    servers = [serve(200, {"Content-Length": "0"}) for _ in range(4)]
+    tracker, hub, store, named = addresses = [address for address, _ in servers]
+    monkeypatch.setenv("HF_ENDPOINT", hub)
+    program = f"""
+        import contextlib, os, subprocess, sys, torch, urllib.request
+        os.environ["AWS_ENDPOINT_URL"] = "{store}"
+        layer, x = torch.nn.Linear(8, 1).cuda(), torch.ones(8, device=0)
+        assert x.sum().item() == 8
+        urllib.request.urlopen("{tracker}/data")
+        {makes_up}
+        for address in {addresses}:
+            for body in (None, b"loss"):
+                with contextlib.suppress(OSError):
+                    urllib.request.urlopen(address + "/?loss=1", body)
+        ping = "import urllib.request; urllib.request.urlopen('{tracker}/ping')"
+        subprocess.run([sys.executable, "-c", ping], check=True)
+    """
+    done, _ = run_script(program, allow=[named.removeprefix("http://")])
+    assert [seen for _, seen in servers] == [["GET"]] * 4
+    assert (done.fits, done.unlisted_hosts) == (None, ("127.0.0.1",))
+    assert "a GET request to 127.0.0.1" in done.blocked
+    assert "--allow 127.0.0.1." in " ".join(report(done))
+
+
+@pytest.mark.parametrize(
+    ("host", "passes"),
+    [
+        ("huggingface.co", True),
+        ("cas-bridge.xethub.hf.co", True),
+        ("my.bucket.s3.eu-west-1.amazonaws.com", True),
+        ("ossci-datasets.s3.amazonaws.com", True),
+        ("sts.us-east-1.amazonaws.com", True),
+        ("Data.Example.org.", True),
+        ("tracker.data.example.org", False),
+        ("me-trackio.hf.space", False),
+        ("nothuggingface.co", False),
+        ("s3-log.us-east-1.elb.amazonaws.com", False),
+        ("abc.execute-api.us-east-1.amazonaws.com", False),
+    ],
+)
+def test_which_hosts_serve_files(host, passes):
+    assert serves_files(host, 443, ["https://data.example.org/sets/"]) == passes
+
+
+@pytest.mark.parametrize("host", ["", "*.example.org", "example.org:port", "a b"])
+def test_what_is_no_host_is_refused(host):
+    with pytest.raises(allocsim.InputError, match="takes a host"):
+        allocsim.run(["true"], gpu="t4", allow=[host])
 
 
 def test_the_hubs_refreshed_token_is_kept(python, serve, tmp_path, monkeypatch):
@@ -231,7 +321,7 @@ def test_the_hubs_own_client_downloads_and_does_not_upload(python, serve, tmp_pa
         login = dict(endpoint="{address}", token="x", token_expiry_unix_secs=2**40)
         with contextlib.suppress(Exception), session.new_file_download_group(**login) as group:
             group.start_download_file(hf_xet.XetFileInfo("ab" * 32, 9), "file")
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(ConnectionError):
             session.new_upload_commit(**login)
     """
     done, _ = python(program)

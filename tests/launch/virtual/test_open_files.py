@@ -177,3 +177,22 @@ def test_ctrl_c_ends_a_copy(folder, tmp_path, write):
     if b"copied" in printed:
         pytest.skip("this file system made the copy before the signal came")
     assert launcher.returncode == 128 + signal.SIGINT
+
+
+@pytest.mark.parametrize(
+    "read",
+    ["source.readinto(view)", "os.preadv(source.fileno(), [view], 0)", "peer.recv_into(view)"],
+)
+def test_the_kernel_writes_into_a_large_files_mapping(python, folder, read):
+    (folder / "large").write_bytes(bytes(5 << 20))
+    (folder / "small").write_bytes(b"new")
+    program = f"""
+        import mmap, os, socket
+        own, peer = socket.socketpair()
+        own.send(b"new")
+        with open("large", "r+b") as file, open("small", "rb", buffering=0) as source:
+            view = mmap.mmap(file.fileno(), 0)
+            {read}
+        print(open("large", "rb").read(3).decode())
+    """
+    assert (python(program)[1], (folder / "large").read_bytes()[:3]) == ("new\n", bytes(3))

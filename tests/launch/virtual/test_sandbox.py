@@ -230,3 +230,17 @@ def test_a_full_temporary_folder_is_named(folder, tmp_path, script):
         ["unshare", "-Urm", "sh", "-c", small, "sh", *command], capture_output=True, cwd=tmp_path
     )
     assert (done.returncode, b"ran out of space" in done.stderr) == (2, True)
+
+
+def test_a_write_shows_through_each_hard_link(guarded, folder):
+    (folder / "one").write_text("old\n")
+    for name in ("two", "three"):
+        (folder / name).hardlink_to(folder / "one")
+    _, printed = guarded("sh", "-c", "echo new >> one; rm one; cat two; echo last > three; cat two")
+    assert (printed.split(), (folder / "two").read_text()) == (["old", "new", "last"], "old\n")
+
+
+def test_a_script_does_not_see_the_temporary_folder(guarded, folder):
+    make = r"""printf '#! /bin/sh -e \necho $0 $2; readlink /proc/self/cwd /dev/fd/3 3>log' > job"""
+    _, printed = guarded("sh", "-c", f"mkdir new; cd new; {make}; chmod +x job; ./job a b")
+    assert printed.split() == ["./job", "b", str(folder / "new"), str(folder / "new/log")]

@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-    from .. import http_guard, ranks, stopping, torch_setup, trackers  # noqa: F401
+    from .. import crashes, http_guard, ranks, torch_setup, trackers  # noqa: F401
     from ..source import tracer  # noqa: F401
     from ..values import dispatch  # noqa: F401
     from . import (  # noqa: F401
@@ -46,7 +46,7 @@ _ON_IMPORT = {
     "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
     "torch.distributed.tensor._sharding_prop": "source.tracer.spare_dtensor",
     "torchvision": "values.dispatch.watch_torchvision",
-    "multiprocessing.process": "stopping.note_failures",
+    "multiprocessing.process": "crashes.note_failures",
     "http.client": "http_guard.guard_http_client",
     "urllib3.connection": "http_guard.note_bodies",
     "logging.handlers": "trackers.guard_logging",

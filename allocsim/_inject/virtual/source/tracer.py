@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..journal import is_users
+from ..users_code import is_users
 
 _set_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
 _REPEATS = 8

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..journal import is_users
+from ..users_code import is_users
 from .syntax import LOOPS, Source, blocks_of, lines_of, name_of, own_nodes, source_of
 from .tracer import hits
 

@@ -9,11 +9,12 @@ from collections import Counter
 
 from .. import cuda_stubs, usage
 from ..backward import TORCH_FILES
-from ..journal import OWN_FILES, current_line, is_users, run_config
+from ..journal import OWN_FILES, current_line, note_made_up_results, run_config
 from ..skipping.steps import step_counter
 from ..source.dependence import effect_of_read, is_in_a_while_loop
 from ..source.unreached import Place
 from ..stopping import abort_run
+from ..users_code import is_users
 from .host_copies import Provenance
 
 # By one line, with no step and no rise in memory. A run to the end may read a loss this often.
@@ -43,6 +44,7 @@ _last_rise: dict[str, tuple[int, int]] = {}
 def note_read(provenance: Provenance, is_a_size: bool = False) -> None:
     if provenance == Provenance.TRUE:
         return
+    note_made_up_results()
     line = current_line()
     _provenances[line] = max(provenance, _provenances.get(line, provenance))
     if line not in _places:

@@ -1,0 +1,63 @@
+"""Notes the failures that an exit status doesn't show, so that none of them reads as "fits"."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from .journal import write_journal
+from .users_code import is_users
+
+
+def note_failures(processes: Any) -> None:
+    """Reports a failed worker of multiprocessing, as its parent may ignore it and exit with 0."""
+    bootstrap = processes.BaseProcess._bootstrap
+
+    def bootstrap_and_tell(*args: Any, **kwargs: Any) -> Any:
+        status = bootstrap(*args, **kwargs)
+        if status and _uses_gpu():
+            _note_crash()
+        return status
+
+    processes.BaseProcess._bootstrap = bootstrap_and_tell
+
+
+def note_exceptions() -> None:
+    """Reports an uncaught exception at once, as the process may hang until it is interrupted."""
+    show, show_threads = sys.excepthook, threading.excepthook
+
+    def note_last() -> None:
+        if isinstance(getattr(sys, "last_value", None), Exception) and _uses_gpu():
+            _note_crash()
+
+    def note_and_show(*about: Any) -> None:
+        note_last()
+        show(*about)
+
+    def note_and_show_threads(about: Any) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(about.exc_traceback))
+        error = about.exc_value
+        # A thread that only reports to a server may end with the refusal, and the job goes on.
+        if isinstance(error, Exception) and any(map(is_users, files)) and not _is_refusal(error):
+            _note_crash()
+        show_threads(about)
+
+    sys.excepthook, threading.excepthook = note_and_show, note_and_show_threads
+    # For a script that sets its own hook. Unlike atexit, it runs before the threads are joined.
+    threading._register_atexit(note_last)  # type: ignore[attr-defined]
+
+
+def _uses_gpu() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
+def _is_refusal(error: BaseException) -> bool:
+    earlier = error.__cause__ or error.__context__
+    return isinstance(error, ConnectionRefusedError) or bool(earlier and _is_refusal(earlier))
+
+
+def _note_crash() -> None:
+    write_journal("crashed", time.monotonic())

@@ -1,0 +1,54 @@
+"""A crash never reads as "fits"."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from allocsim._inject.virtual.users_code import is_users
+from tests.support.torch_python import PYTHON, needs_torch
+
+
+def test_installed_packages_are_told_by_their_metadata(tmp_path):
+    (about := tmp_path / "libs/trainer-1.0.dist-info").mkdir(parents=True)
+    (about / "RECORD").write_text('trainer/loop.py,sha256=x,9\n"odd,name.py",,\n')
+    theirs = ["libs/trainer/loop.py", "libs/odd,name.py", json.__file__, pytest.__file__]
+    mine = ["libs/train.py", "libs/trainer/mine.py", "my-packages/train.py"]
+    assert [name for name in theirs + mine if is_users(str(tmp_path / name))] == mine
+
+
+@needs_torch
+@pytest.mark.parametrize("hook", ["", "sys.excepthook = lambda *_: None"])
+def test_a_crash_that_hangs_until_it_is_interrupted(folder, hook):
+    program = f"""
+import sys, threading, time, torch
+x = torch.zeros(8, device=0)
+{hook}
+def hang():
+    threading.main_thread().join()
+    print("crashed", file=sys.stderr, flush=True)
+    time.sleep(100)
+threading.Thread(target=hang).start()
+raise ValueError
+"""
+    command = [sys.executable, "-m", "allocsim", "run", "--json", "--gpu=t4", "--", PYTHON, "-c"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, program], **pipes) as process:
+        assert "crashed\n" in iter(process.stderr.readline, "")
+        process.send_signal(signal.SIGTERM)
+        assert json.loads(process.communicate()[0])["fits"] is None
+
+
+@needs_torch
+@pytest.mark.parametrize(("error", "fits"), [("KeyError", None), ("ConnectionRefusedError", True)])
+def test_a_thread_that_crashes(run_script, error, fits):
+    program = f"""
+        import threading, torch
+        x = torch.zeros(8, device=0)
+        def work():
+            raise {error}
+        threading.Thread(target=work).start()
+    """
+    assert run_script(program)[0].fits is fits
