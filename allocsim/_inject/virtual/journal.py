@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
+import signal
 import sys
 import traceback
 from functools import cache
@@ -56,8 +58,14 @@ def skip_nothing() -> None:
 
 
 def write_journal(kind: str, value: object) -> None:
-    with Path(run_config().journal).open("a", encoding="utf-8") as journal:
-        journal.write(json.dumps([kind, value]) + "\n")
+    try:
+        with Path(run_config().journal).open("a", encoding="utf-8") as journal:
+            journal.write(json.dumps([kind, value]) + "\n")
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        # No verdict can rest on a journal with gaps. The launcher names the full folder.
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @cache

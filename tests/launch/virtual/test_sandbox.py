@@ -220,7 +220,17 @@ def test_a_killed_runs_folders_are_removed_by_the_next(folder, tmp_path):
     assert list(scratch.iterdir()) == [users]
 
 
-@pytest.mark.parametrize("script", ["cat /dev/zero >x", "cat /dev/zero >x || { rm x; exit 1; }"])
+REFUSED = "import logging.handlers as h; h.HTTPHandler('127.0.0.1', '/').emit(None)"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cat /dev/zero >x",
+        "cat /dev/zero >x || { rm x; exit 1; }",
+        f'cat /dev/zero >x; {sys.executable} -c "{REFUSED}"',
+    ],
+)
 def test_a_full_temporary_folder_is_named(folder, tmp_path, script):
     small = f'mount -t tmpfs -o size=4m none {tmp_path} && TMPDIR={tmp_path} exec "$@"'
     if subprocess.call(["unshare", "-Urm", "sh", "-c", small, "sh", "true"]):
@@ -230,6 +240,18 @@ def test_a_full_temporary_folder_is_named(folder, tmp_path, script):
         ["unshare", "-Urm", "sh", "-c", small, "sh", *command], capture_output=True, cwd=tmp_path
     )
     assert (done.returncode, b"ran out of space" in done.stderr) == (2, True)
+    assert b"Traceback" not in done.stderr
+
+
+def test_an_interrupt_while_allocsim_loads_is_quiet():
+    program = """
+import os, signal, sys, allocsim_command
+signal.signal(2, signal.default_int_handler)
+sys.addaudithook(lambda event, _: event == "import" and os.kill(os.getpid(), 2))
+allocsim_command.main()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (done.returncode, done.stderr) == (-2, b"")
 
 
 def test_a_write_shows_through_each_hard_link(guarded, folder):
