@@ -38,14 +38,15 @@ DeviceRuntime runtime_for(std::string_view imported) {
 
 // PTX declares an import as in ".extern .func (.param .b32 result) vprintf".
 ModuleNeeds read_ptx(std::string_view text) {
-  constexpr std::string_view kImport = ".extern .func", kBlank = " \t\r\n";
+  constexpr std::string_view kImport = ".extern .func";
+  constexpr std::string_view kBlank = " \t\r\n";
   ModuleNeeds needs;
-  for (auto at = text.find(kImport); at != text.npos; at = text.find(kImport, at)) {
+  for (auto at = text.find(kImport); at != std::string_view::npos; at = text.find(kImport, at)) {
     at = text.find_first_not_of(kBlank, at + kImport.size());
-    if (at != text.npos && text[at] == '(') {
+    if (at != std::string_view::npos && text[at] == '(') {
       at = text.find_first_not_of(") \t\r\n", text.find(')', at));
     }
-    if (at == text.npos) break;
+    if (at == std::string_view::npos) break;
     const auto name = text.substr(at, text.find_first_of("( \t\r\n", at) - at);
     needs.runtime = std::max(needs.runtime, runtime_for(name));
   }

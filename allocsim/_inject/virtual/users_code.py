@@ -15,10 +15,8 @@ _GENERATED = (
     os.environ.get("TORCHINDUCTOR_CACHE_DIR", INJECTED),
 )
 # What a system's package manager puts in these may have no RECORD.
-_PYTHONS_OWN = tuple(
-    os.path.realpath(folder) + os.sep
-    for folder in (str(Path(os.__file__).parent), *site.getsitepackages(), site.getusersitepackages())
-)
+_FOLDERS = (str(Path(os.__file__).parent), *site.getsitepackages(), site.getusersitepackages())
+_PYTHONS_OWN = tuple(os.path.realpath(folder) + os.sep for folder in _FOLDERS)
 
 
 @cache

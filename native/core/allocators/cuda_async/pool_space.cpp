@@ -31,13 +31,15 @@ std::optional<Address> PoolSpace::find_common(Bytes size) const {
 }
 
 Bytes PoolSpace::growth_for(Address address, Bytes size) const {
-  const Address begin = round_down(address, page_), end = round_up(address + size, page_);
+  const Address begin = round_down(address, page_);
+  const Address end = round_up(address + size, page_);
   const Bytes lacking = unmapped_.size_within(begin, end);
   return lacking - std::min(lacking, idle_.size() - idle_.size_within(begin, end));
 }
 
 void PoolSpace::take(Address address, Bytes size) {
-  const Address begin = round_down(address, page_), end = round_up(address + size, page_);
+  const Address begin = round_down(address, page_);
+  const Address end = round_up(address + size, page_);
   const Bytes lacking = unmapped_.size_within(begin, end);
   unmapped_.remove(begin, end);
   idle_.remove(begin, end);
