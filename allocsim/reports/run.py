@@ -139,10 +139,11 @@ def _no_verdict(run: Run) -> Iterator[str]:
     how = how if run.status else "had a process or a thread that failed"
     who = f"rank {run.rank}" if run.rank else "the command"
     yield f"No verdict: {who} {how}, and not because PyTorch ran out of memory."
+    if run.blocked and not run.problem:
+        yield "It may have failed on something that the run refused to send."
     if run.unlisted_hosts and not run.problem:
         options = " ".join(f"--allow {shlex.quote(host)}" for host in run.unlisted_hosts)
-        yield "It may have failed on a request that the run refused."
-        yield f"If that request only downloads, add {options}."
+        yield f"If that was only a download, add {options}."
     if run.result:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."
         if run.virtual_run and not run.problem:

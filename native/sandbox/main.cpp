@@ -88,8 +88,10 @@ int run(int count, char** words) {
   OpenFiles files(shadow);
   Network network(shadow, arguments[3] == "online");
   Ipc ipc(neighbours);
-  const int status = Tracer(command, {shadow, files, network, neighbours, ipc}).follow();
+  Tracer tracer(command, {shadow, files, network, neighbours, ipc});
+  const int status = tracer.follow();
   std::ofstream report(arguments[2]);
+  tracer.list_failures(report);
   network.list_refusals(report);
   neighbours.list_refusals(report);
   shadow.list_changes(report);

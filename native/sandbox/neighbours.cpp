@@ -96,6 +96,12 @@ bool Neighbours::may_signal_group(pid_t sender, pid_t target, int number) {
   return false;
 }
 
+bool Neighbours::hides(const Path& path) const {
+  return std::any_of(taken_as_ended_.begin(), taken_as_ended_.end(), [&](pid_t process) {
+    return (path + '/').rfind(proc_file(process, ""), 0) == 0 && !is_in_job(process);
+  });
+}
+
 bool Neighbours::may_change(pid_t target) {
   if (target <= 0 || !is_neighbour(target)) return true;
   note_refusal("a change to " + described(target));

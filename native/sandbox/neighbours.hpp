@@ -22,6 +22,9 @@ class Neighbours {
   // For a FIFO, a device or one of the kernel's files.
   bool may_write(const std::string& place);
 
+  // Whether the path lies under /proc, in the folder of a process that the job takes to be gone.
+  bool hides(const Path& path) const;
+
   void note_refusal(const std::string& what) { refused_.insert(what); }
   // The letter R and a description for each, with a NUL after each.
   void list_refusals(std::ostream& out) const;

@@ -93,6 +93,7 @@ class Diversion {
     const int folder = folder_index == kNone ? AT_FDCWD : call_.flags(folder_index);
     Resolved found = resolve(shadow_, {call_.thread(), folder, name,
                                        follows_link || (name.back() == '/' && !writes), writes});
+    if (neighbours_.hides(found.path)) throw Refusal{ENOENT};
     shadow_.follow_hard_link(found.path);
     return found;
   }

@@ -17,8 +17,8 @@ namespace allocsim::sandbox {
 namespace {
 
 // Headers older than the kernel lack these.
-constexpr long kPidfdSendSignal = 424, kIoUringSetup = 425, kOpenat2 = 437, kFaccessat2 = 439,
-               kFchmodat2 = 452;
+constexpr long kPidfdSendSignal = 424, kPidfdOpen = 434, kIoUringSetup = 425, kOpenat2 = 437,
+               kFaccessat2 = 439, kFchmodat2 = 452;
 // A later call may change files in a way that isn't known here.
 constexpr std::uint32_t kFirstUnknown = 463;
 
@@ -150,6 +150,7 @@ const std::map<long, SyscallForm>& forms() {
       {SYS_tgkill, {Use::Signal, 0, kNone, 2}},
       {SYS_rt_sigqueueinfo, {Use::Signal, 0, kNone, 1}},
       {SYS_rt_tgsigqueueinfo, {Use::Signal, 0, kNone, 2}},
+      {kPidfdOpen, {Use::Signal}},  // As signal 0, it only asks for the process.
       {kPidfdSendSignal, {Use::SignalByDescriptor, 0, kNone, 1}},
       {SYS_sched_setaffinity, {Use::Schedule}},
       {SYS_sched_setscheduler, {Use::Schedule}},

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
@@ -18,7 +19,22 @@ namespace {
 constexpr int kFailed = 1, kKilledBy = 128;
 constexpr int kCallReturned = SIGTRAP | 0x80;
 
+// A process that is asked to end has not failed, whether it dies of the signal or handles it.
+bool is_failure(int status) {
+  const int number = WIFEXITED(status) ? WEXITSTATUS(status) - kKilledBy : WTERMSIG(status);
+  return status != 0 && number != SIGTERM && number != SIGINT && number != SIGHUP;
+}
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace
+
+void Tracer::list_failures(std::ostream& out) const {
+  for (const auto& [thread, time] : failures_)
+    out << 'X' << thread << ' ' << std::to_string(time) << '\0';
+}
 
 int Tracer::follow() {
   int status = 0;
@@ -29,6 +45,7 @@ int Tracer::follow() {
       was_running ? resume(thread, status) : static_cast<void>(kill(thread, SIGKILL));
     } else {
       forget(thread);
+      if (thread != command_ && was_running && is_failure(status)) failures_[thread] = now();
       if (thread == command_ && was_running) {
         result_ = WIFEXITED(status) ? WEXITSTATUS(status) : kKilledBy + WTERMSIG(status);
       }

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <map>
+#include <ostream>
 #include <set>
 
 #include "sandbox/handover.hpp"
@@ -18,6 +19,9 @@ class Tracer {
 
   // Gives the command's status. What it leaves running is ended with it.
   int follow();
+  // The letter X, a thread's number and the monotonic time in seconds, for each that failed while
+  // the command went on. Each has a NUL after it.
+  void list_failures(std::ostream& out) const;
 
  private:
   pid_t wait_for_stop(int& status) const;
@@ -33,6 +37,7 @@ class Tracer {
   Sandbox sandbox_;
   int result_ = -1;
   std::set<pid_t> threads_;
+  std::map<pid_t, double> failures_;
   std::map<pid_t, Tracee> diverted_;
   std::map<pid_t, Handover> handovers_;  // By process.
 };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -25,29 +26,36 @@ def note_failures(processes: Any) -> None:
     processes.BaseProcess._bootstrap = bootstrap_and_tell
 
 
-def note_exceptions() -> None:
-    """Reports an uncaught exception at once, as the process may hang until it is interrupted."""
-    show, show_threads = sys.excepthook, threading.excepthook
+def note_uncaught() -> None:
+    """Reports an uncaught exception at once, as the process may hang until it is interrupted.
 
-    def note_last() -> None:
-        if isinstance(getattr(sys, "last_value", None), Exception) and _uses_gpu():
-            _note_crash()
+    A script of the user's counts even before it uses the GPU, since it may be the job's next stage.
+    """
+    error, script = (
+        getattr(sys, "last_value", None),
+        getattr(sys.modules["__main__"], "__file__", ""),
+    )
+    is_stage = script and is_users(script) and "PYTEST_CURRENT_TEST" not in os.environ
+    if isinstance(error, Exception) and (_uses_gpu() or (is_stage and not _is_refusal(error))):
+        _note_crash()
 
-    def note_and_show(*about: Any) -> None:
-        note_last()
-        show(*about)
 
-    def note_and_show_threads(about: Any) -> None:
+def watch_process(torch: Any) -> None:
+    show = threading.excepthook
+
+    def note_and_show(about: Any) -> None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(about.exc_traceback))
         error = about.exc_value
         # A thread that only reports to a server may end with the refusal, and the job goes on.
         if isinstance(error, Exception) and any(map(is_users, files)) and not _is_refusal(error):
             _note_crash()
-        show_threads(about)
+        show(about)
 
-    sys.excepthook, threading.excepthook = note_and_show, note_and_show_threads
+    threading.excepthook = note_and_show
     # For a script that sets its own hook. Unlike atexit, it runs before the threads are joined.
-    threading._register_atexit(note_last)  # type: ignore[attr-defined]
+    threading._register_atexit(note_uncaught)  # type: ignore[attr-defined]
+    # The sandbox sees how the process ends, where a shell or a parent hides that.
+    torch.cuda._lazy_call(lambda: write_journal("on_gpu", os.getpid()))
 
 
 def _uses_gpu() -> bool:

@@ -65,7 +65,8 @@ def _check(request: _Request) -> None:
     if (is_harmless and is_open) or _is_own(request):
         return
     if is_harmless:
-        write_journal("unlisted_host", host)
+        name = f"[{host}]" if ":" in host else host
+        write_journal("unlisted_host", name + f":{request.port}" * (request.port not in (80, 443)))
     what = "a WebSocket" if "upgrade" in headers else f"a {request.method} request"
     with_body = " with a body" * (has_body and request.method in _READING)
     refuse_unless_online(f"{what}{with_body} to {host}")

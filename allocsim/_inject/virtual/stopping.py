@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -17,16 +18,21 @@ stop_reasons: list[str] = []
 
 def stop(reason: str) -> NoReturn:
     """Ends a run that has gone far enough for a verdict."""
-    stop_reasons.append(reason)
+    _note_stop(reason)
     write_journal("stopped", reason)
     end(0)
 
 
 def save_as_stopped(reason: str) -> None:
     """Saves this process's trace for the last time, and lets the run go on."""
-    stop_reasons.append(reason)
+    _note_stop(reason)
     for act in on_exit:
         act()
+
+
+def _note_stop(reason: str) -> None:
+    stop_reasons.append(reason)
+    write_journal("stopped_at", time.monotonic())
 
 
 def abort_run(reason: str) -> NoReturn:

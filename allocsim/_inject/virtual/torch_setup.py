@@ -55,7 +55,7 @@ def attach(torch: Any) -> None:
 
 def _follow_the_job(torch: Any, note_step: Callable[[], None]) -> None:
     from .backward import watch_backward
-    from .crashes import note_exceptions
+    from .crashes import watch_process
     from .parts import label_optimizer
     from .skipping.loaders import shorten_loaders
     from .skipping.pace import pace
@@ -64,7 +64,7 @@ def _follow_the_job(torch: Any, note_step: Callable[[], None]) -> None:
     from .source.tracer import trace_lines
 
     watch_backward()
-    note_exceptions()
+    watch_process(torch)
     step_counter().on_new_step.append(note_step)
     step_counter().on_any_step.append(lambda _: note_made_up_results())
     step_counter().on_any_step.append(label_optimizer)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,12 +54,14 @@ def keep_downloads(shadow: Path) -> None:
                 _keep(own, real)
 
 
-def keep_files(shadow: Path, paths: Iterable[str]) -> Iterator[str]:
-    """Keeps those that the command wrote, and gives their paths."""
-    for path in sorted(set(paths)):
+def keep_files(shadow: Path, paths: Iterable[str], changed: Container[str]) -> Iterator[str]:
+    """Keeps those that the command wrote, and gives their paths, the shortest first."""
+    for path in sorted(set(paths), key=lambda each: (len(each), each)):
         own = _inside(shadow, Path(path))
-        # An empty one only stands in for the real file.
-        if not own.is_symlink() and own.is_file() and own.stat().st_size:
+        if own.is_symlink() or not own.is_file():
+            continue
+        # Any other only stands in for the real file.
+        if own.stat().st_size or path in changed or not os.path.lexists(path):
             _keep(own, Path(path))
             yield path
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import sys
 import time
@@ -125,16 +126,24 @@ def launch(options: LaunchOptions) -> Launch:
         status = 2 if problem else 0 if journal["stopped"] else status
         # An interrupted script may end as if all were well, or with some other exception.
         status = 128 + signal if signal and status in (0, 1) else status
-        has_failed = bool(status or journal["failed"] or journal["crashed"])
+        crashes = _crashes(journal, report)
+        has_failed = bool(status or journal["failed"] or crashes)
         for path in paths if has_failed else ():
             mark_incomplete(path)
         contents, seconds = (
             [gzip.decompress(path.read_bytes()) for path in paths],
             time.monotonic() - start,
         )
-        had_crashed = any(moment < ended.signalled_at for moment in journal["crashed"])
+        had_crashed = any(moment < ended.signalled_at for moment in crashes)
         has_failed &= had_crashed or not (signal and paths and not problem)
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
+
+
+def _crashes(journal: Mapping[str, list[Any]], report: SandboxReport) -> list[float]:
+    """When each was. Once the run has gone far enough, its processes may end in any way."""
+    end = min(journal["stopped_at"], default=math.inf)
+    seen = (moment for pid, moment in report.failures if pid in journal["on_gpu"] and moment < end)
+    return [*journal["crashed"], *seen]
 
 
 def _run_config(options: LaunchOptions, journal: Path) -> RunConfig:

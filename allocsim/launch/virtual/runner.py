@@ -107,7 +107,7 @@ def run(
         )
         plays, unplayed = play_ranks(options, progress, is_alone=rank is not None)
         first = plays[0].launch
-        if not plays[0].results and (first.problem or not first.status):
+        if not plays[0].results and (first.problem or not first.has_failed):
             refused = f". The run refused {', '.join(first.sandbox.refusals)}; --online allows that"
             raise InputError(first.problem or _NO_TRACE + refused * bool(first.sandbox.refusals))
         need = None

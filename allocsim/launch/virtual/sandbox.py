@@ -48,6 +48,8 @@ class SandboxReport(NamedTuple):
     spared: tuple[str, ...] = ()
     """What would have reached another process."""
     kept: tuple[str, ...] = ()
+    failures: tuple[tuple[int, float], ...] = ()
+    """The processes that failed while the command went on, and when, by ``time.monotonic``."""
 
 
 def sandboxed_environment(
@@ -115,10 +117,11 @@ class Sandbox:
 
     def finish(self, wanted: Collection[str]) -> SandboxReport:
         """Keeps the downloads, new bytecode and the files in ``wanted``."""
-        kept = tuple(keep_files(self._shadow, wanted))
-        keep_downloads(self._shadow)
         records = self._report.read_bytes().split(b"\0")[:-1] if self._report.exists() else ()
         entries = [(chr(record[0]), os.fsdecode(record[1:])) for record in records]
+        kept = tuple(keep_files(self._shadow, wanted, {p for kind, p in entries if kind == "M"}))
+        keep_downloads(self._shadow)
+        failures = (words.split() for kind, words in entries if kind == "X")
         keep_bytecode(self._shadow, [path for kind, path in entries if kind == "A"])
         changes = (FileChange(_KINDS[kind], path) for kind, path in entries if kind in _KINDS)
         return SandboxReport(
@@ -127,6 +130,7 @@ class Sandbox:
             ("F", "") in entries,
             tuple(what for kind, what in entries if kind == "R"),
             kept,
+            tuple((int(pid), float(moment)) for pid, moment in failures),
         )
 
 

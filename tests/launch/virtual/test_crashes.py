@@ -4,9 +4,11 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+import allocsim
 from allocsim._inject.virtual.users_code import is_users
 from tests.support.torch_python import PYTHON, needs_torch
 
@@ -52,3 +54,22 @@ def test_a_thread_that_crashes(run_script, error, fits):
         threading.Thread(target=work).start()
     """
     assert run_script(program)[0].fits is fits
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("end", "fits"),
+    [("os.kill(os.getpid(), 9)", None), ("sys.exit(1)", None), ("os.kill(os.getpid(), 15)", True)],
+)
+def test_a_shell_that_hides_the_status(folder, end, fits):
+    (folder / "job.py").write_text(f"import os, sys, torch; x = torch.zeros(8, device=0); {end}")
+    assert allocsim.run(["sh", "-c", f"{PYTHON} job.py | cat"], gpu="t4").fits is fits
+
+
+@pytest.mark.parametrize(("stage", "has_failed"), [("stage.py", True), ("-c 'import no'", False)])
+def test_a_stage_that_crashes_before_it_uses_the_gpu(folder, monkeypatch, stage, has_failed):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    (folder / "stage.py").write_text("import no")
+    command = ["sh", "-c", f"{sys.executable} {stage}; true"]
+    with nullcontext() if has_failed else pytest.raises(allocsim.InputError, match="no Python"):
+        assert allocsim.run(command, gpu="t4").has_failed

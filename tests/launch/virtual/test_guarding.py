@@ -135,7 +135,7 @@ def test_under_run_every_test_ends_and_the_reports_stay(folder):
 
 def test_only_what_a_known_plugin_writes_is_kept(folder, guarded):
     (folder / "out").mkdir()
-    for name in ("results.csv", "out/losses.html"):
+    for name in ("results.csv", "out/losses.html", "tests.log"):
         (folder / name).write_text("real")
     (folder / "conftest.py").write_text(
         "def pytest_addoption(parser): parser.addoption('--csv-path', default='results.csv')"
@@ -144,7 +144,9 @@ def test_only_what_a_known_plugin_writes_is_kept(folder, guarded):
         "import pathlib\ndef test_it():\n for name in 'results.csv', 'out/losses.html':\n"
         "  pathlib.Path(name).write_text('made up')"
     )
-    done, _ = guarded(sys.executable, "-m", "pytest", "--cov=.", "--cov-report=html:out")
+    reports = ("--cov=.", "--cov-report=html:out", "--log-file=tests.log")
+    done, _ = guarded(sys.executable, "-m", "pytest", *reports)
+    assert (folder / "tests.log").read_text() == ""
     assert {(folder / name).read_text() for name in ("results.csv", "out/losses.html")} == {"real"}
     assert str(folder / "out/index.html") in done.kept
     assert ("changed", str(folder / "results.csv")) in done.diverted

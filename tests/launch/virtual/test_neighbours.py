@@ -40,7 +40,7 @@ def test_a_script_that_stops_another_process_only_believes_so(python, neighbour,
         try:
             os.kill(pid, 0)
         except ProcessLookupError:
-            print("gone")
+            os.path.exists(f"/proc/{{pid}}/stat") or print("gone")
     """
     done, printed = python(program)
     assert (printed, neighbour.poll()) == ("gone\n", None)

@@ -5,12 +5,14 @@ This loads while Python starts, so it delays its imports as ``import_hooks`` doe
 
 import importlib
 import os
+import sys
 
 from ...import_hooks import ImportHook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
+    from typing import Any
 
     from .. import crashes, http_guard, ranks, torch_setup, trackers  # noqa: F401
     from ..source import tracer  # noqa: F401
@@ -92,6 +94,15 @@ def install() -> None:
     if (os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")) not in own:
         os._exit(0)
     ImportHook(_act_on, _ON_IMPORT)
+    show = sys.excepthook
+
+    def note_and_show(*about: "Any") -> None:
+        from ..crashes import note_uncaught
+
+        note_uncaught()
+        show(*about)
+
+    sys.excepthook = note_and_show
     plugins = [*filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")), f"{__name__}.pytest"]
     os.environ["PYTEST_PLUGINS"] = ",".join(dict.fromkeys(plugins))
 
