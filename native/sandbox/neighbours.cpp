@@ -66,11 +66,16 @@ bool Neighbours::may_signal(pid_t sender, pid_t target, int number) {
   if (target <= 0) return may_signal_group(sender, target, number);
   if (!is_neighbour(target)) return true;
   must(kill(target, 0));
-  note_refusal("signal " + std::to_string(number) + " to " + described(target));
+  refuse_signal(number, described(target), {target});
+  return false;
+}
+
+void Neighbours::refuse_signal(int number, const std::string& whom,
+                               std::initializer_list<pid_t> targets) {
+  note_refusal("signal " + std::to_string(number) + " to " + whom);
   // A script that stops a process often waits until it is gone.
   if (std::count(kEndingSignals.begin(), kEndingSignals.end(), number) > 0)
-    taken_as_ended_.insert(target);
-  return false;
+    taken_as_ended_.insert(targets);
 }
 
 // The job's own members of the group still get the signal. `target` is as kill() takes it.
@@ -86,13 +91,11 @@ bool Neighbours::may_signal_group(pid_t sender, pid_t target, int number) {
   for (const pid_t member : members) {
     if (is_in_job(member)) kill(member, number);
   }
-  // The job shares its first group with allocsim, where it would mean only itself.
-  if (target != kEveryone && group == getpgrp()) return false;
-  const std::string name = "process group " + std::to_string(group);
-  note_refusal("signal " + std::to_string(number) + " to " +
-               (target == kEveryone ? "every process" : name));
-  if (std::count(kEndingSignals.begin(), kEndingSignals.end(), number) > 0 && target != kEveryone)
-    taken_as_ended_.insert({target, group});
+  if (target == kEveryone) {
+    refuse_signal(number, "every process", {});
+  } else if (group != getpgrp()) {  // The job shares that one with allocsim, and means only itself.
+    refuse_signal(number, "process group " + std::to_string(group), {target, group});
+  }
   return false;
 }
 

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <initializer_list>
 #include <ostream>
 #include <set>
 #include <string>
@@ -31,6 +32,8 @@ class Neighbours {
 
  private:
   bool may_signal_group(pid_t sender, pid_t target, int number);
+  // Lists the signal. If it would have ended the targets, they look gone from now on.
+  void refuse_signal(int number, const std::string& whom, std::initializer_list<pid_t> targets);
 
   std::set<std::string> others_terminals_;
   std::set<pid_t> taken_as_ended_;

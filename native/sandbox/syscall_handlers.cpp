@@ -41,7 +41,7 @@ class Diversion {
 
   void carry_out() {
     switch (form_.use) {
-      case Use::Read: return read();
+      case Use::Read: return static_cast<void>(read());
       case Use::ReadLink: return read_link();
       case Use::Execute: return execute();
       case Use::Stat: return stat();
@@ -111,13 +111,16 @@ class Diversion {
     if (!found.kernel_agrees || place != found.path) point(form_.name, place);
   }
 
-  void read() {
-    if (names_nothing()) return;
+  // Gives the path that was read, or an empty one if the call names no file.
+  Path read() {
+    if (names_nothing()) return "";
     if (const std::string name = text(form_.name); name.rfind(Network::kQuestions, 0) == 0) {
-      return call_.answer(answer(name.substr(std::strlen(Network::kQuestions))) ? 0 : -ENOENT);
+      call_.answer(answer(name.substr(std::strlen(Network::kQuestions))) ? 0 : -ENOENT);
+      return "";
     }
     const Resolved found = first(follows(), false);
     point(found, shadow_.to_read(found.path));
+    return found.path;
   }
 
   // "write ADDRESS" stands for a fault there. The network has the other questions.
@@ -131,11 +134,9 @@ class Diversion {
 
   // The links under /proc name the place of a copy.
   void read_link() {
-    read();
-    if (names_nothing()) return;
-    static const std::regex own("^/proc/+(thread-)?self");
-    const Path path = first(false, false).path;
+    const Path path = read();
     if (path.rfind("/proc/", 0) != 0) return;
+    static const std::regex own("^/proc/+(thread-)?self");
     const std::string place =
         target_of(std::regex_replace(path, own, proc_file(call_.thread(), "")));
     const Path seen = place[0] == '/' ? shadow_.name_of(place) : place;

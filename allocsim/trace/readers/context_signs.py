@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from allocsim._inject.virtual import Overhead
 from allocsim.trace import DeviceTrace, Op, Stacks
 from allocsim.trace.attribution import CUBLAS_WORKSPACE, HOPPERS_WORKSPACE
-from allocsim.trace.overheads import ONE, STREAM_POOL, USUAL, Count, at_least
+from allocsim.trace.overheads import ONE, PROBABLY, STREAM_POOL, USUAL, Count, at_least
 
 _BACKWARD = re.compile(rb"backward|autograd::Engine|torch[/\\]optim[/\\]")
 _CUDNN = re.compile(rb"modules[/\\](conv|rnn)\.py|batch_norm|[Cc]udnn|sdpa|multi_head_attention")
@@ -46,7 +46,7 @@ def with_overheads(device_trace: DeviceTrace, stacks: Stacks) -> DeviceTrace:
     if streams or has_nccl or device_trace.count(Op.FREE_LATER):
         found["streams"] = Count(0 if has_nccl else STREAM_POOL, STREAM_POOL, STREAM_POOL)
     if has_nccl:
-        found |= {"nccl_code": Count(0, 1, 1), "communicators": Count(0, 1, 2)}
+        found |= {"nccl_code": PROBABLY, "communicators": Count(0, 1, 2)}
     if has_pools:
         captured = np.count_nonzero((requests["pool"] != 0) & (requests["op"] == Op.ALLOC))
         found["graphs"] = Count(0, *[max(device_trace.count(Op.BEGIN_CAPTURE), 1)] * 2)
