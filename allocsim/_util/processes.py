@@ -24,8 +24,8 @@ class Ended(NamedTuple):
     was_signalled: bool
     interruption: int | None
     """The signal that told allocsim itself to end, if any did."""
-    signalled_at: float
-    """By ``time.monotonic``. It is infinite if no signal came."""
+    interrupted_at: float
+    """By ``time.monotonic``. It is infinite if there was no interruption."""
 
 
 def first_in(variable: str, entry: str) -> dict[str, str]:
@@ -55,12 +55,10 @@ def run_in_foreground(
 ) -> Ended:
     with _SignalObserver() as observer:
         child = start(command, environment, stdout, stderr)
-        signals: list[int] = []
-        times = [math.inf]
+        signals: dict[int, float] = {}  # When each first came.
 
         def pass_on(number: int, _: object) -> None:
-            signals.append(number)
-            times.append(time.monotonic())
+            signals.setdefault(number, time.monotonic())
             if not observer.was_also_signalled():
                 child.send_signal(number)
 
@@ -68,7 +66,8 @@ def run_in_foreground(
             status = child.wait()
     ending = next((n for n in signals if not signal.Signals(n).name.startswith("SIGUSR")), None)
     was_signalled = bool(signals) or status < 0
-    return Ended(status if status >= 0 else 128 - status, was_signalled, ending, min(times))
+    moment = signals[ending] if ending else math.inf
+    return Ended(status if status >= 0 else 128 - status, was_signalled, ending, moment)
 
 
 @contextmanager

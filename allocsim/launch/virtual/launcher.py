@@ -134,7 +134,7 @@ def launch(options: LaunchOptions) -> Launch:
             [gzip.decompress(path.read_bytes()) for path in paths],
             time.monotonic() - start,
         )
-        had_crashed = any(moment < ended.signalled_at for moment in crashes)
+        had_crashed = any(moment < ended.interrupted_at for moment in crashes)
         has_failed &= had_crashed or not (signal and paths and not problem)
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
 

@@ -73,3 +73,26 @@ def test_a_stage_that_crashes_before_it_uses_the_gpu(folder, monkeypatch, stage,
     command = ["sh", "-c", f"{sys.executable} {stage}; true"]
     with nullcontext() if has_failed else pytest.raises(allocsim.InputError, match="no Python"):
         assert allocsim.run(command, gpu="t4").has_failed
+
+
+@needs_torch
+def test_a_crash_after_a_signal_that_is_no_interruption(folder):
+    program = """
+import signal, sys, threading, time, torch
+x = torch.zeros(8, device=0)
+def hang():
+    threading.main_thread().join()
+    print("crashed", file=sys.stderr, flush=True)
+    time.sleep(100)
+threading.Thread(target=hang).start()
+signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+print("ready", file=sys.stderr, flush=True)
+time.sleep(100)
+"""
+    command = [sys.executable, "-m", "allocsim", "run", "--json", "--gpu=t4", "--", PYTHON, "-c"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, program], **pipes) as process:
+        for line, number in (("ready\n", signal.SIGUSR1), ("crashed\n", signal.SIGTERM)):
+            assert line in iter(process.stderr.readline, "")
+            process.send_signal(number)
+        assert json.loads(process.communicate()[0])["fits"] is None
