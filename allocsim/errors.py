@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Input that can't be used. The message names the cause and the place."""
 
 
+class UnknownGpuError(InputError):
+    """A name that is no card's, or more than one's."""
+
+
 class PickleNeedsCodeError(InputError):
     """A pickle asks for a class or a function. The message is its dotted name."""
 

@@ -11,6 +11,7 @@ from allocsim.analysis.explain.explanation import Finding
 from allocsim.analysis.explain.parsers.card_state import CardState, MigSlice, Process
 from allocsim.analysis.explain.parsers.figures import MemoryFigures
 from allocsim.analysis.replay.capacity import USUAL_OUTSIDE
+from allocsim.analysis.verdict import MATERIAL_SHARE
 from allocsim.models.gpus import Gpu
 
 _DRIVERS_SHARE_PER_PROCESS = 10 * MiB  # Public readings show about 7.
@@ -74,7 +75,8 @@ def of_card(
         other_process=_held([*siblings, *others]) or None,
     )
     notes = list(_about_card(card, [*filter(None, [own]), *others], unlisted))
-    if any(note.code == "nvidia_smi.unaccounted" for note in notes):
+    is_unaccounted = any(note.code == "nvidia_smi.unaccounted" for note in notes)
+    if is_unaccounted and (unlisted or 0) > MATERIAL_SHARE * (card.total or 0):
         notes.append(next_step("nvidia_smi.find_holder"))
     if siblings:
         notes.append(

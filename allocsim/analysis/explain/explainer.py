@@ -8,6 +8,7 @@ from pathlib import Path
 
 from allocsim._util.notes import assumption, statement
 from allocsim._util.sizes import GiB, Size, parse_memory
+from allocsim._util.text import quote
 from allocsim.analysis.explain.card_finding import of_card, own_process, with_processes
 from allocsim.analysis.explain.explanation import Explanation, Finding
 from allocsim.analysis.explain.inputs import UNDERSTOOD, Inputs, why_unknown
@@ -19,7 +20,7 @@ from allocsim.analysis.explain.status_finding import of_budget, with_history
 from allocsim.analysis.explain.trace_finding import of_device, totals_of
 from allocsim.analysis.replay import DeviceResult, Result, replay
 from allocsim.analysis.replay.job_context import context_on
-from allocsim.errors import InputError, within
+from allocsim.errors import InputError, UnknownGpuError, within
 from allocsim.models.gpus import Gpu, GpuOrName
 from allocsim.models.gpus.catalog import find_or_guess_gpu, profile_of, shipped_profile
 from allocsim.trace import Trace
@@ -56,7 +57,6 @@ def explain(
     """
     with within("capacity"):
         room = None if capacity is None else parse_memory(capacity)
-    profile = None if gpu is None else find_or_guess_gpu(gpu, room)
     given = _given(allocated, reserved, nvidia_smi)
     parsed = Inputs()
     for each in inputs:
@@ -65,6 +65,16 @@ def explain(
         parsed.readings = cards_now()
         if not parsed.cards:
             raise InputError(f"there is no input, and NVML finds no GPU here; {UNDERSTOOD}")
+    try:
+        profile = None if gpu is None else find_or_guess_gpu(gpu, room)
+    except UnknownGpuError:
+        if parsed.trace is not None or not (parsed.failures or parsed.cards):
+            raise
+        # A message or a table has figures of its own, which are worth an answer.
+        answer = _Explainer(parsed, None, room, pid, device).run(*given)
+        first, *rest = answer.findings
+        unused = assumption("message.card_not_used", name=quote(str(gpu)))
+        return replace(answer, findings=[first.with_notes(unused), *rest])
     return _Explainer(parsed, profile, room, pid, device).run(*given)
 
 

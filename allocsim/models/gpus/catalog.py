@@ -10,7 +10,7 @@ from pathlib import Path
 from allocsim._util.encodings import decode
 from allocsim._util.sizes import MiB, parse_size
 from allocsim._util.text import quote
-from allocsim.errors import InputError
+from allocsim.errors import InputError, UnknownGpuError
 from allocsim.models.gpus.figure import Figure
 from allocsim.models.gpus.profile import Gpu, driver_family, parse_profile
 
@@ -56,12 +56,12 @@ def find_gpu(gpu: GpuOrName) -> Gpu:
         return matches[0]
     if matches:
         choices = " or ".join(card.name for card in matches)
-        raise InputError(f"the card {quote(name)} is ambiguous: it may be {choices}")
+        raise UnknownGpuError(f"the card {quote(name)} is ambiguous: it may be {choices}")
 
     names = {key: card.name for card in known_gpus() for key in _keys(card)}
     near = dict.fromkeys(names[key] for key in difflib.get_close_matches(_key(name), names))
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    raise InputError(
+    raise UnknownGpuError(
         f"no profile for the card {quote(name)}.{hint} 'allocsim gpus' lists the known cards; "
         "for another, give its capacity or a profile of your own"
     )
@@ -72,10 +72,10 @@ def find_or_guess_gpu(gpu: GpuOrName, size: int | None) -> Gpu:
     card that is nearest to it in size."""
     try:
         return find_gpu(gpu)
-    except InputError:
-        named = _SIZE_IN_NAME.search(gpu) if isinstance(gpu, str) else None
+    except UnknownGpuError:
+        named = _SIZE_IN_NAME.search(gpu := str(gpu))
         total = parse_size(f"{named[1]}{named[2].upper()}iB") if named else size
-        if not (isinstance(gpu, str) and total) or gpu.endswith(".toml"):
+        if not total:
             raise
     nearest = min(known_gpus(), key=lambda card: abs(total - (card.total or 0)))
     context = {

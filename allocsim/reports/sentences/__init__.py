@@ -71,6 +71,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "need": format_need,
     "sizes": _sizes,
     "short": lambda size: rough_size(size) if size >= GiB else format_size(size),
+    "shortfall": lambda size: format_size(size) if size >= MiB else "under 1 MiB",
     "rough": rough_size,
     "option": lambda size: format_size(size).replace(" ", ""),
     "mib": mebibytes,

@@ -306,3 +306,15 @@ def test_a_message_that_lists_no_process_gets_the_tables():
         "GiB already allocated; 100.00 MiB free; 6.10 GiB reserved in total by PyTorch)"
     )
     assert allocsim.explain(message, TABLE).findings[0].figures.other_process == 8400 * MiB
+
+
+def test_a_summary_is_read_without_its_title():
+    cut = SUMMARY[SUMMARY.index("Allocated memory") :]
+    assert lines(allocsim.explain(cut).findings[0].accounts[0])["stranded"] == 400
+
+
+@pytest.mark.parametrize(("used", "is_sought"), [(148, False), (3000, True)])
+def test_unlisted_memory_is_sought_only_where_it_matters(used, is_sought):
+    table = TABLE.replace("9400MiB", f"{8400 + used}MiB")
+    steps = [note.code for note in allocsim.explain(table, device=0).findings[0].notes]
+    assert ("nvidia_smi.find_holder" in steps) == is_sought

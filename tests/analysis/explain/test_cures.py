@@ -344,3 +344,17 @@ def test_generation_inside_a_training_step_is_no_training():
     stack = ["rl.py:training_step:", "torch/utils/_contextlib.py:decorate_context:", CALL]
     stack += ["lm.py:forward:return self.lm_head(x)", CALL, CALL, "linear.py:forward:"]
     assert cures(explained(stack)) == ["loss", "no_gradients"]
+
+
+@pytest.mark.parametrize("name", ["GTX 1080", "V100"])
+def test_a_card_with_no_single_profile_leaves_a_message_its_own_figures(name):
+    (finding,) = allocsim.explain(LARGE, gpu=name).findings
+    assert finding.cause == "too_big"
+    assert name in finding.assumptions[0]
+    with pytest.raises(allocsim.InputError, match=name):
+        allocsim.explain(reserved="1GiB", nvidia_smi="2GiB", gpu=name)
+
+
+def test_a_shortfall_is_no_more_precise_than_the_message():
+    (finding,) = allocsim.explain(OOM.format("20.50 MiB")).findings
+    assert "under 1 MiB short" in finding.arithmetic[0]

@@ -121,13 +121,15 @@ def _stats(text: str) -> Iterator[MemorySummary]:
 
 
 def _tables(text: str) -> Iterator[MemorySummary]:
-    titles = list(_TITLE.finditer(text))
-    for title, end in zip(titles, [t.start() for t in titles[1:]] + [len(text)], strict=False):
-        table = text[title.end() : min(end, title.end() + _LONGEST_TABLE)]
+    # A paste may begin below the first table's title.
+    pieces = ["", *_TITLE.split(text)] if "GPU reserved memory" in text else []
+    for device, rest in zip(pieces[::2], pieces[1::2], strict=True):
+        start = 0 if device else max(rest.find("Allocated memory"), 0)
+        table = rest[start : start + _LONGEST_TABLE]
         now, peak = {}, {}
         for name, *cells in reversed(_ROW.findall(table)):
             now[name], peak[name] = (
                 int(n) << 10 * " KMGTP".index(u or " ") for n, u in (cells[:2], cells[2:])
             )
         counts = (int(m[1]) if (m := count.search(table)) else 0 for count in (_RETRIES, _OOMS))
-        yield MemorySummary(int(title[1]), now, peak, *counts)
+        yield MemorySummary(int(device) if device else None, now, peak, *counts)
