@@ -1,6 +1,10 @@
 // The file system as the command sees it: the real one, with the command's own changes laid over
 // it. Those are kept in a folder of the same layout, and nothing outside that folder is ever
 // changed.
+//
+// Three rare things work differently. A folder that is open already lists its old entries after a
+// file is added or removed there. fchmod does nothing on a file that was opened only for reading.
+// A large file that is opened, deleted and only then written to refuses the write.
 #pragma once
 
 #include <cstdint>
