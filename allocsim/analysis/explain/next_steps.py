@@ -1,5 +1,6 @@
 """What to do about a message, as far as its reader can do it."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterator
@@ -54,9 +55,16 @@ _HUGE_REQUEST = {
     **dict.fromkeys(("jax", "xla"), "message.one_large_program"),
 }
 _JOB_IS_AT_FAULT = ("too_big", "fragmentation", "non_torch_memory", "unknown", "absurd_request")
+_ELSEWHERE = ("fragmentation", "non_torch_memory", "other_process")
+# The share of the card from which a job is advised to shrink first, although that is the cause.
+_TOO_LARGE_DESPITE = {
+    "non_torch_memory": 0.55,
+    "other_process": MOST_SHARE,
+    "memory_fraction": FULL_SHARE,
+}
 # A request is large from this share of the card on, or this size if the card is unknown.
 _LARGE_SHARE, _LARGE_SIZE = 1 / 25, 512 * MiB
-_AMPLE_SHARE, _HALF, _WITHOUT_RESERVE = 0.125, 0.55, 0.97
+_AMPLE_SHARE, _WITHOUT_RESERVE = 0.125, 0.97
 _HUGE_SHARE, _HUGE_SIZE, _FEW, _MANY_STEPS = 1 / 4, 8 * GiB, 4, 10
 _MAXWELL = 5  # No torch that runs on the virtual GPU has kernels for an older card.
 # Where several cards have a message's size, it is most likely from one of these.
@@ -69,73 +77,79 @@ def steps_for(diagnosis: Diagnosis, m: MemoryFigures, gpu: Gpu | None) -> Iterat
     steps = diagnosis.next_steps or _USUAL[why]
     steps += _USUAL[diagnosis.second_cause][:1] if diagnosis.second_cause else ()
     steps += diagnosis.extra_steps
-    blames_another = why in ("fragmentation", "non_torch_memory", "other_process")
     if m.is_warning or (entry and entry.is_host) or (circumstance and circumstance.cause):
         yield from steps
     else:
-        yield from _with_cures(steps, diagnosis, m, gpu, blames_another)
+        yield from _with_cures(steps, diagnosis, m, gpu)
     if "illegal_access" in around and m.wording != "illegal_access" and m.framework == "cuda":
         yield next_step("message.check_status")
     if "amd" in around:
-        yield next_step("message.on_amd", is_shared=blames_another and why != "fragmentation")
+        yield next_step("message.on_amd", is_shared=why in ("non_torch_memory", "other_process"))
 
 
 def _with_cures(
-    steps: tuple[Note, ...],
-    diagnosis: Diagnosis,
-    m: MemoryFigures,
-    gpu: Gpu | None,
-    blames_another: bool,
+    steps: tuple[Note, ...], diagnosis: Diagnosis, m: MemoryFigures, gpu: Gpu | None
 ) -> Iterator[Note]:
     """Puts the cures that the log points to among a cause's steps, in place of the stock ones."""
-    around, entry, why = m.surroundings, KNOWN.get(m.wording), diagnosis.cause
+    entry, why = KNOWN.get(m.wording), diagnosis.cause
     is_program = m.circumstance is not None and CIRCUMSTANCES[m.circumstance].is_program
-    # Where the figures blame something else, a job that nearly fills the card is still at fault.
-    is_most = _with_live(m, m.requested) > MOST_SHARE
-    is_large = blames_another and _has_little_to_win(m, why, is_most)
-    is_large |= why == "memory_fraction" and _with_live(m, m.requested) > FULL_SHARE
-    is_under_way = (m.requested or 0) > _LARGE_SIZE / _FEW or m.wording == "tensorflow_bare"
-    if why == "unknown" and SHRINK in steps and is_under_way:
-        steps = (SHRINK, *(step for step in steps if step != SHRINK))
+    is_large = _is_too_large_anyway(m, why)
+    steps = _with_shrink(steps, m, why, is_large)
     is_at_fault = why in _JOB_IS_AT_FAULT or is_large or m.wording == "mps"
     is_at_fault &= diagnosis.why.code != "message.garbage_size"
     is_at_fault &= diagnosis.why.code != "message.enough_free" or SHRINK in steps
-    if is_large:
-        steps = (SHRINK, *steps)
-    elif blames_another and _with_live(m, m.requested) > _HUGE_SHARE:
-        steps = (*steps, SHRINK)
-    cures = (
-        [] if is_program else list(_by_place(m, is_at_fault and (not entry or entry.is_certain)))
-    )
+    cures = [] if is_program else [*_by_place(m, is_at_fault and (not entry or entry.is_certain))]
     if m.circumstance and (is_at_fault or why == "other_process"):
-        left = round(m.total * (1 - around.utilization)) if m.total and around.utilization else None
-        cures.append(
-            next_step(
-                f"circumstance.{m.circumstance}",
-                utilization=around.utilization,
-                left=left,
-                may_be_small=(m.requested or 0) < _LARGE_SIZE / _FEW,
-                may_be_large=(m.requested or _LARGE_SIZE) >= _LARGE_SIZE / _FEW,
-                is_jax=m.framework != "pytorch",
-            )
-        )
+        cures.append(_by_circumstance(m))
     needless = (SHRINK, _RECORD) * bool(cures) + (_TUNE, _OUTSIDE) * is_program
     worded = [new for step in steps if step not in needless and (new := _for_this_program(step, m))]
     if is_at_fault and not is_program:
         cures = [*_by_size(m), *cures, *_by_progress(m)]
+    yield from cures + worded if _cures_lead(m, why, is_large, is_program) else worded + cures
+    is_vllm = (m.circumstance or "").startswith("vllm")
+    if _is_runnable(m) and is_at_fault and (is_vllm or not is_program) and (cures or not entry):
+        yield _confirmation(m, gpu, is_vllm)
+
+
+def _with_shrink(
+    steps: tuple[Note, ...], m: MemoryFigures, why: Cause, is_large: bool
+) -> tuple[Note, ...]:
+    """Puts the stock advice to use less first, last or nowhere, by the job's share of the card."""
+    is_under_way = (m.requested or 0) > _LARGE_SIZE / _FEW or m.wording == "tensorflow_bare"
+    if is_large or (why == "unknown" and SHRINK in steps and is_under_way):
+        return (SHRINK, *(step for step in steps if step != SHRINK))
+    return (*steps, SHRINK) if why in _ELSEWHERE and _need(m) > _HUGE_SHARE else steps
+
+
+def _cures_lead(m: MemoryFigures, why: Cause, is_large: bool, is_program: bool) -> bool:
+    """Whether the cures for the place of failure come before the cause's own steps."""
+    if any(PLACES[name].is_any_cause for name in m.surroundings.places):
+        return True
+    if is_program and why != "other_process":
+        return True
     # Before a job is under way, an error with no figures most often means a full card.
     is_bare = m.wording in ("outside_allocator", "torch_storage", "cuda_bare")
-    is_second = (blames_another and not is_large) or (
-        is_bare and (_is_setting_up(m) or "recent_torch" in around)
+    if is_bare and (_is_setting_up(m) or "recent_torch" in m.surroundings):
+        return False
+    return is_large or why not in _ELSEWHERE
+
+
+def _is_runnable(m: MemoryFigures) -> bool:
+    """Whether the virtual GPU could run such a job."""
+    is_nvidia = not ("other_device" in m.surroundings or "amd" in m.surroundings)
+    return is_nvidia and m.framework == "pytorch" and m.wording not in ("mps", "torch_storage")
+
+
+def _by_circumstance(m: MemoryFigures) -> Note:
+    share = m.surroundings.utilization
+    return next_step(
+        f"circumstance.{m.circumstance}",
+        utilization=share,
+        left=round(m.total * (1 - share)) if m.total and share else None,
+        may_be_small=(m.requested or 0) < _LARGE_SIZE / _FEW,
+        may_be_large=(m.requested or _LARGE_SIZE) >= _LARGE_SIZE / _FEW,
+        is_jax=m.framework != "pytorch",
     )
-    is_second &= not any(PLACES[name].is_any_cause for name in around.places)
-    is_second &= why == "other_process" or not is_program
-    yield from worded + cures if is_second else cures + worded
-    is_runnable = m.framework == "pytorch" and m.wording not in ("mps", "torch_storage")
-    is_runnable &= not ("other_device" in around or "amd" in around)
-    is_vllm = (m.circumstance or "").startswith("vllm")
-    if is_runnable and is_at_fault and (is_vllm or not is_program) and (cures or not entry):
-        yield _confirmation(m, gpu, is_vllm)
 
 
 def _is_setting_up(m: MemoryFigures) -> bool:
@@ -151,12 +165,17 @@ def _with_live(m: MemoryFigures, size: int | None) -> float:
     return (m.live + (size or 0)) / m.total if m.total and m.live is not None else 0
 
 
-def _has_little_to_win(m: MemoryFigures, why: Cause, is_most: bool) -> bool:
+def _need(m: MemoryFigures) -> float:
+    return _with_live(m, m.requested)
+
+
+def _is_too_large_anyway(m: MemoryFigures, why: Cause) -> bool:
     """Whether that cause has no cure, or the job would stay near the card's limit without it."""
     if why != "fragmentation":
-        return _with_live(m, m.requested) > _HALF
+        return _need(m) > _TOO_LARGE_DESPITE.get(why, math.inf)
     if m.reserved is None or m.live is None:
         return False
+    is_most = _need(m) > MOST_SHARE
     spare = m.reserved - m.live + (m.free or 0) - (m.requested or 0)
     if not (m.is_before_2_1 or m.expands) and spare > _AMPLE_SHARE * (m.total or 0):
         return is_most and _share(m) > _HUGE_SHARE

@@ -23,22 +23,16 @@ def with_relevant_caveats(device: DeviceResult) -> DeviceResult:
         return device
     notes = [*device.notes, *_about_context(device)]
     notes = [note for note in notes if _could_matter(note, device)]
-    margin = sum(_margin(note, device) for note in notes)
-    if lacks_margin := device.verdict.fits and margin > _surely_spare(device):
-        device = replace(device, verdict=replace(device.verdict, is_tight=True))
-    bounds, reserved = workspace_range(device), device.peak.reserved
-    if bounds is None:
-        return replace(device, notes=tuple(notes))
-    verdict = replace(device.verdict, is_tight=bounds.is_tight or lacks_margin)
-    is_wide = max(bounds.high - reserved, reserved - bounds.low) > _EXACT * reserved
-    if not (is_wide or (bounds.is_tight and not device.is_tight)):
-        return replace(device, notes=tuple(notes), verdict=verdict)
-    return replace(
-        device,
-        notes=(*notes, _about_workspaces(bounds)),
-        reserved_range=Range(bounds.low, reserved, bounds.high),
-        verdict=verdict,
-    )
+    lacks_margin = sum(_margin(note, device) for note in notes) > _surely_spare(device)
+    bounds, reserved, shown = workspace_range(device), device.peak.reserved, None
+    is_tight = bounds.is_tight if bounds else device.is_tight
+    if bounds:
+        is_wide = max(bounds.high - reserved, reserved - bounds.low) > _EXACT * reserved
+        if is_wide or (is_tight and not device.is_tight):
+            notes.append(_about_workspaces(bounds))
+            shown = Range(bounds.low, reserved, bounds.high)
+    verdict = replace(device.verdict, is_tight=device.verdict.fits and (is_tight or lacks_margin))
+    return replace(device, notes=tuple(notes), reserved_range=shown, verdict=verdict)
 
 
 def _margin(note: Note, device: DeviceResult) -> int:

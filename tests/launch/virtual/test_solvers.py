@@ -1,7 +1,12 @@
 """Recurrent nets, cuFFT, cuSOLVER and cuSPARSE take what they did on a card."""
 
+from dataclasses import replace
+
 import pytest
 
+import allocsim
+from allocsim._util.notes import assumption
+from allocsim.analysis.replay.virtual_caveats import with_relevant_caveats
 from benchmarks.accuracy import calls
 from tests.support.notes import codes
 from tests.support.torch_python import PYTHON, needs_torch
@@ -51,10 +56,16 @@ def test_a_fitted_workspace_at_the_edge_is_no_sure_fit(run_script):
         filler = torch.empty(room - (120 << 20), dtype=torch.uint8, device=0)
         net(steps)
     """
-    worst = run_script(program, gpu="h100")[0].result.worst
+    result = run_script(program, gpu="h100")[0].result
+    worst = result.worst
     assert worst.peak.committed < worst.machine.capacity_range.low
     assert (worst.verdict.fits, worst.verdict.is_tight) == (True, True)
     assert worst.reserved_range.low < worst.peak.reserved < worst.reserved_range.high
+
+    # With room for any workspace, another margin can still make it a close call.
+    roomy = allocsim.replay(result.trace, capacity=worst.peak.committed + (1000 << 20)).worst
+    unread = replace(roomy, notes=(assumption("virtual.packed_kernels"),))
+    assert (roomy.is_tight, with_relevant_caveats(unread).is_tight) == (False, True)
 
 
 SPARSE = """
