@@ -1,10 +1,12 @@
 """What the page selects, by mouse, keyboard and touch, and what it keeps to itself."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import allocsim
+from allocsim.reports.page.document import render
 from allocsim.trace import Frame, Stacks
 from tests.support.browser import shown_moment
 from tests.support.jobs import Job
@@ -17,6 +19,16 @@ PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True}
 @pytest.fixture(scope="module")
 def sample():
     return allocsim.replay(SAMPLE).to_html()
+
+
+def swipe(page, selector, right=0, down=0):
+    """From a third of the way along an element."""
+    page.locator(selector).scroll_into_view_if_needed()
+    box, touch = page.locator(selector).bounding_box(), page.context.new_cdp_session(page)
+    x, y = box["x"] + box["width"] / 3, box["y"] + box["height"] / 2
+    for kind, share in (("Start", 0), ("Move", 0.1), ("Move", 0.5), ("Move", 1), ("End", 1)):
+        points = [{"x": x + share * right, "y": y + share * down}] * (kind != "End")
+        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
 
 
 def through_a_helper(program, callers):
@@ -84,11 +96,32 @@ def test_only_a_plain_click_changes_the_moment(show, sample):
     )
     chart.dblclick(position=spot)
     chart.click(position=spot, button="right")
-    box, touch = chart.bounding_box(), page.context.new_cdp_session(page)
-    for kind, rise in (("touchStart", 0), ("touchMove", 8), ("touchMove", 90), ("touchEnd", 0)):
-        points = [{"x": box["x"] + 120, "y": box["y"] + 150 - rise}] * (kind != "touchEnd")
-        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    swipe(page, "#timeline canvas", down=-90)
+    swipe(page, "#moment", down=200)
     assert shown_moment(page) == opening
+
+
+def test_a_sideways_swipe_zooms_the_timeline_and_moves_the_slider(show, sample):
+    page = show(sample, **PHONE)
+    chart, opening = page.locator("#timeline canvas"), shown_moment(page)
+    whole = float(chart.get_attribute("data-to"))
+    swipe(page, "#timeline canvas", right=100)
+    assert (float(chart.get_attribute("data-to")) < whole, shown_moment(page)) == (True, opening)
+    swipe(page, "#moment", right=100)
+    assert shown_moment(page) != opening
+
+
+def test_on_a_phone_an_entry_brings_the_map_into_view(show, sample):
+    page = show(sample, **PHONE)
+    page.locator("[data-choice]").first.tap()
+    bar, drawn = (page.locator(each).bounding_box() for each in ("nav", "#segments canvas"))
+    assert bar["y"] + bar["height"] <= drawn["y"] <= 700 - drawn["height"]
+
+
+def test_a_holders_entry_marks_its_segments(show, sample):
+    page = show(sample)
+    page.locator("#holders li button").first.click()
+    assert "underlined" in page.text_content("#segments .key")
 
 
 @pytest.mark.parametrize("options", [{}, PHONE], ids=["desk", "phone"])
@@ -124,3 +157,14 @@ def test_allocsims_own_lines_are_never_blamed():
     own = Frame("/env/allocsim/_inject/estimate/job.py", 3, "train")
     stacks = Stacks.of([[torchs := Frame("/env/torch/optim/adam.py", 7, "step"), own]])
     assert (stacks.site(1), stacks.without_plumbing(1)) == (torchs, [torchs])
+
+
+def test_each_gpus_ledger_and_holders_name_their_gpu(show):
+    trace = allocsim.load(SAMPLE)
+    (first,) = trace.devices
+    second = replace(first, device=3, requests=first.requests[:500], recording=None)
+    both = replace(trace, devices=(first, second))
+    page = show(render(allocsim.explain(both), everything=True))
+    assert "Who holds it on GPU 0" in page.text_content("#holders h2")
+    assert "GPU 3" in page.text_content("section.answer:has(.waterfall) h2")
+    assert page.locator("h2", has_text="GPU 3: Live memory").count() == 1

@@ -32,6 +32,7 @@ from allocsim.models.gpus import Gpu
 _DRIVERS_MARGIN, _LAST_FEW = 64 * MiB, 16 * MiB
 _MATERIAL_SIZE = 100 * MiB  # A few segments.
 _BRIMFUL = 0.9
+_CONTEXTS_DIFFER_BY = 256 * MiB
 _LITTLE_SHARE = 0.06  # Of the card. With no more to spare, the OOM is only put off.
 _USUAL_SLACK = 0.03  # Of reserved memory, under any setting.
 _MOST_FOR_LIBRARIES = 4 * GiB  # Several NCCL groups and CUDA graphs.
@@ -82,8 +83,9 @@ def diagnose_pytorch(m: MemoryFigures) -> Diagnosis:
         return Diagnosis(
             "memory_fraction", cause("message.fraction_refused", free=m.free), (needed,)
         )
-    # Another process that holds most of the card can move the free figure by more than the margin.
+    # The free figure is read later, and another process can move it by more than the margin.
     is_crowded = 2 * others > m.total and m.free < _LITTLE_SHARE * m.total
+    is_crowded |= bool(others and m.process and m.process + others + requested > m.total)
     if m.free >= requested + _DRIVERS_MARGIN and not is_crowded:
         return _with_memory_to_spare(m.total, m.free, held, requested)
     return _on_a_full_card(m, m.total, m.free, m.allocated, requested)
@@ -158,6 +160,7 @@ def _on_a_full_card(
     size, is_within_reach = sizes[largest], sum(sizes.values()) >= short
     material = max(MATERIAL_SHARE * total, _MATERIAL_SIZE)
     is_slack = largest == "fragmentation" and size < _USUAL_SLACK * held
+    is_slack |= largest == "non_torch_memory" and size < _CONTEXTS_DIFFER_BY
     spare = sum(sizes.values()) - short if largest == "fragmentation" else size
     is_little = (is_nearly_full(m) or largest == "fragmentation") and spare < _LITTLE_SHARE * total
     is_little |= largest == "fragmentation" and live > _BRIMFUL * total

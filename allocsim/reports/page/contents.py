@@ -191,13 +191,19 @@ def _of_explanation(explanation: Explanation, everything: bool = False) -> Conte
     extra = [f for f in others if f.accounts and not (f.inspection or (is_failure and f.cause))]
     in_full = findings if everything else [*in_full, *extra][:_FINDINGS_IN_FULL]
     also = (explain.headline(each) for each in findings if each not in in_full)
+    inspected = [(f.figures.device, f.inspection) for f in in_full if f.inspection]
+    of_other_gpus: Lists = [
+        (f"GPU {device}: {title}", _items(items))
+        for device, inspection in inspected[1:]
+        for title, items in explain.details(inspection)
+    ]
     return Content(
         "explain",
         list(map(answer, in_full)),
         list(explain.report(explanation, everything)),
         subject=result.trace.name if result else "",
         result=result,
-        lists=[*(_details(result) if result else ()), ("Also", _items(also))],
+        lists=[*(_details(result) if result else ()), *of_other_gpus, ("Also", _items(also))],
     )
 
 

@@ -54,12 +54,18 @@ function explore(data) {
     for (const update of updates) update();
   }
 
-  slider.addEventListener("input", () => choose({ moment: slider.valueAsNumber }));
+  // A touch moves the slider at once, even if it then turns out to scroll the page.
+  let [beforeTouch, isScrolling] = [state.moment, false];
+  slider.addEventListener("pointerdown", () => ([beforeTouch, isScrolling] = [state.moment, false]));
+  slider.addEventListener("touchend", () => setTimeout(() => (isScrolling = false)));
+  slider.addEventListener("pointercancel", () => ((isScrolling = true), choose({ moment: beforeTouch })));
+  slider.addEventListener("input", () => choose({ moment: isScrolling ? beforeTouch : slider.valueAsNumber }));
   onClick("[data-step]", ({ dataset }) => choose({ moment: clamp(state.moment + Number(dataset.step), 0, replay.length - 1) }));
   onClick(".mark", ({ dataset }) => choose({ moment: Number(dataset.moment) }));
   onClick("[data-choice]", ({ dataset }, event) => {
     choose(JSON.parse(dataset.choice));
-    document.getElementById("selection").scrollIntoView({ block: "center" });
+    // The stack is beside the map, or below it on a phone.
+    (document.querySelector("#segments:not([hidden])") ?? document.getElementById("selection")).scrollIntoView();
     focusStack(event);
   });
   addEventListener("keydown", (event) => event.key === "Escape" && choose({ site: null }));

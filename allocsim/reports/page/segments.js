@@ -74,8 +74,7 @@ function segmentsView(section, replay, state, choose) {
     const selected = places.filter(isSelected);
     for (const place of selected) paint(place, place.block === state.block ? held : chosen, 2);
     const current = places.find((place) => (state.block === null ? place.piece === pointedPiece && place.block < 0 : place.block === state.block));
-    const isNarrow = state.blocks || state.stack !== null;
-    const marked = new Set([...(isNarrow ? selected : []), ...(current ? [current] : [])].map((place) => place.segment));
+    const marked = new Set((current && !state.blocks ? [current] : selected).map((place) => place.segment));
     for (const place of places) if (marked.has(place.segment)) paint(place, chosen, 0, rowHeight - 3, 2);
     if (current?.block < 0) paint(current, held, 2, rowHeight - 4, 3);
     about.textContent = current ? `${tipFor(current).map((line) => line.textContent).filter(Boolean).join(", ")}.` : "";

@@ -1,7 +1,7 @@
 // Memory over time, stacked. It chooses the moment.
 
 const SITES_IN_CHART = 7;
-const SNAP = { mouse: 10, pen: 14, touch: 22 }; // In pixels.
+const reachOf = (event) => ({ pen: 14, touch: 22 })[event.pointerType] ?? 10; // In pixels.
 
 // The layers for each way of splitting memory, from the bottom up.
 const SPLITS = {
@@ -63,7 +63,7 @@ function timelineView(section, replay, state, choose) {
   function pointedAt(event) {
     const distance = (mark) => Math.abs(xOf(events[mark.moment]) - event.offsetX);
     const nearest = marks.reduce((a, b) => (distance(b) < distance(a) - 1 ? b : a));
-    return distance(nearest) <= (SNAP[event.pointerType] ?? SNAP.mouse) ? nearest.moment : fullestIn(event.offsetX);
+    return distance(nearest) <= reachOf(event) ? nearest.moment : fullestIn(event.offsetX);
   }
 
   function draw() {
@@ -143,13 +143,12 @@ function timelineView(section, replay, state, choose) {
 
   canvas.addEventListener("pointerdown", (event) => {
     hasZoomed = false;
-    if (event.button || event.pointerType === "touch") return;
+    if (event.button) return;
     drag = { from: event.offsetX, to: event.offsetX, isZoom: false };
     canvas.setPointerCapture(event.pointerId);
   });
   canvas.addEventListener("pointermove", (event) => {
-    if (event.pointerType === "touch") return;
-    if (drag) Object.assign(drag, { to: event.offsetX, isZoom: Math.abs(event.offsetX - drag.from) > 6 });
+    if (drag) Object.assign(drag, { to: event.offsetX, isZoom: Math.abs(event.offsetX - drag.from) > reachOf(event) });
     hovered = pointedAt(event);
     showTip(tipFor(hovered), event);
     draw();

@@ -358,3 +358,30 @@ def test_a_card_with_no_single_profile_leaves_a_message_its_own_figures(name):
 def test_a_shortfall_is_no_more_precise_than_the_message():
     (finding,) = allocsim.explain(OOM.format("20.50 MiB")).findings
     assert "under 1 MiB short" in finding.arithmetic[0]
+
+
+OLD = (
+    "CUDA out of memory. Tried to allocate {} (GPU 0; {} total capacity; {} already allocated; "
+    "{} free; {} reserved in total by PyTorch)"
+)
+
+
+def test_a_job_that_would_fit_alone_is_first_told_of_the_other_process():
+    text = OLD.format("13.00 GiB", "23.70 GiB", "0 bytes", "12.00 GiB", "0 bytes")
+    assert allocsim.explain(text).findings[0].next_steps[0].startswith("Stop any other")
+
+
+@pytest.mark.parametrize(("held", "cause"), [("870", "too_big"), ("600", "non_torch_memory")])
+def test_a_little_more_than_a_usual_context_is_not_blamed(held, cause):
+    text = OLD.format("28.00 MiB", "1.93 GiB", f"{held}.00 MiB", "13.00 MiB", f"{held}.00 MiB")
+    assert allocsim.explain(text).findings[0].cause == cause
+
+
+def test_the_listed_processes_count_against_a_later_free_figure():
+    text = (
+        "CUDA out of memory. Tried to allocate 7.90 GiB. GPU 0 has a total capacity of 39.39 GiB "
+        "of which 8.20 GiB is free. Process 7 has 500.00 MiB memory in use. Including non-PyTorch "
+        "memory, this process has 31.40 GiB memory in use. Of the allocated memory 24.00 GiB is "
+        "allocated by PyTorch, and 6.70 GiB is reserved by PyTorch but unallocated."
+    )
+    assert allocsim.explain(text).findings[0].cause == "fragmentation"
