@@ -20,9 +20,13 @@ FRAMEWORKS = ("torch", "cupy")
 
 class ImportHook:
     def __init__(
-        self, on_import: Callable[[ModuleType], None], names: Collection[str] = FRAMEWORKS
+        self,
+        on_import: Callable[[ModuleType], None],
+        names: Collection[str] = FRAMEWORKS,
+        wrap: Callable[[Any], Any] = lambda execute: execute,
     ) -> None:
-        self._on_import, self._awaited = on_import, set(names)
+        """``wrap`` decorates the function that runs such a module's code."""
+        self._on_import, self._awaited, self._wrap = on_import, set(names), wrap
         sys.meta_path.insert(0, self)
         for name in names:
             if sys.modules.get(name):
@@ -44,7 +48,7 @@ class ImportHook:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
-            execute: Any = spec.loader.exec_module
+            execute = self._wrap(spec.loader.exec_module)
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import re
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from ..record.session import Session
 from . import cuda_stubs
 from .journal import current_line, note_made_up_results, run_config, write_journal
 from .patching import apply, override
-from .stopping import abort_run, end, on_exit
+from .stopping import abort_run, end, on_exit, skip_last_collections
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
 
@@ -50,6 +51,7 @@ def attach(torch: Any) -> None:
     use_sparse_files()
     # Made-up probabilities would fail its checks.
     torch.distributions.Distribution.set_default_validate_args(False)
+    atexit.register(skip_last_collections)
     session = recording_process(add_run_info).session
     session.on_failure = lambda problem: write_journal(Journal(problems=[problem]))
     session.attach(torch)

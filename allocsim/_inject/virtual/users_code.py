@@ -22,12 +22,17 @@ _PYTHONS_OWN = tuple(os.path.realpath(folder) + os.sep for folder in _FOLDERS)
 
 @cache
 def is_users(file: str) -> bool:
-    if any(part in file for part in _GENERATED) or os.path.realpath(file).startswith(_PYTHONS_OWN):
-        return False
     path = Path(os.path.abspath(file))  # noqa: PTH100 (a package's file may be a link to elsewhere)
+    if any(part in file for part in _GENERATED) or _is_pythons_own(path.parent):
+        return False
     return not any(
         str(path.relative_to(folder)) in _installed_in(folder) for folder in path.parents
     )
+
+
+@cache
+def _is_pythons_own(folder: Path) -> bool:
+    return (os.path.realpath(folder) + os.sep).startswith(_PYTHONS_OWN)
 
 
 @cache

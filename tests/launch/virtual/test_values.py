@@ -35,6 +35,7 @@ STEPS = """
         optimizer.step()
 
     # Gradients of gradients, recomputation, and gradients for each sample.
+    torch.autograd.set_multithreading_enabled(False)  # Its thread's last frees race with this one.
     layers = [each for _ in range(3) for each in (torch.nn.Linear(64, 64), torch.nn.Tanh())]
     net, x = torch.nn.Sequential(*layers).cuda(), torch.randn(5000, 64, device=0).requires_grad_()
     for _ in range(2):

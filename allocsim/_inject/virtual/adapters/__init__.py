@@ -97,7 +97,7 @@ def install() -> None:
     own = (os.environ[RANK_VARIABLE], "-1", "")
     if (os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")) not in own:
         os._exit(0)
-    ImportHook(_act_on, _ON_IMPORT)
+    ImportHook(_act_on, _ON_IMPORT, _untraced)
     show = sys.excepthook
 
     def note_and_show(*about: "Any") -> None:
@@ -109,6 +109,12 @@ def install() -> None:
     sys.excepthook = note_and_show
     plugins = [*filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")), f"{__name__}.pytest"]
     os.environ["PYTEST_PLUGINS"] = ",".join(dict.fromkeys(plugins))
+
+
+def _untraced(execute: "Any") -> "Any":
+    """These modules bring in most of their libraries, which would load half as fast if traced."""
+    tracer = sys.modules.get(f"{__name__.rpartition('.')[0]}.source.tracer")
+    return tracer.untraced(execute) if tracer else execute
 
 
 def _act_on(module: "ModuleType") -> None:

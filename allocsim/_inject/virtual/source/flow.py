@@ -6,6 +6,7 @@ import ast
 import re
 import sys
 from collections.abc import Hashable, Iterator
+from itertools import chain
 
 from ..users_code import is_users
 from .syntax import (
@@ -76,13 +77,12 @@ class Flow:
         self._follows_sizes, self._may_be_empty = follows_sizes, may_be_empty
         self._files, self._origins, self._is_rank = files, origins, is_rank
         self._names: set[Hashable] = set()
-        count, nodes = -1, list(nodes_of(files))
-        while origins and count < len(self._names):
-            count = len(self._names)
-            for source, node in nodes:
-                self._names.update(
-                    n for n in self._assigned(source, node) if "device" not in str(n)
-                )
+        reached = [(source, node) for source in files for node in origins if node in source.parents]
+        for source, node in reached:  # Each new name adds its uses.
+            for name in self._passed_on(source, node):
+                if name not in self._names and "device" not in str(name):
+                    self._names.add(name)
+                    reached += ((each, use) for each in files for use in each.uses.get(name, ()))
 
     def reaches(self, node: ast.AST | None) -> bool:
         if node is None or isinstance(node, ast.JoinedStr):
@@ -94,6 +94,14 @@ class Flow:
         if isinstance(node, ast.Call) and self._is_rank and _PLACING.fullmatch(name_of(node.func)):
             return False
         return any(map(self.reaches, ast.iter_child_nodes(node)))
+
+    def _passed_on(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
+        """The names that get the node's value, in its statement."""
+        for each in chain([node], source.enclosing(node)):
+            if _may_have_run(source, each):
+                yield from self._assigned(source, each)
+            if isinstance(each, ast.stmt):
+                return
 
     def _assigned(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
         if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
@@ -210,12 +218,14 @@ def has_allocated(source: Source, statement: ast.stmt) -> bool:
 
 def nodes_of(files: list[Source]) -> Iterator[tuple[Source, ast.AST]]:
     """Only what ran can have passed a value on."""
-    for source in files:
-        ran = None if is_displaced() else hits.get(source.file)
-        for node in source.parents:
-            is_placed = isinstance(node, (ast.stmt, ast.expr))
-            if not (ran and is_placed and ran.isdisjoint(lines_of(node))):  # type: ignore[arg-type]
-                yield source, node
+    return ((each, node) for each in files for node in each.parents if _may_have_run(each, node))
+
+
+def _may_have_run(source: Source, node: ast.AST) -> bool:
+    ran = hits.get(source.file)
+    if not ran or not isinstance(node, (ast.stmt, ast.expr)) or is_displaced():
+        return True
+    return not ran.isdisjoint(lines_of(node))
 
 
 def _function_of(source: Source, node: ast.AST) -> list[str]:

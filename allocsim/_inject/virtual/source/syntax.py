@@ -32,6 +32,10 @@ class Source:
                 for alias in node.names:
                     package = (getattr(node, "module", None) or alias.name).partition(".")[0]
                     self.imports[(alias.asname or alias.name).partition(".")[0]] = package
+        self.uses: dict[Hashable, list[ast.AST]] = {}
+        """The nodes that name each variable."""
+        for node in self.parents:
+            self.uses.setdefault(variable_of(node), []).append(node)
 
     def package_of(self, call: ast.Call) -> str | None:
         root = call.func
