@@ -72,7 +72,7 @@ def _standing(card: Card) -> str:
     if card.is_too_old:
         return "too old for this job"
     if card.fits is None:
-        return "failed, and not for memory" if card.was_run else "older, so only a run can tell"
+        return "failed, and not for memory" if card.was_run else "only a run can tell"
     return ("fits" if card.fits else "does not fit") + (
         ", by a run" if card.was_run else ", by replay"
     )

@@ -8,13 +8,15 @@ import sys
 import threading
 import time
 import traceback
+from types import TracebackType
 from typing import Any
 
 from ...run_record import Journal
 from .journal import write_journal
 from .patching import patch
-from .users_code import is_users
+from .users_code import INJECTED, is_users
 
+_RUN_KERNELS = ("dispatch.py", "tracking.py")
 # These only decide whether a newer card is worth a run.
 _ABOUT_THE_CARD = re.compile(
     r"bf(loat)?16|f(loat|p)8|tf32|capabilit|\bsm_?\d|ampere|hopper|\bkernel\b|architecture",
@@ -47,6 +49,16 @@ def note_uncaught() -> None:
         _note_crash()
         if _ABOUT_THE_CARD.search(str(error)):
             write_journal(Journal(about_the_card=[str(error).strip().partition("\n")[0][:200]]))
+
+
+def hide_own_frames(entry: TracebackType | None) -> None:
+    """Takes allocsim's wrappers out of a traceback, but not a line of its own that failed."""
+    while entry and (inner := entry.tb_next):
+        file = inner.tb_frame.f_code.co_filename
+        if file.startswith(INJECTED) and (inner.tb_next or file.endswith(_RUN_KERNELS)):
+            entry.tb_next = inner.tb_next
+        else:
+            entry = inner
 
 
 def watch_process(torch: Any) -> None:

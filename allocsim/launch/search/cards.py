@@ -20,6 +20,7 @@ NEW_ENOUGH = "H100"
 """It has every kind of kernel, and every build of torch supports it."""
 _OLDEST_CAPABILITY = 7.5  # That torch's wheels for CUDA 13 run on.
 _NEAR_MISS = 0.005  # Another card's smaller workspaces may make up for so much.
+_NEAR_FIT = 0.15  # Workspaces have moved a measured job's peak by up to 14%.
 _LIMITLESS = -1
 
 
@@ -112,10 +113,10 @@ def _replayed(whole: Result, room: int, card: Gpu, price: float | None) -> Card:
     capacity = machine_for(whole.worst.trace, Machine.choose(card, None)).capacity or 0
     if capacity < room * (1 - _NEAR_MISS) or not replay(whole.trace, gpu=card).fits:
         return Card(card.name, False, price, capacity - room if capacity < room else None)
-    # An older card may lack the kernels that the run used, and need far more for that reason.
-    if _generation(card) < AMPERE:
+    # Its workspaces may be larger, and an older card may lack the kernels that the run used.
+    if capacity < room * (1 + _NEAR_FIT) or _generation(card) < AMPERE:
         return Card(card.name, None, price, None)
-    return Card(card.name, True, price, max(capacity - room, 0))
+    return Card(card.name, True, price, capacity - room)
 
 
 def _confirmed(row: Card, outcome: Outcome[Any]) -> Card:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from allocsim._util.encodings import decode
@@ -24,7 +25,7 @@ class _PriceTable(CsvTable[Prices]):
         super().__init__(header, delimiter)
         self._offers: Prices = []
 
-    def add(self, cells: list[str], line: int) -> None:
+    def add(self, cells: Sequence[str], line: int) -> None:
         card, price = cells
         if not (found := _PRICE.fullmatch(price)) or not (found[1] or found[3]):
             raise InputError(f"{quote(price)} is no price, such as 0.60")
@@ -32,7 +33,7 @@ class _PriceTable(CsvTable[Prices]):
             raise InputError(f"the comma in {quote(price)} may mark decimals or thousands")
         self._offers.append((find_gpu(card), float(f"0{found[1]}.{found[3]}")))
 
-    def is_data(self, cells: list[str]) -> bool:
+    def is_data(self, cells: Sequence[str]) -> bool:
         return False
 
     def result(self) -> Prices:

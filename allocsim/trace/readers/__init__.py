@@ -1,5 +1,6 @@
 """From a file to a Trace. Formats are told apart by content, never by name."""
 
+import gc
 import os
 import re
 from dataclasses import replace
@@ -55,7 +56,13 @@ def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trac
 
 def read_trace(source: Source, path: str | os.PathLike[str] = "") -> Trace:
     read = next((read for recognises, read in _READERS if recognises(source.head)), None)
-    trace = read(source) if read else _read_text(source)
+    collects = gc.isenabled()
+    gc.disable()  # A reader makes millions of objects, and no cycles.
+    try:
+        trace = read(source) if read else _read_text(source)
+    finally:
+        if collects:
+            gc.enable()
     return replace(trace, name="" if path == "-" else Path(path).name)
 
 

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import Any, ClassVar, Generic, TypeVar
 
 from allocsim._util.sizes import parse_size
@@ -17,6 +18,7 @@ T = TypeVar("T")
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
 _LONGEST_HEADER = 4096
+_DIGITS_IN_RANGE = 14  # Such a size needs no check, and most are.
 _COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #DIV/0! is none.
 
 
@@ -33,17 +35,15 @@ class CsvTable(ABC, Generic[T]):
         self.header = header
         self.delimiter = delimiter
         # A column that the file lacks reads from a blank cell past the end.
-        self._positions = [
-            header.index(name) if name in header else len(header)
-            for name in (*self.required, *self.optional)
-        ]
+        self._blanks, names = [""] * (len(header) + 1), (*self.required, *self.optional)
+        self._cells_of = itemgetter(*(header.index(n) if n in header else -1 for n in names))
 
     @abstractmethod
-    def add(self, cells: list[str], line: int) -> None:
+    def add(self, cells: Sequence[str], line: int) -> None:
         """Take the cells of the required columns, and then of the optional ones."""
 
     @abstractmethod
-    def is_data(self, cells: list[str]) -> bool:
+    def is_data(self, cells: Sequence[str]) -> bool:
         """Whether a row that begins with ``#`` is data all the same, as with an id of ``#1``."""
 
     @abstractmethod
@@ -52,8 +52,7 @@ class CsvTable(ABC, Generic[T]):
     def take(self, row: list[str], line: int) -> bool:
         """Returns False for a row that holds no data."""
         width = len(self.header)
-        padded = row[:width] + [""] * (width + 1 - min(len(row), width))
-        cells = [padded[position] for position in self._positions]
+        cells = self._cells_of(row[:width] + self._blanks)
         if not any(row) or (_COMMENT.match(row[0]) and not self.is_data(cells)):
             return False
         if (
@@ -70,6 +69,8 @@ class CsvTable(ABC, Generic[T]):
         return True
 
     def size(self, text: str) -> int:
+        if len(text) <= _DIGITS_IN_RANGE and text.isascii() and text.isdigit():
+            return int(text)
         return parse_size(text, marks_uncertain=self.delimiter == ";")
 
     def signed_size(self, text: str) -> int:
@@ -85,7 +86,7 @@ def read_table(text: str, kinds: Sequence[type[CsvTable[T]]]) -> T:
     has_data = False
     try:
         for row in rows:
-            has_data |= table.take([cell.strip() for cell in row], header_line + rows.line_num)
+            has_data |= table.take([*map(str.strip, row)], header_line + rows.line_num)
     except (InputError, csv.Error) as error:
         raise InputError(f"line {header_line + rows.line_num}: {error}") from None
     if not has_data:

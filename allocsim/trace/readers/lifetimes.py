@@ -1,6 +1,7 @@
 """Tables of buffers that each live from ``lower`` until just before ``upper``."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,10 +22,10 @@ class Lifetimes(CsvTable[Trace]):
         self._sums = [0, 0, 0]
         self._buffers: list[tuple[int, int, int]] = []
 
-    def is_data(self, cells: list[str]) -> bool:
+    def is_data(self, cells: Sequence[str]) -> bool:
         return " " not in cells[0] and all(cell[:1].isdigit() for cell in cells[1:])
 
-    def add(self, cells: list[str], line: int) -> None:
+    def add(self, cells: Sequence[str], line: int) -> None:
         if self._is_sum(cells):
             return
         for name, cell in zip(self.required[1:], cells[1:], strict=True):
@@ -37,7 +38,7 @@ class Lifetimes(CsvTable[Trace]):
         self._buffers.append((lower, upper, self.size(cells[3])))
         self._sums = [a + b for a, b in zip(self._sums, self._buffers[-1], strict=True)]
 
-    def _is_sum(self, cells: list[str]) -> bool:
+    def _is_sum(self, cells: Sequence[str]) -> bool:
         """A spreadsheet's row of totals."""
         if cells[0].lower().rstrip(":") not in ("total", "totals", "sum") or len(self._buffers) < 2:
             return False

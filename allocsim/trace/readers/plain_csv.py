@@ -1,6 +1,7 @@
 """The plain trace: a CSV with the header ``op,id,size,stream``, and perhaps ``delta``."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -31,10 +32,10 @@ class PlainTrace(CsvTable[Trace]):
         self._omits_streams = False
         self._split_size: tuple[int, str] | None = None
 
-    def is_data(self, cells: list[str]) -> bool:
+    def is_data(self, cells: Sequence[str]) -> bool:
         return cells[0].lower() in _OPS
 
-    def add(self, cells: list[str], line: int) -> None:
+    def add(self, cells: Sequence[str], line: int) -> None:
         word, name, size_text, stream_name, delta = cells
         op = _OPS.get(word.lower())
         if op is None:
@@ -71,6 +72,8 @@ class PlainTrace(CsvTable[Trace]):
         raise InputError(f"{quote(name)} is freed, but was never allocated")
 
     def _stream(self, name: str) -> int:
+        if name in self._streams:
+            return self._streams[name]
         # A spreadsheet or a data frame may have turned stream 7 into 7.0.
         name = re.sub(r"^([0-9]+)[.,]0+$", r"\1", name.lower()) if name else "0"
         if name in ("0x0", "(nil)", "default"):

@@ -1,6 +1,7 @@
 """The CSV that RMM's logging adaptor writes: ``Thread,Time,Action,Pointer,Size,Stream``."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,10 +32,10 @@ class RmmLog(CsvTable[Trace]):
         self._freed_on: dict[int, int] = {}
         self._cut_line: int | None = None
 
-    def is_data(self, cells: list[str]) -> bool:
+    def is_data(self, cells: Sequence[str]) -> bool:
         return False
 
-    def add(self, cells: list[str], line: int) -> None:
+    def add(self, cells: Sequence[str], line: int) -> None:
         action, pointer, size_text, stream, thread = map(str.lower, cells)
         if self._cut_line:
             raise InputError(f"the row before, on line {self._cut_line}, is cut short")

@@ -2,8 +2,10 @@ import time
 
 import pytest
 
+import allocsim
 from allocsim import InputError
 from allocsim._inject.estimate.largest import MOST_TRIED, Trial, largest
+from allocsim.launch.search.cards import choose_card
 from allocsim.launch.search.prices import read_prices
 from allocsim.launch.search.trials import Outcome, Trials
 
@@ -62,3 +64,15 @@ def test_an_interrupted_search_keeps_its_outcomes_and_ends_its_runs():
         raise KeyboardInterrupt
     assert (list(trials.done), trials.interruption) == (["quick"], 2)
     assert time.monotonic() - start < 500
+
+
+def test_a_card_with_little_headroom_is_not_said_to_fit_without_a_run(load):
+    trace = load("op,id,size\nalloc,a,21GiB")
+
+    def attempt(card, is_limitless, cancel):
+        result = allocsim.replay(trace, gpu=card)
+        return Outcome(None, result.fits, result)
+
+    offers = [(allocsim.find_gpu(name), None) for name in ("t4", "l4", "4090", "a100-40gb")]
+    _, choice, _ = choose_card(offers, attempt, lambda _: None)
+    assert (choice.chosen, [each.fits for each in choice.cards]) == ("L4", [0, 1, None, 1])

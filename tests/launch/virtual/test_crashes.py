@@ -96,3 +96,17 @@ time.sleep(100)
             assert line in iter(process.stderr.readline, "")
             process.send_signal(number)
         assert json.loads(process.communicate()[0])["fits"] is None
+
+
+@needs_torch
+def test_the_profiler_can_follow_a_module_and_a_traceback_has_only_the_jobs_frames(folder, capfd):
+    (folder / "program.py").write_text(
+        "import torch\n"
+        "net = torch.nn.Sequential(torch.nn.Linear(8, 8)).cuda()\n"
+        "with torch.profiler.profile(with_stack=True):\n"
+        "    net(torch.ones(8, device=0))\n"
+        "net(torch.ones(9, device=0))\n"
+    )
+    assert allocsim.run([PYTHON, "program.py"], gpu="t4").status == 1
+    printed = capfd.readouterr().err
+    assert ("line 5" in printed, "linear.py" in printed, "_inject" in printed) == (1, 1, 0)

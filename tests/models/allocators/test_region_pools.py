@@ -6,6 +6,7 @@ import pytest
 
 import allocsim
 from allocsim._util.sizes import round_up
+from allocsim.reports.tune import label
 from tests.support.notes import codes
 from tests.support.pool_programs import ALLOCATORS, digest, random_case, run_model
 from tests.support.programs import MiB
@@ -94,3 +95,20 @@ def test_a_growing_pool_is_tried_where_no_single_region_fits(load):
     trace = load("op,id,size\nalloc,a,3GiB\nalloc,b,2GiB\nfree,a\nalloc,c,4GiB")
     tuning = allocsim.tune(trace, allocator="rmm-pool", gpu="rtx-4060")
     assert allocsim.replay(trace, allocator="rmm-pool", conf=tuning.conf, gpu="rtx-4060").fits
+
+
+@pytest.mark.parametrize(
+    ("allocator", "conf"),
+    [("rmm-pool", None), ("rmm-arena", None), ("bfc", "XLA_CLIENT_MEM_FRACTION=0.3")],
+)
+def test_tunes_verdict_on_each_card_is_a_replays(load, allocator, conf):
+    trace = load("op,id,size\nalloc,a,3GiB\nalloc,b,2GiB\nfree,a\nalloc,c,4GiB")
+    options = {"allocator": allocator, "conf": conf}
+    for row in allocsim.tune(trace, **options).to_dict()["cards"]:
+        fits = allocsim.replay(trace, gpu=row["card"], **options).fits
+        assert row["present"] in ("tight", "fits" if fits else "fails"), row
+
+
+def test_a_pool_with_no_limit_is_given_no_size(load):
+    tuning = allocsim.tune(load(HOLE), allocator="rmm-pool", conf="initial_pool_size>=1MiB")
+    assert label(tuning.worst.present, tuning.worst) == "initial_pool_size>=1MiB (now)"

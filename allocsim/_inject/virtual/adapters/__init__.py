@@ -101,9 +101,10 @@ def install() -> None:
     show = sys.excepthook
 
     def note_and_show(*about: "Any") -> None:
-        from ..crashes import note_uncaught
+        from ..crashes import hide_own_frames, note_uncaught
 
         note_uncaught()
+        hide_own_frames(about[2])
         show(*about)
 
     sys.excepthook = note_and_show

@@ -99,16 +99,16 @@ _reached: set[_RealGraph] = set()
 
 def intercept_calls() -> None:
     @wraps(_call_module)
-    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:  # torch's profiler reads "self".
         if torch.compiler.is_compiling():
-            return _call_module(module, *args, **kwargs)
+            return _call_module(self, *args, **kwargs)
         if _thread.is_inside:
             if _thread.call and not compiling.is_in_compiled_code():
                 _thread.call.leave_if_known()
-            return _call_module(module, *args, **kwargs)
+            return _call_module(self, *args, **kwargs)
         if compiling.is_in_compiled_code() or torch._C._current_graph_task_id() != -1:
-            return _call_module(module, *args, **kwargs)
-        return _call_outermost(module, args, kwargs)
+            return _call_module(self, *args, **kwargs)
+        return _call_outermost(self, args, kwargs)
 
     override(torch.nn.Module, __call__=call)
 

@@ -58,7 +58,8 @@ class CudaMallocModel(Model):
     def shell_line(self) -> str | None:
         if isinstance(self.pool, CudaAsyncModel):
             return "cudaMallocAsync(&pointer, size, stream);  // and cudaFreeAsync"
-        return self.pool.shell_line if self.pool else None
+        line = self.pool.shell_line if self.pool else None
+        return line and f"{line}  # In C++ that is rmm::mr::pool_memory_resource."
 
     def search_space(
         self, trace: Trace, device_trace: DeviceTrace, without: Sequence[str], _: bool
