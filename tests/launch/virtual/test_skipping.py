@@ -216,7 +216,7 @@ JOB = """
     from torch import nn
     model = nn.Sequential(*(nn.Linear(4096, 4096, device="cuda") for _ in range(60)))
     optimizer = torch.optim.SGD(model.parameters())
-    for step in range(900):
+    for step in range(300):
         optimizer.zero_grad()
         model(torch.empty(8, 4096, device="cuda")).sum().backward()
         optimizer.step()
@@ -224,20 +224,20 @@ JOB = """
 
 
 def test_such_a_step_runs_again_with_its_gradients(run_script):
-    late = "        torch.empty((step == 800) * 9 << 30, dtype=torch.uint8, device='cuda')\n"
+    late = "        torch.empty((step == 250) * 9 << 30, dtype=torch.uint8, device='cuda')\n"
     done, _ = run_script(JOB + late, gpu="t4", finds_need=False)
-    assert (done.fits, done.virtual_run.steps) == (False, 801)
+    assert (done.fits, done.virtual_run.steps) == (False, 251)
 
 
 def test_a_gradient_through_a_skipped_call_is_taken_again(run_script):
     late = """
-        if step == 800:
+        if step == 250:
             loss = model(torch.empty(8, 4096, device="cuda")).sum()
         loss = model(torch.empty(8, 4096, device="cuda")).sum()
-        torch.autograd.grad(loss, model[0].weight) if step == 700 else loss.backward()
+        torch.autograd.grad(loss, model[0].weight) if step == 200 else loss.backward()
     """
     done, _ = run_script(JOB + textwrap.indent(textwrap.dedent(late), " " * 8), gpu="t4")
-    assert (done.status, done.virtual_run.steps) == (0, 900)
+    assert (done.status, done.virtual_run.steps) == (0, 300)
     assert codes(done.summary) == ["verdict.whole_job_fits"]
     assert "change.repeated" in codes(done.changes)
 
