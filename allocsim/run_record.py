@@ -172,11 +172,13 @@ class VirtualRunInfo:
     gpus: int = 1
     rank: int = 0
     ranks: tuple[int, ...] = ()
-    """Those that ran, where the job has several. The launcher adds this and the next two."""
+    """Those that ran, where the job has several. The launcher adds this and the next three."""
     partial_ranks: tuple[int, ...] = ()
     """The others among them that ran only a part of the job."""
     unknown_ranks: tuple[int, ...] = ()
     """Those that may differ, but gave no answer."""
+    all_processes: int = 0
+    """The sum of the processes' peaks, if they may run at once and it is more than the card."""
     lag: int = 0
     overheads: dict[Overhead, int] = field(default_factory=dict)
     """How many of each the fullest context had."""
@@ -207,7 +209,8 @@ class VirtualRunInfo:
         unseen = (
             self.unseen_shards or self.may_lack_peak or any(loop.is_gap for loop in self.shortened)
         )
-        return bool(self.left_loop or decided or unseen or self.partial_ranks or self.unknown_ranks)
+        others = self.partial_ranks or self.unknown_ranks or self.all_processes
+        return bool(self.left_loop or decided or unseen or others)
 
 
 @dataclass

@@ -157,11 +157,14 @@ def _part_rows(run: Run) -> list[tuple[str, ...]]:
         ("+" * bool(i), part, f"{size / MiB:,.1f}", site)
         for i, (part, size, site) in enumerate(shown_parts(run))
     ]
-    total = f"{sum(run.parts.values()) / MiB:,.1f}"
+    size = sum(run.parts.values())
+    optional = size - run.need.tensors if run.need else 0
+    about = f"with an optional workspace; {format_size(size - optional)} without" * (optional > 0)
+    total = f"{size / MiB:,.1f}"
     return [
         ("", "", "MiB", heading),
         *rows,
-        ("=", ("requested" if is_native else "tensors") if run.need else "reserved", total, ""),
+        ("=", ("requested" if is_native else "tensors") if run.need else "reserved", total, about),
     ]
 
 

@@ -13,8 +13,9 @@ from allocsim.reports.terminal import bullets, paragraph, prose, table
 
 _CARDS_BELOW, _CARDS_ABOVE = 2, 4
 _ABOUT_CARDS = (
-    "Headroom counts the allocator's cache as free. A replay has another card's workspaces, so it "
-    "is rougher than a run. A smaller card may fit with other settings, which --fix tries."
+    "Headroom counts the allocator's cache as free. A replay has another card's kernels and "
+    "workspaces, so it can't settle a close call or an older card; --gpu CARD can. A smaller card "
+    "may fit with other settings, which --fix tries."
 )
 INTERRUPTED = "The search was interrupted, so this is the best answer so far."
 ADVICE = "These might help too, but allocsim could not make them in this script:"

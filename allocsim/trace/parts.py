@@ -143,5 +143,6 @@ def _part(made: Phase, freed: Phase, frames: list[Frame], label: str | None, is_
         return "communication"
     if files and _CACHING.search(files[0]) and freed != "backward":
         return "kv_cache"
-    is_kept = freed == "backward" or (is_cut and made == "forward")
+    # The script's own lines free a graph that no backward pass went through.
+    is_kept = freed == "backward" or (made == "forward" and (is_cut or freed == "other"))
     return "activations" if made in ("forward", "other") and is_kept else "temporaries"

@@ -105,7 +105,7 @@ int run(int count, char** words) {
   Tracer tracer(command, {shadow, files, network, neighbours, ipc});
   const int status = tracer.follow();
   std::ofstream report(arguments[2]);
-  tracer.list_failures(report);
+  tracer.list_lifetimes(report);
   network.list_refusals(report);
   neighbours.list_refusals(report);
   shadow.list_changes(report);

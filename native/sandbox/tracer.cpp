@@ -31,9 +31,11 @@ double now() {
 
 }  // namespace
 
-void Tracer::list_failures(std::ostream& out) const {
-  for (const auto& [thread, time] : failures_)
-    out << 'X' << thread << ' ' << std::to_string(time) << '\0';
+void Tracer::list_lifetimes(std::ostream& out) const {
+  for (const auto& [thread, life] : lifetimes_) {
+    out << 'X' << thread << ' ' << std::to_string(life.start) << ' ' << std::to_string(life.end)
+        << ' ' << life.has_failed << '\0';
+  }
 }
 
 int Tracer::follow() {
@@ -41,11 +43,12 @@ int Tracer::follow() {
   for (pid_t thread = 0; (thread = wait_for_stop(status)) > 0;) {
     const bool was_running = result_ < 0;
     if (WIFSTOPPED(status)) {
-      threads_.insert(thread);
+      if (threads_.insert(thread).second) lifetimes_[thread].start = now();
       was_running ? resume(thread, status) : static_cast<void>(kill(thread, SIGKILL));
     } else {
       forget(thread);
-      if (thread != command_ && was_running && is_failure(status)) failures_[thread] = now();
+      lifetimes_[thread].end = now();
+      lifetimes_[thread].has_failed |= thread != command_ && was_running && is_failure(status);
       if (thread == command_ && was_running) {
         result_ = WIFEXITED(status) ? WEXITSTATUS(status) : kKilledBy + WTERMSIG(status);
       }

@@ -19,11 +19,17 @@ class Tracer {
 
   // Gives the command's status. What it leaves running is ended with it.
   int follow();
-  // The letter X, a thread's number and the monotonic time in seconds, for each that failed while
-  // the command went on. Each has a NUL after it.
-  void list_failures(std::ostream& out) const;
+  // For each thread: the letter X, its number, its start and its end in monotonic seconds, 1 if it
+  // failed while the command went on or else 0, and a NUL.
+  void list_lifetimes(std::ostream& out) const;
 
  private:
+  struct Lifetime {
+    double start = 0;
+    double end = 0;
+    bool has_failed = false;
+  };
+
   pid_t wait_for_stop(int& status) const;
   void resume(pid_t thread, int status);
   void serve(pid_t thread, int status);
@@ -37,7 +43,7 @@ class Tracer {
   Sandbox sandbox_;
   int result_ = -1;
   std::set<pid_t> threads_;
-  std::map<pid_t, double> failures_;
+  std::map<pid_t, Lifetime> lifetimes_;
   std::map<pid_t, Tracee> diverted_;
   std::map<pid_t, Handover> handovers_;  // By process.
 };

@@ -17,6 +17,7 @@ from .tasks import Images, Speech, Text
 from .vision_language import VisionLanguage
 
 _TASKS = {"text": Text, "image": Images, "audio": Speech, "image and text": VisionLanguage}
+_OUTLIER_THRESHOLD = 6.0  # The default of transformers' load_in_8bit.
 
 
 def build_on_host(job: Job) -> Task:
@@ -92,7 +93,9 @@ def _quantize(model: Any, job: Job) -> None:
             )
             packed.weight = bitsandbytes.nn.Params4bit(weight, quant_type="nf4", module=packed)
         else:
-            packed = bitsandbytes.nn.Linear8bitLt(*shape, has_fp16_weights=False, device="meta")
+            packed = bitsandbytes.nn.Linear8bitLt(
+                *shape, has_fp16_weights=False, threshold=_OUTLIER_THRESHOLD, device="meta"
+            )
             packed.weight = bitsandbytes.nn.Int8Params(
                 weight.contiguous().cuda(), requires_grad=False
             )

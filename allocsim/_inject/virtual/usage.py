@@ -18,7 +18,6 @@ class Usage(NamedTuple):
     live: int = 0
     """What the tensors asked for, and a block more for each. Unlike ``allocated``, it doesn't
     depend on where they landed."""
-    blocks: int = 0
     ever_requested: int = 0
     peak_requested: int = 0
     peak_reserved: int = 0
@@ -38,7 +37,6 @@ def _usage_of(device: int) -> Usage:
     blocks = stats["allocation"]["all"]
     return Usage(
         requested["current"] + BLOCK * blocks["current"],
-        blocks["current"],
         requested["allocated"],
         requested["peak"],
         reserved["peak"],

@@ -186,7 +186,8 @@ def _plain_seconds(options: LaunchOptions) -> float:
 def _crashes(journal: Journal, report: SandboxReport) -> list[float]:
     """When each was. Once the run has gone far enough, its processes may end in any way."""
     end = min(journal.stopped_at, default=math.inf)
-    seen = (moment for pid, moment in report.failures if pid in journal.on_gpu and moment < end)
+    failed = (each for each in report.lifetimes if each.has_failed and each.pid in journal.on_gpu)
+    seen = (each.end for each in failed if each.end < end)
     return [*journal.crashed_at, *seen]
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from io import BufferedReader, BytesIO
-from itertools import count
+from itertools import count, pairwise
 
 from allocsim.analysis.replay import Result, replay
 from allocsim.launch.virtual.launcher import Launch, LaunchOptions, launch
+from allocsim.models.gpus import Gpu
 from allocsim.run_record import VirtualRunInfo
 from allocsim.trace import Trace
 from allocsim.trace.readers import read_trace
@@ -15,6 +16,7 @@ from allocsim.trace.readers.source import Source
 Progress = Callable[[str], None]
 
 _MOST_THAT_SKIP = 3  # Launches of one rank.
+_AT_ONCE = 0.5  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,30 @@ def _replayed(options: LaunchOptions, done: Launch) -> RankRun:
         range(len(results)), key=lambda index: severity_key(results[index]), reverse=True
     )
     done = done._replace(traces=[done.traces[index] for index in order])
-    return RankRun(options, done, [results[index] for index in order])
+    results = [results[index] for index in order]
+    if results[1:] and not _take_turns(done):
+        results[0] = _beside_the_others(results, options.card)
+    return RankRun(options, done, results)
+
+
+def _take_turns(done: Launch) -> bool:
+    """Whether each process on the GPU began just as the one before it ended, and so waited for it.
+
+    Otherwise only the clock kept them apart, and a real job takes far longer.
+    """
+    on_gpu = (each for each in done.sandbox.lifetimes if each.pid in done.journal.on_gpu)
+    lives = sorted(on_gpu, key=lambda each: each.start)
+    return bool(lives) and all(0 <= b.start - a.end < _AT_ONCE for a, b in pairwise(lives))
+
+
+def _beside_the_others(results: list[Result], card: Gpu) -> Result:
+    """The worst process's result, with what they all take of its card if that is too much."""
+    worst = results[0]
+    on_card = (d for each in results for d in each.devices if d.device == worst.worst.device)
+    size = sum(d.nvidia_smi.expected if d.nvidia_smi else d.peak.committed for d in on_card)
+    if size <= (card.total or size):
+        return worst
+    return result_with(worst, replace(_info_of(worst.trace), all_processes=size))
 
 
 def _read(content: bytes, name: str) -> Trace:

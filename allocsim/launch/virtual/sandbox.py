@@ -41,6 +41,16 @@ class FileChange(NamedTuple):
     path: str
 
 
+class Lifetime(NamedTuple):
+    """Of a process or a thread, by ``time.monotonic``."""
+
+    pid: int
+    start: float
+    end: float
+    has_failed: bool
+    """While the command went on."""
+
+
 class SandboxReport(NamedTuple):
     changes: tuple[FileChange, ...] = ()
     refusals: tuple[str, ...] = ()
@@ -48,8 +58,7 @@ class SandboxReport(NamedTuple):
     spared: tuple[str, ...] = ()
     """What would have reached another process."""
     kept: tuple[str, ...] = ()
-    failures: tuple[tuple[int, float], ...] = ()
-    """The processes that failed while the command went on, and when, by ``time.monotonic``."""
+    lifetimes: tuple[Lifetime, ...] = ()
 
 
 def sandboxed_environment(
@@ -121,7 +130,7 @@ class Sandbox:
         entries = [(chr(record[0]), os.fsdecode(record[1:])) for record in records]
         kept = tuple(keep_files(self._shadow, wanted, {p for kind, p in entries if kind == "M"}))
         keep_downloads(self._shadow)
-        failures = (words.split() for kind, words in entries if kind == "X")
+        lifetimes = (words.split() for kind, words in entries if kind == "X")
         keep_bytecode(self._shadow, [path for kind, path in entries if kind == "A"])
         changes = (FileChange(_KINDS[kind], path) for kind, path in entries if kind in _KINDS)
         return SandboxReport(
@@ -130,7 +139,7 @@ class Sandbox:
             ("F", "") in entries,
             tuple(what for kind, what in entries if kind == "R"),
             kept,
-            tuple((int(pid), float(moment)) for pid, moment in failures),
+            tuple(Lifetime(int(p), float(a), float(b), x == "1") for p, a, b, x in lifetimes),
         )
 
 

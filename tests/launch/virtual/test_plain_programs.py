@@ -88,6 +88,13 @@ def test_processes_share_the_card(run_program):
     assert (done.status, done.processes) == (1, 2)
 
 
+@pytest.mark.parametrize(("between", "status"), [("&&", 0), ("& sleep 2;", 3)])
+def test_processes_that_only_the_clock_keeps_apart_may_not_fit(run_program, between, status):
+    run_program("cudaMalloc(&p, 9ul << 30);")
+    done = allocsim.run(["sh", "-c", f"./main {between} ./main"], gpu="t4")
+    assert (done.status, done.processes) == (status, 2)
+
+
 @pytest.mark.skipif(not find_spec("cupy"), reason="it takes CuPy")
 def test_cupy_is_refused_by_name(folder):
     with pytest.raises(allocsim.InputError, match=r"CuPy .* 'allocsim record'"):

@@ -45,7 +45,8 @@ def test_a_pipelines_stages_get_what_the_one_before_sent(run_script, folder):
     ("text", "ranks"),
     [
         (
-            "if rank == 0:\n    x.repeat(99)\ntorch.manual_seed(rank)\nx[rank::size].to(rank)",
+            "if rank == 0:\n    x.repeat(99)\ntorch.manual_seed(rank)\nx[rank::size].to(rank)"
+            "\nwhere = f'cuda:{rank}'\nprint(f'{rank}', torch.ones(2, device=where))",
             [0, 7],
         ),
         ("if rank == size - 1:\n    x.repeat(1 << 24)", [7, 0]),
@@ -63,6 +64,13 @@ def test_ranks_between_the_first_and_the_last_run_only_if_the_code_may_differ(
         True,
         (),
     )
+
+
+def test_ranks_that_read_their_own_files_all_run(run_script, folder):
+    for rank, length in enumerate((1, 1 << 24, 1)):
+        (folder / f"shard{rank}.json").write_text(f"[{length}]")
+    reads = "import json\nfor n in json.load(open(f'shard{rank}.json')):\n    x.repeat(n)"
+    assert ranks_run(run_script(START + reads, gpus=3)[0])[0] == 1
 
 
 def test_ranks_that_take_turns_all_run(run_script):

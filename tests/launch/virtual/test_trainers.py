@@ -118,6 +118,8 @@ def test_skipped_tokens_leave_the_tensors_peak_as_it_is(run_script):
     program = """
         import torch, transformers
         from _allocsim._inject.virtual.adapters import generation
+        skips, grow = [], generation._grow
+        generation._grow = lambda layers: skips.append(grow(layers))
         sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
         sizes.update(num_key_value_heads=1, intermediate_size=512, vocab_size=999)
         for config in (
@@ -125,19 +127,44 @@ def test_skipped_tokens_leave_the_tensors_peak_as_it_is(run_script):
             transformers.MistralConfig(sliding_window=40, **sizes)
         ):
             model = transformers.AutoModelForCausalLM.from_config(config).cuda()
-            passes = []
-            model.register_forward_hook(lambda *_: passes.append(1))
             for generation.SHORT_TEXT in (999, 32):
-                torch.cuda.reset_peak_memory_stats(), passes.clear()
+                torch.cuda.reset_peak_memory_stats(), skips.clear()
                 text = torch.ones(8, 4, dtype=torch.int64).cuda()
                 length = model.generate(text, min_new_tokens=90, max_new_tokens=90).shape[1]
-                print(length, torch.cuda.memory_stats()["requested_bytes.all.peak"], len(passes))
+                print(length, torch.cuda.memory_stats()["requested_bytes.all.peak"], len(skips))
+
+        # Neither a hook nor a patched function may miss a token.
+        kept = []
+        hook = model.lm_head.register_forward_hook(lambda *about: kept.append(about[2]))
+        model.generate(text, min_new_tokens=40, max_new_tokens=40)
+        hook.remove()
+        layers, seen = transformers.models.mistral.modeling_mistral, torch.ones(0, device=0)
+        def rotate(x, original=layers.rotate_half):
+            global seen
+            seen = torch.cat([seen, x[..., -1, :].flatten()])
+            return original(x)
+        layers.rotate_half = rotate
+        model.generate(text, min_new_tokens=40, max_new_tokens=40)
+        print(len(kept), len(seen) // (2 * 8 * 3 * 128))
     """
     done, printed = run_script(program)
-    for whole, skipped in (printed[:2], printed[2:]):
+    for whole, skipped in (printed[:2], printed[2:4]):
         assert whole.split()[:2] == skipped.split()[:2]
-        assert (int(whole.split()[2]) >= 90, int(skipped.split()[2]) < 10) == (True, True)
+        assert (int(whole.split()[2]), int(skipped.split()[2]) > 80) == (0, True)
+    assert printed[4] == "40 40"
     assert "virtual.skipped_tokens" in codes(done.result.worst.notes)
+
+
+def test_an_eight_bit_layer_pays_for_its_outliers(run_script):
+    pytest.importorskip("bitsandbytes")
+    program = """
+        import bitsandbytes, torch
+        layer = bitsandbytes.nn.Linear8bitLt(200, 1024, has_fp16_weights=False, threshold=6).cuda()
+        layer(torch.ones(512, 200, device="cuda").half())
+        print(layer.state.idx.numel())
+    """
+    done, printed = run_script(program)
+    assert (done.status, printed) == (0, ["2"])
 
 
 def test_a_paged_optimizers_state_can_be_paged_out(run_script):

@@ -71,7 +71,7 @@ _ON_IMPORT = {
     "transformers.modeling_utils": "adapters.transformers.load_without_weights",
     "diffusers.models.modeling_utils": "adapters.diffusers.load_without_weights",
     "peft.peft_model": "adapters.peft.load_without_weights",
-    "bitsandbytes.functional": "adapters.bitsandbytes.mark_paged_state",
+    "bitsandbytes.functional": "adapters.bitsandbytes.adapt",
     "timm.models._builder": "adapters.timm.load_without_weights",
     "deepspeed.ops.op_builder.builder": "adapters.deepspeed.skip_compiled_optimizers",
     "torch.distributed.pipelining.stage": "adapters.pipelining.expect_answers",

@@ -85,14 +85,17 @@ class Flow:
                     reached += ((each, use) for each in files for use in each.uses.get(name, ()))
 
     def reaches(self, node: ast.AST | None) -> bool:
-        if node is None or isinstance(node, ast.JoinedStr):
+        if node is None:
+            return False
+        # Text decides nothing, unless it names a rank's own file.
+        if isinstance(node, ast.JoinedStr) and (not self._is_rank or "cuda" in ast.unparse(node)):
             return False
         if name_of(node) in ("shape", "size"):
             return self._follows_sizes and node in self._origins
         if node in self._origins or variable_of(node) in self._names:
             return True
         if isinstance(node, ast.Call) and self._is_rank and _PLACING.fullmatch(name_of(node.func)):
-            return False
+            return name_of(node.func).startswith("load") and any(map(self.reaches, node.args[:1]))
         return any(map(self.reaches, ast.iter_child_nodes(node)))
 
     def _passed_on(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
