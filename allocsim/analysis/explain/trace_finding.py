@@ -156,7 +156,7 @@ def _sums(device: DeviceResult, oom: Oom) -> Iterator[Note]:
     yield arithmetic("trace.sum", live=live, requested=oom.requested, sum=both, limit=limit)
     if both <= limit:
         yield arithmetic("advice.rest_is_lost")
-    if oom.needed > both > limit:
+    if oom.needed > max(both, limit):
         yield arithmetic("trace.highest", needed=oom.needed)
 
 

@@ -22,7 +22,7 @@ def verdict_on(
     with_no_limit: int,
     fits: Callable[[bool, int], bool],
 ) -> str:
-    """One of ``VERDICTS`` for a card, from replays at both ends of its capacity's range.
+    """One of ``VERDICTS`` for a card, from replays at its capacity and its range's ends.
 
     ``fits`` is the verdict's rule. It takes whether the replay had an OOM, and the capacity.
     """
@@ -57,8 +57,10 @@ def verdict_on(
         and fits_in(capacity_range[0])
     ):
         return "fits"
-    answers = set(map(fits_in, capacity_range))
-    return "tight" if len(answers) > 1 else "fits" if True in answers else "fails"
+    if not fits_in(machine.capacity):
+        return "fails"
+    others = set(capacity_range) - {machine.capacity}
+    return "fits" if all(map(fits_in, others)) else "tight"
 
 
 def about_older_cards(

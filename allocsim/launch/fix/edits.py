@@ -8,7 +8,7 @@ import ast
 from collections.abc import Callable, Iterator
 
 from allocsim.launch.fix import training_step
-from allocsim.launch.fix.source import Edit, Replace, end_of
+from allocsim.launch.fix.source import Edit, Replace, Source, end_of
 from allocsim.launch.fix.survey import Survey
 from allocsim.launch.search.changes import Change
 
@@ -71,7 +71,18 @@ def _gradients(survey: Survey, _: Change) -> Edits:
     for step in steps:
         optimizer = ast.unparse(step.node.args[0]) if step.node.args else step.owner  # A scaler's.
         if len(steps) == 1 or optimizer in (each.owner for each in late):
-            yield step.source.after(step.statement, f"{optimizer}.zero_grad()")
+            yield from _after_the_rest(step.source, step.statement, f"{optimizer}.zero_grad()")
+
+
+def _after_the_rest(source: Source, step: ast.stmt, code: str) -> Edits:
+    """What follows the step may read the gradients. Outside its block, no place is safe from it."""
+    fields = (value for _, value in ast.iter_fields(source.parents[step]))
+    *_, last = next(each for each in fields if isinstance(each, list) and step in each)
+    reads = (n for n in source.parents if isinstance(n, ast.Attribute) and n.attr == "grad")
+    leaves = isinstance(last, ast.Return | ast.Break | ast.Continue)
+    end = last.lineno - 1 if leaves else end_of(last)[0]
+    if all(each.lineno <= end for each in reads) and not (leaves and last is step):
+        yield (source.before if leaves else source.after)(last, code)
 
 
 def _step(survey: Survey, _: Change) -> Edits:

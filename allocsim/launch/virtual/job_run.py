@@ -139,7 +139,10 @@ def _for_the_job(own: RankRun, runs: list[RankRun], unknown_ranks: tuple[int, ..
     infos = filter(None, (each.trace.virtual_run for each in devices.values()))
     lines = dict.fromkeys(line for each in infos for line in each.not_reached)
     is_whole = result.worst.verdict.coverage in _WHOLE
-    partial = (rank for rank, each in devices.items() if each.verdict.coverage not in _WHOLE)
+    # One that doesn't train beside others that do may have lacked a file that they wrote.
+    trains = any(each.verdict.coverage == "whole" for each in devices.values())
+    whole = _WHOLE[:1] if trains else _WHOLE
+    partial = (rank for rank, each in devices.items() if each.verdict.coverage not in whole)
     info = replace(
         info,
         not_reached=tuple(line for line in lines if line not in ran),

@@ -1,9 +1,10 @@
 """Running one rank: its launch, any launch that must follow, and the replay of its traces."""
 
+from bisect import bisect, insort
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from io import BufferedReader, BytesIO
-from itertools import count, pairwise
+from itertools import count
 
 from allocsim.analysis.replay import Result, replay
 from allocsim.launch.virtual.launcher import Launch, LaunchOptions, launch
@@ -16,7 +17,7 @@ from allocsim.trace.readers.source import Source
 Progress = Callable[[str], None]
 
 _MOST_THAT_SKIP = 3  # Launches of one rank.
-_AT_ONCE = 0.5  # In seconds.
+_AT_ONCE = 0.25  # In seconds.
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,22 @@ def _replayed(options: LaunchOptions, done: Launch) -> RankRun:
 
 
 def _take_turns(done: Launch) -> bool:
-    """Whether each process on the GPU began just as the one before it ended, and so waited for it.
+    """Whether each process on the GPU waited for the one before it, perhaps through others.
 
-    Otherwise only the clock kept them apart, and a real job takes far longer.
+    One that waits begins just as the other ends. Otherwise only the clock kept them apart, and a
+    real job takes far longer.
     """
-    on_gpu = (each for each in done.sandbox.lifetimes if each.pid in done.journal.on_gpu)
-    lives = sorted(on_gpu, key=lambda each: each.start)
-    return bool(lives) and all(0 <= b.start - a.end < _AT_ONCE for a, b in pairwise(lives))
+    ends: list[float] = []  # Of the last on the GPU, and of those that have waited for it.
+    for life in sorted(done.sandbox.lifetimes, key=lambda each: each.start):
+        last = bisect(ends, life.start)
+        has_waited = last > 0 and life.start - ends[last - 1] < _AT_ONCE
+        if life.pid in done.journal.on_gpu:
+            if ends and not has_waited:
+                return False
+            ends = [life.end]
+        elif has_waited:
+            insort(ends, life.end)
+    return bool(ends)
 
 
 def _beside_the_others(results: list[Result], card: Gpu) -> Result:

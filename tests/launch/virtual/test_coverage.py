@@ -175,6 +175,18 @@ def test_a_job_that_does_not_fit_is_told_its_need_and_where_its_memory_is(job):
     assert sum(device["parts"].values()) == device["peak"]["reserved"]
 
 
+def test_threads_that_only_a_sleep_keeps_apart_leave_a_gap(run_script):
+    program = """
+        import threading, time, torch
+        model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(4).cuda()
+        for _ in range(2):
+            threading.Thread(target=model, args=[x]).start()
+            time.sleep(0.5)
+    """
+    done, _ = run_script(program)
+    assert (done.status, done.virtual_run.invented_choices[0][:12]) == (3, "program.py:6")
+
+
 def test_logging_and_saving_the_best_model_leave_it_whole(job):
     done, _ = job("""
         import logging, math

@@ -88,7 +88,7 @@ def test_processes_share_the_card(run_program):
     assert (done.status, done.processes) == (1, 2)
 
 
-@pytest.mark.parametrize(("between", "status"), [("&&", 0), ("& sleep 2;", 3)])
+@pytest.mark.parametrize(("between", "status"), [("&& sleep 1 &&", 0), ("& sleep 2;", 3)])
 def test_processes_that_only_the_clock_keeps_apart_may_not_fit(run_program, between, status):
     run_program("cudaMalloc(&p, 9ul << 30);")
     done = allocsim.run(["sh", "-c", f"./main {between} ./main"], gpu="t4")

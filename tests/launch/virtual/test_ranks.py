@@ -46,7 +46,8 @@ def test_a_pipelines_stages_get_what_the_one_before_sent(run_script, folder):
     [
         (
             "if rank == 0:\n    x.repeat(99)\ntorch.manual_seed(rank)\nx[rank::size].to(rank)"
-            "\nwhere = f'cuda:{rank}'\nprint(f'{rank}', torch.ones(2, device=where))",
+            "\nwhere = f'cuda:{rank}'\nprint(f'{rank}', torch.ones(2, device=where))"
+            "\nfrom tqdm import tqdm\nfor _ in tqdm([1], desc=f'{rank}'):\n    x.repeat(9)",
             [0, 7],
         ),
         ("if rank == size - 1:\n    x.repeat(1 << 24)", [7, 0]),
@@ -69,8 +70,25 @@ def test_ranks_between_the_first_and_the_last_run_only_if_the_code_may_differ(
 def test_ranks_that_read_their_own_files_all_run(run_script, folder):
     for rank, length in enumerate((1, 1 << 24, 1)):
         (folder / f"shard{rank}.json").write_text(f"[{length}]")
-    reads = "import json\nfor n in json.load(open(f'shard{rank}.json')):\n    x.repeat(n)"
+    reads = """
+import json
+with open(f"shard{rank}.json") as file:
+    lengths = json.load(file)
+for n in torch.utils.data.Subset(lengths, [0]):
+    x.repeat(n)
+"""
     assert ranks_run(run_script(START + reads, gpus=3)[0])[0] == 1
+
+
+def test_a_rank_that_misses_the_first_ones_file_covers_only_a_part(run_script):
+    text = """
+import glob
+open("data", "w").close() if rank == 0 else None
+for _ in glob.glob("data"):
+    x.requires_grad_().sum().backward(), torch.optim.SGD([x]).step()
+"""
+    done, _ = run_script(START + text, gpus=2)
+    assert (done.status, done.virtual_run.partial_ranks) == (3, (1,))
 
 
 def test_ranks_that_take_turns_all_run(run_script):
@@ -107,10 +125,10 @@ def test_a_rank_that_fails_is_named(run_script):
 
 def test_the_largest_batch_of_another_rank_is_ranks_run(run_script):
     program = """
-data = [torch.zeros(4000 if index == 301 else 8) for index in range(400)]
+data = [torch.zeros(2000 if index in (297, 301) else 8) for index in range(400)]
 sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
 optimizer = torch.optim.SGD([x])
-for batch in torch.utils.data.DataLoader(data, sampler=sampler):
+for batch in torch.utils.data.DataLoader(data, 2, sampler=sampler, collate_fn=torch.cat):
     torch.ones(batch.numel() << 20, dtype=torch.uint8, device="cuda")
     optimizer.step()
 """
@@ -179,11 +197,13 @@ print(free - torch.cuda.mem_get_info()[0] >> 20)
     assert done.result.to_dict()["devices"][0]["context"]["nccl"] > for_all * MiB
 
 
-def test_the_largest_of_all_ranks_values_is_not_known(run_script):
+def test_the_largest_and_the_sum_of_all_ranks_values_are_not_known(run_script):
     text = """
 n = torch.tensor([rank + 1], device="cuda")
 torch.distributed.all_reduce(n, torch.distributed.ReduceOp.MAX)
 x.repeat(n.item())
+torch.distributed.all_reduce(total := torch.tensor([rank + 1], device="cuda"))
+x.repeat(total.item())
 """
     done, _ = run_script(START + text, gpus=2)
-    assert (done.status, len(done.virtual_run.invented_choices)) == (3, 1)
+    assert (done.status, len(done.virtual_run.invented_choices)) == (3, 2)

@@ -152,6 +152,23 @@ def test_only_a_mean_over_samples_is_split_and_a_recurrent_net_gets_a_scaler(sur
 
 
 @needs_torch
+def test_gradients_are_not_dropped_before_the_script_has_read_them(survey_of):
+    program = """
+        import torch
+        net = torch.nn.Linear(8, 8).cuda()
+        optimizer = torch.optim.SGD(net.parameters())
+        for _ in range(3):
+            loss = net(torch.ones(8).cuda()).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            importance = net.weight.grad.square()
+    """
+    (edit,) = EDITS["gradients"](survey_of(program), Change("gradients"))
+    assert edit.source.edited([edit]).endswith("square()\n    optimizer.zero_grad()\n")
+
+
+@needs_torch
 def test_the_edits_keep_the_results(survey_of, folder):
     survey = survey_of(TRAINING, "cuda", "16")
     kinds = ("no_grad", "gradients", "step", "outputs", "attention", "evaluation", "loss")

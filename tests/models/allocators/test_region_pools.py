@@ -106,7 +106,7 @@ def test_tunes_verdict_on_each_card_is_a_replays(load, allocator, conf):
     options = {"allocator": allocator, "conf": conf}
     for row in allocsim.tune(trace, **options).to_dict()["cards"]:
         fits = allocsim.replay(trace, gpu=row["card"], **options).fits
-        assert row["present"] in ("tight", "fits" if fits else "fails"), row
+        assert (row["present"] != "fails") == fits, row
 
 
 def test_a_pool_with_no_limit_is_given_no_size(load):

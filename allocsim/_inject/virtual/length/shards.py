@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from ..journal import run_config
+
+_DISTRIBUTED = {"num_replicas", "rank"}
 
 
 def is_sharded(iterator: Any) -> bool:
@@ -23,7 +27,7 @@ def is_sharded(iterator: Any) -> bool:
 
 
 def all_shards(iterator: Any) -> tuple[Callable[[], Any], int] | None:
-    """A function that fetches the next batch of the whole data set, and their number.
+    """A function that fetches the next batch of any rank, and their number.
 
     None for a way of sharding that is neither DistributedSampler's nor accelerate's.
     """
@@ -31,10 +35,17 @@ def all_shards(iterator: Any) -> tuple[Callable[[], Any], int] | None:
     if isinstance(data, IterableDataset):
         return None
     if hasattr(batches, "process_index") and not getattr(batches, "split_batches", True):
-        batches = batches.batch_sampler
-    elif type(batches) is BatchSampler and hasattr(batches.sampler, "num_replicas"):
-        batches = BatchSampler(range(len(data)), batches.batch_size, drop_last=False)
+        shards = [batches.batch_sampler]
+    elif type(batches) is BatchSampler and _DISTRIBUTED.issubset(dir(batches.sampler)):
+        shards = [_of_rank(batches, rank) for rank in range(batches.sampler.num_replicas)]
     else:
         return None
-    fetcher, indices = _MapDatasetFetcher(data, True, iterator._collate_fn, False), iter(batches)
-    return lambda: fetcher.fetch(next(indices)), len(batches)
+    fetcher, indices = _MapDatasetFetcher(data, True, iterator._collate_fn, False), chain(*shards)
+    return lambda: fetcher.fetch(next(indices)), sum(map(len, shards))
+
+
+def _of_rank(batches: Any, rank: int) -> Any:
+    """Its very batches, since a batch of graphs or of packed texts is as large as their sum."""
+    sampler = copy(batches.sampler)
+    sampler.rank = rank
+    return BatchSampler(sampler, batches.batch_size, batches.drop_last)

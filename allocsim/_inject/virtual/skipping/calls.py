@@ -117,6 +117,7 @@ def _call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
     if type(module).__hash__ is None or not torch.cuda.is_initialized():
         return _call_module(module, *args, **kwargs)
     model = _models.get(module) or _models.setdefault(module, _Model())
+    reads.calling_threads.add(threading.current_thread().name)
     stop_policy().look()
     run = partial(_call_module, module, *args, **kwargs)
     model.resting -= model.resting > 0

@@ -122,16 +122,18 @@ def _on_its_line(source: Source, statement: ast.stmt) -> list[ast.AST]:
     return [node for each in found for node in (each, *own_nodes(each))]
 
 
-def effect_of_the_clock() -> Effect:
-    """The real job takes far longer, so what waits for the clock may yet happen."""
-    calls = ((source, n) for source, n in nodes_of(sources()) if isinstance(n, ast.Call))
-    origins: set[ast.AST] = {
-        call
-        for source, call in calls
-        if name_of(call.func) in _CLOCKS and source.package_of(call) in ("time", "datetime")
-    }
-    flow = Flow(sources(), origins)
-    return Effect([], _decided(flow, untaken_branches()), [])
+def effect_of_the_clock(has_threads: bool) -> Effect:
+    """The real job takes far longer, so what waits for the clock may yet happen, and threads that
+    a sleep kept apart may overlap. ``has_threads`` says that several have called a model.
+    """
+    calls = [
+        (source.file, node)
+        for source, node in nodes_of(sources())
+        if isinstance(node, ast.Call) and source.package_of(node) in ("time", "datetime")
+    ]
+    flow = Flow(sources(), {call for _, call in calls if name_of(call.func) in _CLOCKS})
+    sleeps = [(file, call.lineno) for file, call in calls if name_of(call.func) == "sleep"]
+    return Effect(sleeps * has_threads, _decided(flow, untaken_branches()), [])
 
 
 def effect_of_a_refusal(file: str, line: int) -> Effect:

@@ -59,8 +59,9 @@ ROUNDING = ("int", "round", "ceil", "floor")
 # These take a rank without its changing any size.
 _PLACING = re.compile(
     r"to|cuda|\w*(device|seed|rank|location|disable)\w*|init_process_group|\w*Sampler|DDP|FSDP"
-    r"|DistributedDataParallel|spawn|load\w*|tensor|shard|split_dataset_by_node|send|recv|Subset"
+    r"|DistributedDataParallel|spawn|load\w*|tensor|send|recv|tqdm"
 )
+_PASSING_ON = ("load", "tqdm")  # But what these give does follow from their first argument.
 
 
 class Flow:
@@ -95,7 +96,8 @@ class Flow:
         if node in self._origins or variable_of(node) in self._names:
             return True
         if isinstance(node, ast.Call) and self._is_rank and _PLACING.fullmatch(name_of(node.func)):
-            return name_of(node.func).startswith("load") and any(map(self.reaches, node.args[:1]))
+            passes_on = name_of(node.func).startswith(_PASSING_ON)
+            return passes_on and any(map(self.reaches, node.args[:1]))
         return any(map(self.reaches, ast.iter_child_nodes(node)))
 
     def _passed_on(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
@@ -111,6 +113,8 @@ class Flow:
             yield from _targets(node) if self.reaches(node.value) else ()
         elif isinstance(node, (ast.For, ast.comprehension)) and self.reaches(node.iter):
             yield from _targets(node)
+        elif isinstance(node, ast.withitem) and self.reaches(node.context_expr):
+            yield from _names_in(node.optional_vars)
         elif isinstance(node, ast.If) and not self._is_rank and self.reaches(node.test):
             for inner in statements_in((*node.body, *node.orelse)):
                 if isinstance(inner, ast.Return):

@@ -55,7 +55,7 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     listed = list(arguments.values())
     outputs, inputs = _flat(listed[written]), _flat(listed[read])
     terms, provenance = _terms(arguments)
-    if terms == 1 and _is_the_users_own_call():  # Such as for the longest of all ranks' inputs.
+    if _is_the_users_own_call():  # Such as for the longest of all ranks' inputs, or their count.
         provenance = Provenance.GUESSED
     values = list(_changed(outputs, inputs, change, terms))
     _hold(outputs if name == "allreduce_" else [])

@@ -181,10 +181,14 @@ def _check_progress(line: str, reads: _Reads) -> None:
         )
 
 
+calling_threads: set[str] = set()
+"""The names of those that have called a model."""
+
+
 def record_invented_reads() -> list[Untaken]:
     """Notes what they, the clock or a refusal may have decided. Gives the untaken branches."""
     lines: dict[str, list[str]] = {"chosen": [], "guessed": [], "highest": [], "zero": []}
-    effects = [effect_of_the_clock()]
+    effects = [effect_of_the_clock(len(calling_threads) > 1)]
     effects += [effect_of_a_refusal(*place) for place in list(refused_at) if is_users(place[0])]
     for (line, is_highest), reads in list(_reads.items()):
         places = reads.places if reads.is_followed else []
