@@ -22,6 +22,14 @@ ESTIMATES = {
         2,
     ),
 }
+SHORT_SCRIPT = """
+import sys, torch
+net = torch.nn.Linear(8, 8, device=sys.argv[1])
+optimizer = torch.optim.AdamW(net.parameters())
+for _ in range(5):
+    net(torch.ones(8, device=sys.argv[1])).sum().backward()
+    optimizer.step()
+"""
 FILES = """
 import os, sys, time, torch
 torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu")
@@ -52,6 +60,14 @@ def test_estimate(report, torch_python, tmp_path, name):
     report(
         f"{name}, over the imports", ours / peer, f"at most {target}", f"{ours:.1f} s, {peer:.1f} s"
     )
+
+
+def test_a_short_script(report, torch_python):
+    script = [torch_python, "-c", SHORT_SCRIPT]
+    command = [sys.executable, "-m", "allocsim", "run", "--gpu", "t4", "--", *script]
+    rounds = [(seconds(*command, "cuda"), seconds(*script, "cpu")) for _ in range(5)]
+    ours, peer = map(min, zip(*rounds, strict=True))
+    report("a short script, over its own time", ours / peer, "1", f"{ours:.1f} s, {peer:.1f} s")
 
 
 def test_files_under_run(report, torch_python, tmp_path, capfd):
