@@ -182,6 +182,8 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         now = count_of(present.trial.retries, "retry") if present.trial.retries else "no retries"
         yield f"The job already fits {_place(tuning)}, with {now}. With this setting {who} has"
         yield f"{retries} and needs {needs}, against {before} now."
+    if device.verdict and device.verdict.is_tight and device.capacity:
+        yield "It only just fits."
     risks = {note.code for note in device.notes if note.severity == "warning"}
     if tuning.gpu and "replay.other_kernels" in risks:
         yield "That holds only if it uses neither bf16 nor flash attention."
