@@ -71,6 +71,12 @@ def run_one_rank(own: int, gpus: int) -> None:
         groups.ProcessGroupGloo = _GlooWithNoPeers
 
 
+def has_joined() -> bool:
+    """Whether this process has, or has had, a process group."""
+    is_available = torch.distributed.is_available()
+    return bool(_joined or (is_available and torch.distributed.is_initialized()))
+
+
 def check_own_gpu(used: set[int]) -> None:
     """The other ranks' memory is on no card here, so a rank must keep to its own."""
     if len(used) > 1 and max(_joined, default=1) > 1:

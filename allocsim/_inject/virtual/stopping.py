@@ -41,13 +41,15 @@ def abort_run(reason: str) -> NoReturn:
     end(2)
 
 
-def skip_last_collections() -> None:
+def skip_last_collections(has_joined: bool) -> None:
     """Python takes a second at its exit to collect torch's objects.
 
     That could also flush a file of the user's. But once the command's own process has ended, no
-    other reads its files, and the sandbox throws them away.
+    other reads its files, and the sandbox throws them away. A process group must be collected,
+    though, or its watchdog outlives CUDA and aborts the process.
     """
-    if os.environ.get("ALLOCSIM_SANDBOX") == str(os.getppid()):
+    is_command = os.environ.get("ALLOCSIM_SANDBOX") == str(os.getppid())
+    if is_command and not has_joined:
         gc.freeze()
 
 

@@ -35,7 +35,7 @@ def attach(torch: Any) -> None:
     # Not at once, since it counts the GPUs, and the script may yet choose them.
     torch.cuda._lazy_call(partial(_check_kernels, torch))
     from .compiling import keep_inductor_out_of_snapshots
-    from .ranks import run_one_rank
+    from .ranks import has_joined, run_one_rank
     from .run_info import add_run_info
     from .values.dispatch import track_values
     from .weights.checkpoints import use_sparse_files
@@ -51,7 +51,7 @@ def attach(torch: Any) -> None:
     use_sparse_files()
     # Made-up probabilities would fail its checks.
     torch.distributions.Distribution.set_default_validate_args(False)
-    atexit.register(skip_last_collections)
+    atexit.register(lambda: skip_last_collections(has_joined()))
     session = recording_process(add_run_info).session
     session.on_failure = lambda problem: write_journal(Journal(problems=[problem]))
     session.attach(torch)

@@ -80,6 +80,30 @@ for n in torch.utils.data.Subset(lengths, [0]):
     assert ranks_run(run_script(START + reads, gpus=3)[0])[0] == 1
 
 
+OWN_SHARES = {
+    "accelerate": """
+from accelerate import PartialState
+with PartialState().split_between_processes([1, 1 << 24, 1]) as lengths:
+    x.repeat(lengths[0])
+""",
+    "a stream": """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for index, length in enumerate([1, 1 << 24, 1]):
+            if index % size == rank:
+                yield length
+for n in Stream():
+    x.repeat(n)
+""",
+}
+
+
+@pytest.mark.parametrize("way", OWN_SHARES)
+def test_ranks_that_take_their_own_share_all_run(run_script, way):
+    pytest.importorskip("accelerate")
+    assert ranks_run(run_script(START + OWN_SHARES[way], gpus=3)[0])[0] == 1
+
+
 def test_a_rank_that_misses_the_first_ones_file_covers_only_a_part(run_script):
     text = """
 import glob

@@ -15,7 +15,8 @@ from .unreached import sources, untaken_branches
 
 _RANK = re.compile(
     r"(get_)?((local|global|world|node|ddp|dist|pp|tp|dp)_)?rank|(local_)?process_index|is_master"
-    r"|is_(local_)?(main|last)_process|is_global_zero|is_world_process_zero|slurm_procid",
+    r"|is_(local_)?(main|last)_process|is_global_zero|is_world_process_zero|slurm_procid"
+    r"|split_between_processes",
     re.IGNORECASE,
 )
 _FIXED_RANKS = re.compile(r"[-0-9, ()\[\]{}]+|[\w.()]+ - 1|None|'\w*'")

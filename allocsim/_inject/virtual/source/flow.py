@@ -121,8 +121,12 @@ class Flow:
                     yield from _function_of(source, node)
                 elif not any(isinstance(each, ast.Call) for each in ast.walk(inner)):
                     yield from _targets(inner)
-        elif isinstance(node, ast.Return) and self.reaches(node.value):
+        elif isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom)) and self.reaches(node.value):
             yield from _function_of(source, node)
+        elif isinstance(node, ast.If) and self.reaches(node.test):  # A rank picks its own samples.
+            block = source.parents[node]
+            if any(isinstance(each, (ast.Yield, ast.YieldFrom)) for each in ast.walk(block)):
+                yield from _function_of(source, node)
         elif isinstance(node, ast.Call) and (given := [*node.args, *node.keywords]):
             name = name_of(node.func)
             if not any(map(self.reaches, given)):
@@ -236,7 +240,10 @@ def _may_have_run(source: Source, node: ast.AST) -> bool:
 
 
 def _function_of(source: Source, node: ast.AST) -> list[str]:
-    return [each.name for each in source.enclosing(node) if isinstance(each, FUNCTIONS)]
+    """What ``__iter__`` gives is known by its class's name."""
+    functions = (each for each in source.enclosing(node) if isinstance(each, FUNCTIONS))
+    named = (source.parents[each] if each.name == "__iter__" else each for each in functions)
+    return [each.name for each in named if hasattr(each, "name")]
 
 
 def _targets(node: ast.AST) -> Iterator[Hashable]:
