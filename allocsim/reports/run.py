@@ -158,8 +158,8 @@ def _part_rows(run: Run) -> list[tuple[str, ...]]:
         for i, (part, size, site) in enumerate(shown_parts(run))
     ]
     size = sum(run.parts.values())
-    optional = size - run.need.tensors if run.need else 0
-    about = f"with an optional workspace; {format_size(size - optional)} without" * (optional > 0)
+    needed = run.need.tensors if run.need else size
+    about = f"with an optional workspace; {format_size(needed)} without" if needed < size else ""
     total = f"{size / MiB:,.1f}"
     return [
         ("", "", "MiB", heading),

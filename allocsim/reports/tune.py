@@ -196,9 +196,9 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
 
 def label(candidate: Candidate, device: DeviceTuning) -> str:
     settings = candidate.conf or "default settings"
-    if candidate.conf and candidate.limit and not candidate.model.shell_line:
-        has_limit = candidate.limit < UNLIMITED
-        settings = f"a pool of {format_need(candidate.limit)}" if has_limit else settings
+    limit = candidate.limit or UNLIMITED
+    if candidate.conf and limit < UNLIMITED and not candidate.model.shell_line:
+        settings = f"a pool of {format_need(limit)}"
     if candidate.change:
         is_present = candidate.conf == device.present.conf
         return candidate.change if is_present else f"{candidate.change}, with {settings}"

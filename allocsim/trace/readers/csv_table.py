@@ -18,7 +18,6 @@ T = TypeVar("T")
 _DELIMITERS = ",;\t| "
 _LINES_ABOVE_HEADER = 100
 _LONGEST_HEADER = 4096
-_DIGITS_IN_RANGE = 14  # Such a size needs no check, and most are.
 _COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")  # A spreadsheet's #DIV/0! is none.
 
 
@@ -69,8 +68,6 @@ class CsvTable(ABC, Generic[T]):
         return True
 
     def size(self, text: str) -> int:
-        if len(text) <= _DIGITS_IN_RANGE and text.isascii() and text.isdigit():
-            return int(text)
         return parse_size(text, marks_uncertain=self.delimiter == ";")
 
     def signed_size(self, text: str) -> int:
