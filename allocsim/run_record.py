@@ -165,18 +165,20 @@ class VirtualRunInfo:
     invented_exits: tuple[str, ...] = ()
     """The lines at which it made the script leave a loop."""
     unseen_shards: tuple[str, ...] = ()
-    """The loops in which another rank may get a larger batch than any that ran."""
+    """In older recordings: the loops in which another rank may get a larger batch."""
     may_lack_peak: bool | None = None
     """Events came so fast that the history lost some before they were saved. None in an older
     recording, which kept only the latest."""
     gpus: int = 1
     rank: int = 0
     ranks: tuple[int, ...] = ()
-    """Those that ran, where the job has several. The launcher adds this and the next three."""
+    """Those that ran, where the job has several. The launcher adds this and the next four."""
     partial_ranks: tuple[int, ...] = ()
     """The others among them that ran only a part of the job."""
     unknown_ranks: tuple[int, ...] = ()
-    """Those that may differ, but gave no answer."""
+    """Those that didn't run, or gave no answer."""
+    unlike_ranks: tuple[str, ...] = ()
+    """The lines at which the other ranks' data decided something, and may be unlike this one's."""
     all_processes: int = 0
     """The sum of the processes' peaks, if they may run at once and it is more than the card."""
     lag: int = 0
@@ -209,7 +211,7 @@ class VirtualRunInfo:
         unseen = (
             self.unseen_shards or self.may_lack_peak or any(loop.is_gap for loop in self.shortened)
         )
-        others = self.partial_ranks or self.unknown_ranks or self.all_processes
+        others = self.partial_ranks or self.unknown_ranks or self.unlike_ranks or self.all_processes
         return bool(self.left_loop or decided or unseen or others)
 
 
@@ -239,9 +241,11 @@ class Journal:
     shortened: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)
     lines_run: list[str] = field(default_factory=list)
-    differing_ranks: list[int] = field(default_factory=list)
+    engine_stages: list[int] = field(default_factory=list)
+    """The first rank of each stage of an inference engine."""
     peers: list[int] = field(default_factory=list)
     missed: list[MissedMessage] = field(default_factory=list)
+    mirrored: list[MirroredRead] = field(default_factory=list)
     about_the_card: list[str] = field(default_factory=list)
     """The errors whose words suggest that the card lacks something."""
     sightings: list[Sighting] = field(default_factory=list)
@@ -264,6 +268,16 @@ class Sighting:
     stack: tuple[Site, ...]
     """The user's calls that led to it, the innermost first."""
     facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MirroredRead:
+    """A line that read collectives' results, which are true only if every rank read the same."""
+
+    line: str
+    checksum: int
+    decided: tuple[str, ...]
+    """The lines at which they may have decided a size or a branch."""
 
 
 @dataclass(frozen=True)

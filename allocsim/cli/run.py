@@ -45,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--rank",
         metavar="N",
         type=int,
-        help="run only this rank (default: the first, the last, and any whose work may differ)",
+        help="run only this rank (default: every rank, if there are at most eight)",
     )
     add(
         "--one-process",

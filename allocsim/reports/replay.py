@@ -68,9 +68,8 @@ def measurements(device: DeviceResult) -> Iterator[str]:
         yield f"As recorded, reserved memory {was} {format_size(reserved)}."
 
 
-def in_brief(device: DeviceResult, by_rank: bool = False) -> str:
-    run = device.trace.virtual_run
-    name = f"Rank {run.rank}" if run and by_rank else f"GPU {device.device}"
+def in_brief(device: DeviceResult, name: str | None = None) -> str:
+    name = name or f"GPU {device.device}"
     if device.oom and device.oom.event >= 0:
         size = format_size(device.oom.requested)
         return f"{name}: out of memory at event {device.oom.event:,}, asking for {size}"

@@ -89,8 +89,21 @@ def about_processes(run: Run) -> Iterator[str]:
 
 
 def other_gpus(run: Run) -> list[str]:
-    others = (each for _, each in run.devices if not run.result or each is not run.result.worst)
-    return [replay.in_brief(each, by_rank=len(run.ranks) > 1) for each in others]
+    others = [each for _, each in run.devices if not run.result or each is not run.result.worst]
+    if len(run.ranks) < 2:
+        return list(map(replay.in_brief, others))
+    alike: dict[str, list[int]] = {}
+    for each in others:
+        assert each.trace.virtual_run is not None
+        alike.setdefault(replay.in_brief(each, "{}"), []).append(each.trace.virtual_run.rank)
+    return [line.replace("{}", _name_of(sorted(ranks)), 1) for line, ranks in alike.items()]
+
+
+def _name_of(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]}"
+    is_range = len(ranks) == ranks[-1] - ranks[0] + 1 > 2
+    return "Each of " + (f"{ranks[0]} to {ranks[-1]}" if is_range else ", ".join(map(str, ranks)))
 
 
 def shown_parts(run: Run) -> Iterator[tuple[str, int, str]]:

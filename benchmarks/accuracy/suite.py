@@ -65,7 +65,7 @@ def predict(rows, python, trace=None):
     gpu = HERE / gpu if gpu.endswith(".toml") else gpu
     jobs = list(dict.fromkeys(row.job for row in rows))
     options = ["--gpu", gpu, "--gpus", str(source.get("gpus", 1)), "--steps", "0"]
-    options += ["-o", trace] if trace else []
+    options += ["--rank", "0", *(["-o", trace] if trace else [])]
     worker = [python, HERE / "jobs/worker.py", source["module"], f"[{','.join(jobs)}]"]
     done = subprocess.run(
         [Path(sys.executable).with_name("allocsim"), "run", *options, "--", *worker],

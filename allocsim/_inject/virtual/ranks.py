@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from functools import cache, partial
 from types import SimpleNamespace
@@ -18,16 +17,11 @@ from . import cuda_stubs
 from .journal import run_config, write_journal
 from .patching import optional, override, patch
 from .stopping import abort_run
-from .users_code import is_users
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
 _NCCL_ID_SIZE = 128
 
 
-along_meshes: set[int] = set()
-"""The ranks on each line of a mesh on which the user's code has asked for this rank's place."""
-rank_names: set[str] = set()
-"""The name under which a spawned function gets its rank."""
 _joined: list[int] = []
 """The size of each job that this process has joined."""
 
@@ -66,7 +60,6 @@ def run_one_rank(own: int, gpus: int) -> None:
     # A large group would otherwise wait for an id from each of several ranks.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(1 << 20)
     _tell_split_sizes(groups, own)
-    _note_places(torch.distributed.device_mesh.DeviceMesh)
     if gpus > 1 and hasattr(groups, "ProcessGroupGloo"):
         groups.ProcessGroupGloo = _GlooWithNoPeers
 
@@ -90,15 +83,6 @@ def check_own_gpu(used: set[int]) -> None:
                 ]
             )
         )
-
-
-def _note_places(meshes: Any) -> None:
-    @patch(meshes, "get_local_rank")
-    def get_local_rank(ask: Any, mesh: Any, *args: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_users(sys._getframe(2).f_code.co_filename):
-            group = mesh.get_group(*args, **options)
-            along_meshes.update(torch.distributed.get_process_group_ranks(group))
-        return ask(mesh, *args, **options)
 
 
 def _tell_split_sizes(groups: Any, own: int) -> None:
@@ -146,7 +130,6 @@ def _store_for_later_ranks() -> Any:
 
 
 def _call_as(rank: int, function: Any, _index: int, *args: Any) -> Any:
-    rank_names.update(getattr(function, "__code__", _call_as.__code__).co_varnames[:1])
     return function(rank, *args)
 
 
@@ -155,6 +138,16 @@ def accept_any_plan(planner: Any) -> None:
     """Lets a distributed checkpoint be saved, although only this rank's shards are in its plan."""
     lists_faults = planner._validate_global_plan.__annotations__["return"] not in (bool, "bool")
     override(planner, _validate_global_plan=lambda *_: [] if lists_faults else True)
+
+
+@optional("only rank 0 can save or load a distributed checkpoint")
+def coordinate_alone(utilities: Any) -> None:
+    """Each rank plans its own part of a distributed checkpoint, as no other is there to do so."""
+
+    @patch(utilities._DistWrapper, "__init__", "group", "use_dist", "coordinator_rank")
+    def start(original: Any, self: Any, group: Any, use_dist: bool, coordinator_rank: int) -> None:
+        own = torch.distributed.get_rank(group) if use_dist else coordinator_rank
+        original(self, group, use_dist, own)
 
 
 class _FakeGroupMaker(type):

@@ -12,13 +12,12 @@ from ...run_record import HostMemory, Journal
 from . import cuda_stubs, parts
 from .backward import frames_for, take_label
 from .journal import OWN_FILES, note_change, place_of, record, run_config, write_journal
-from .length import loaders
 from .length.stop_policy import stop_policy
-from .ranks import along_meshes, check_own_gpu, rank_names
+from .ranks import check_own_gpu
 from .skipping.skipped_work import skipped_work
-from .source import by_rank, tracer, unreached
+from .source import tracer, unreached
 from .users_code import is_users
-from .values.reads import record_invented_reads
+from .values.reads import record_invented_reads, report_mirrored_reads
 from .workspaces import record_workspaces
 
 
@@ -55,17 +54,15 @@ def _record_coverage(has_ended: bool) -> None:
     decided = record_invented_reads()
     is_whole = has_ended and not (record.is_shortened or record.invented_exits)
     record.not_reached = tuple(unreached.not_reached(not is_whole, decided))
-    record.unseen_shards = tuple(loaders.unseen_shards())
     if record.invented_exits:
         record.planned_steps = stop_policy().most_steps
     if is_whole or (record.planned_steps or 0) < record.steps:
         record.planned_steps = None
     if tracer.is_displaced():
         note_change("change.other_tracer")
-    if (ranks := run_config().ranks) > 1:
-        differing = by_rank.ranks_that_may_differ(ranks, along_meshes, rank_names)
-        ran = unreached.as_text(unreached.lines_run())
-        write_journal(Journal(differing_ranks=sorted(differing), lines_run=ran))
+    if run_config().ranks > 1:
+        write_journal(Journal(lines_run=unreached.as_text(unreached.lines_run())))
+        report_mirrored_reads()
 
 
 def _allocates(events: list[dict[str, Any]]) -> bool:

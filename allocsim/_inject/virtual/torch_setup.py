@@ -37,6 +37,7 @@ def attach(torch: Any) -> None:
     from .compiling import keep_inductor_out_of_snapshots
     from .ranks import has_joined, run_one_rank
     from .run_info import add_run_info
+    from .values.collectives import mirror_objects
     from .values.dispatch import track_values
     from .weights.checkpoints import use_sparse_files
     from .workspaces import watch_workspaces
@@ -45,6 +46,8 @@ def attach(torch: Any) -> None:
     # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
     override(torch.cuda, _device_count_nvml=lambda: cuda_stubs.listed_devices())
     run_one_rank(run_config().rank, run_config().ranks)
+    if run_config().ranks > 1:
+        apply(mirror_objects, torch.distributed)
     watch_workspaces()
     apply(keep_inductor_out_of_snapshots, torch)
     track_values()

@@ -1,6 +1,7 @@
-"""One run of a job: each rank that differs, and then what it would take to fit."""
+"""One run of a job: each of its ranks, and then what it would take to fit."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -31,7 +32,7 @@ def run_job(options: LaunchOptions, progress: Progress, is_alone: bool, finds_ne
     with scratch_folder() as folder:
         (messages := folder / "messages").mkdir()
         options = replace(options, messages=messages)
-        runs, skipped_ranks = run_ranks(options, progress, is_alone=is_alone)
+        runs, skipped_ranks = run_ranks(options, progress, is_alone, not finds_need)
         first = runs[0].launch
         if not runs[0].results and (first.problem or not first.has_failed):
             refused = f". The run refused {', '.join(first.sandbox.refusals)}; --online allows that"
@@ -149,8 +150,17 @@ def _for_the_job(own: RankRun, runs: list[RankRun], unknown_ranks: tuple[int, ..
         ranks=tuple(sorted(devices)),
         partial_ranks=tuple(sorted(partial)) if is_whole else (),
         unknown_ranks=unknown_ranks,
+        unlike_ranks=_decided_by_unlike_ranks(runs),
     )
     return result_with(result, info)
+
+
+def _decided_by_unlike_ranks(runs: list[RankRun]) -> tuple[str, ...]:
+    """Each rank took the others to hold its own data. That was right where all read the same."""
+    reads = [each.launch.journal.mirrored for each in runs]
+    counts = Counter(key for own in reads for key in {(r.line, r.checksum) for r in own})
+    unlike = (r for own in reads for r in own if counts[r.line, r.checksum] < runs[0].options.ranks)
+    return tuple(dict.fromkeys(line for each in unlike for line in each.decided))
 
 
 def _files(runs: Sequence[RankRun]) -> Iterator[tuple[list[str], bytes]]:

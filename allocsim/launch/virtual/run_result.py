@@ -15,6 +15,7 @@ from allocsim.launch.search.largest import Largest
 from allocsim.launch.virtual import serving
 from allocsim.launch.virtual.need import Need
 from allocsim.launch.virtual.rank_run import fits_of
+from allocsim.launch.virtual.ranks import MOST_RANKS
 from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
 from allocsim.run_record import BACKWARD_FILE, HostMemory, ServingInfo, Sighting, VirtualRunInfo
@@ -42,7 +43,7 @@ class Run(Displayed):
     ranks: tuple[Result, ...]
     """One for each rank that ran, the worst first."""
     unknown_ranks: tuple[int, ...]
-    """Those that may differ, but failed for another reason than memory, or were too many."""
+    """Those that failed for another reason than memory, or were too many."""
     traces: tuple[Path, ...] = ()
     files: tuple[tuple[list[str], bytes], ...] = field(default=(), repr=False)
     """The traces, with the labels for their names, until they are saved."""
@@ -96,7 +97,7 @@ class Run(Displayed):
 
     @property
     def is_complete(self) -> bool:
-        """Whether the script ran to its end, on each rank that may differ."""
+        """Whether the script ran to its end, on each rank."""
         ended = all(result.is_complete for result in self.ranks)
         return bool(self.ranks) and ended and not (self.has_failed or self.unknown_ranks)
 
@@ -156,7 +157,7 @@ class Run(Displayed):
         if gpus > 1 and self.fits:
             notes.insert(1, statement("verdict.fullest_gpu", device=worst, gpus=gpus))
         if (ranks := self.result.worst.verdict.ranks) and run and not self.is_one_rank:
-            notes.append(statement("verdict.ranks", ranks=tuple(map(str, ranks)), count=run.gpus))
+            notes.append(_ranks_note(ranks, run.gpus, bool(self.fits and self.unknown_ranks)))
         if (oom := self.result.worst.oom) and len((trace := self.result.worst.trace).ooms):
             stacks, stack = self.result.trace.stacks, int(trace.requests["stack"][trace.ooms[-1]])
             frame = stacks.call_site(stack)
@@ -285,3 +286,10 @@ def _device_dict(result: Result, device: DeviceResult) -> dict[str, Any]:
         "host": asdict(run.host) if run and run.host else None,
         "holders": sorted(holders, key=lambda holder: -holder["size"])[:_HOLDERS_LISTED],
     }
+
+
+def _ranks_note(ranks: tuple[int, ...], count: int, lacks_some: bool) -> Note:
+    if len(ranks) == count:
+        return statement("verdict.all_ranks", count=count)
+    are_many = lacks_some and count > MOST_RANKS
+    return statement("verdict.ranks", ranks=tuple(map(str, ranks)), count=count, are_many=are_many)

@@ -64,7 +64,7 @@ def run(
         fix: If the job doesn't fit, look for the least intrusive edits with which it does.
         gpus: How many the job has, with a rank on each.
         one_process: One process has all the GPUs, as with ``device_map`` or ``DataParallel``.
-        rank: The one to run. Left out, the first and the last run, and each that may differ.
+        rank: The one to run. Left out, all run, or a few of more than eight.
         steps: Stop after so many optimizer steps, or with 0 run to the end. Left out, the run
             goes to the end, and skips the work that is known to repeat.
         time_limit: In seconds from a rank's first use of the GPU, or 0 for none. Left out, the

@@ -1,8 +1,9 @@
-"""Each rank that differs runs."""
+"""Each rank runs."""
 
 import pytest
 
 import allocsim
+from allocsim.reports.run import other_gpus
 from tests.support.notes import codes
 from tests.support.programs import MiB
 from tests.support.torch_python import needs_torch
@@ -41,67 +42,26 @@ def test_a_pipelines_stages_get_what_the_one_before_sent(run_script, folder):
     assert not allocsim.replay(folder / "trace").fits
 
 
-@pytest.mark.parametrize(
-    ("text", "ranks"),
-    [
-        (
-            "if rank == 0:\n    x.repeat(99)\ntorch.manual_seed(rank)\nx[rank::size].to(rank)"
-            "\nwhere = f'cuda:{rank}'\nprint(f'{rank}', torch.ones(2, device=where))"
-            "\nfrom tqdm import tqdm\nfor _ in tqdm([1], desc=f'{rank}'):\n    x.repeat(9)",
-            [0, 7],
-        ),
-        ("if rank == size - 1:\n    x.repeat(1 << 24)", [7, 0]),
-        ("if rank == 3:\n    x.repeat(1 << 24)", [3, 0, 7]),
-    ],
-    ids=["alike", "the last", "another"],
-)
-def test_ranks_between_the_first_and_the_last_run_only_if_the_code_may_differ(
-    run_script, text, ranks
-):
-    done, _ = run_script(START + text, gpus=8)
-    assert (ranks_run(done), done.fits, done.is_complete, done.not_reached) == (
-        ranks,
-        True,
-        True,
-        (),
-    )
+def test_a_middle_rank_runs_however_it_comes_by_its_share(run_script, folder):
+    for rank, length in enumerate((1, 1, 1 << 24, 1)):
+        (folder / f"cuda:{rank}").write_text(str(length))
+    done, _ = run_script(START + "x.repeat(int(open(str(x.device)).read()))", gpus=4)
+    assert (ranks_run(done), done.status, done.is_complete) == ([2, 0, 1, 3], 0, True)
+    assert codes(done.summary)[-1] == "verdict.all_ranks"
+    assert [line.partition(":")[0] for line in other_gpus(done)] == ["Each of 0, 1, 3"]
 
 
-def test_ranks_that_read_their_own_files_all_run(run_script, folder):
-    for rank, length in enumerate((1, 1 << 24, 1)):
-        (folder / f"shard{rank}.json").write_text(f"[{length}]")
-    reads = """
-import json
-with open(f"shard{rank}.json") as file:
-    lengths = json.load(file)
-for n in torch.utils.data.Subset(lengths, [0]):
-    x.repeat(n)
-"""
-    assert ranks_run(run_script(START + reads, gpus=3)[0])[0] == 1
+def test_of_too_many_ranks_the_rest_are_unknown(run_script):
+    program = START.replace("set_device(rank)", "set_device(rank % 8)")
+    done, _ = run_script(program, gpus=1 << 16)
+    assert (ranks_run(done), done.fits, done.status) == ([0, 65535], True, 3)
+    assert done.unknown_ranks == tuple(range(1, 65535))
 
 
-OWN_SHARES = {
-    "accelerate": """
-from accelerate import PartialState
-with PartialState().split_between_processes([1, 1 << 24, 1]) as lengths:
-    x.repeat(lengths[0])
-""",
-    "a stream": """
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        for index, length in enumerate([1, 1 << 24, 1]):
-            if index % size == rank:
-                yield length
-for n in Stream():
-    x.repeat(n)
-""",
-}
-
-
-@pytest.mark.parametrize("way", OWN_SHARES)
-def test_ranks_that_take_their_own_share_all_run(run_script, way):
-    pytest.importorskip("accelerate")
-    assert ranks_run(run_script(START + OWN_SHARES[way], gpus=3)[0])[0] == 1
+def test_with_no_time_limit_every_rank_runs(run_script, monkeypatch):
+    monkeypatch.setattr("allocsim.launch.virtual.ranks.MOST_RANKS", 2)
+    done, _ = run_script(START, gpus=3, time_limit=0)
+    assert (ranks_run(done), done.status) == ([0, 1, 2], 0)
 
 
 def test_a_rank_that_misses_the_first_ones_file_covers_only_a_part(run_script):
@@ -113,12 +73,6 @@ for _ in glob.glob("data"):
 """
     done, _ = run_script(START + text, gpus=2)
     assert (done.status, done.virtual_run.partial_ranks) == (3, (1,))
-
-
-def test_ranks_that_take_turns_all_run(run_script):
-    turns = "for turn in range(3):\n    if turn % size == rank:\n        x.repeat(1 << 12 * turn)"
-    done, _ = run_script(START + turns, gpus=4)
-    assert (ranks_run(done)[0], done.result.worst.verdict.ranks) == (2, (0, 1, 2, 3))
 
 
 def test_one_rank_can_be_asked_for(run_script):
@@ -147,21 +101,6 @@ def test_a_rank_that_fails_is_named(run_script):
     assert "verdict.unknown_ranks" in codes(done.summary)
 
 
-def test_the_largest_batch_of_another_rank_is_ranks_run(run_script):
-    program = """
-data = [torch.zeros(2000 if index in (297, 301) else 8) for index in range(400)]
-sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
-optimizer = torch.optim.SGD([x])
-for batch in torch.utils.data.DataLoader(data, 2, sampler=sampler, collate_fn=torch.cat):
-    torch.ones(batch.numel() << 20, dtype=torch.uint8, device="cuda")
-    optimizer.step()
-"""
-    done, _ = run_script(START + program, gpus=4)
-    assert (ranks_run(done), done.result.worst.verdict.coverage) == ([0, 3], "whole")
-    assert str(done.summary[-1]) == "Of its 4 ranks, 0 and 3 ran."
-    assert done.result.worst.peak.allocated > 4000 * MiB
-
-
 def test_a_rank_runs_again_for_an_object_from_a_later_one(run_script):
     program = """
 size = [64 << 20 if rank else None]
@@ -175,6 +114,15 @@ dist.scatter(x, [x, x] if rank == 0 else None)
         True,
         64,
     )
+
+
+def test_a_rank_runs_again_for_a_broadcast_from_a_later_one(run_script):
+    program = """
+dist.broadcast(n := torch.tensor([rank << 22], device="cuda"), 1)
+x.repeat(n.item()) if rank == 0 else None
+"""
+    done, _ = run_script(START + program, gpus=2)
+    assert (ranks_run(done), done.result.worst.peak.allocated >> 20) == ([0, 1], 64)
 
 
 def test_an_interleaved_schedule_of_pipelining_runs_each_stage_once(run_script):
@@ -200,7 +148,7 @@ mesh = init_device_mesh("cuda", (1, 4, 1))
 for group in (*mesh.get_all_groups(), dist.new_group([0]), dist.new_group([0, 1])):
     dist.all_reduce(torch.ones(4, device="cuda"), group=group)
 """
-    done, _ = run_script(program, gpus=4)
+    done, _ = run_script(program, gpus=4, rank=0)
     assert done.virtual_run.communicators == 2  # A group of one takes no memory.
 
 
@@ -221,13 +169,32 @@ print(free - torch.cuda.mem_get_info()[0] >> 20)
     assert done.result.to_dict()["devices"][0]["context"]["nccl"] > for_all * MiB
 
 
-def test_the_largest_and_the_sum_of_all_ranks_values_are_not_known(run_script):
+def test_a_collectives_result_is_trusted_only_where_all_ranks_read_the_same(run_script):
     text = """
-n = torch.tensor([rank + 1], device="cuda")
-torch.distributed.all_reduce(n, torch.distributed.ReduceOp.MAX)
-x.repeat(n.item())
-torch.distributed.all_reduce(total := torch.tensor([rank + 1], device="cuda"))
-x.repeat(total.item())
+def total(n):
+    dist.all_reduce(n := torch.tensor([n], device="cuda"))
+    return n
+x.repeat(total(rank + 1).item())
+x.repeat(total(5).item())
+print(total(rank).item())
+unlike, alike, large = ([None] * size for _ in range(3))
+dist.all_gather_object(unlike, [0] * (1 + 99 * rank))
+x.repeat(sum(map(len, unlike))) if rank == 0 else None
+dist.all_gather_object(alike, [0] * 99)
+x.repeat(sum(map(len, alike)))
+dist.all_gather_object(large, bytes([rank]) * (40 << 20))
+print(len(large[1]) >> 20)
+"""
+    done, printed = run_script(START + text, gpus=2)
+    lines = sorted(int(each.rpartition(":")[2]) for each in done.virtual_run.unlike_ranks)
+    assert (done.status, lines, printed) == (3, [11, 16], ["0", "40", "2", "40"])
+
+
+def test_a_librarys_collective_is_not_trusted_either(run_script):
+    pytest.importorskip("accelerate")
+    text = """
+from accelerate import Accelerator
+padded = Accelerator().pad_across_processes(x.repeat(1 + rank))
 """
     done, _ = run_script(START + text, gpus=2)
-    assert (done.status, len(done.virtual_run.invented_choices)) == (3, 2)
+    assert (done.status, "verdict.unlike_ranks" in codes(done.summary)) == (3, True)

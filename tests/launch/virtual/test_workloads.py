@@ -84,14 +84,14 @@ def test_ddp_under_torchrun(peak_of):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
     peak, done, printed = peak_of("ddp", gpus=4, launcher=torchrun)
     assert (TRAINED + 1) * MLP < peak < (TRAINED + 1) * MLP + 64 * MiB
-    assert printed == ["20 4 {'rank'}"] * 2
+    assert printed == ["20 4 {'rank'}"] * 4
     parts = done.result.to_dict()["devices"][0]["context"]
     assert (parts["nccl"], parts["streams"]) == ((587 + 102) * MiB, 70 * MiB)
 
 
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
 def test_fsdp(peak_of, name):
-    peak, _, _ = peak_of(name, gpus=8)
+    peak, _, _ = peak_of(name, gpus=8, rank=7)
     assert peak == mebibytes(189)
 
 

@@ -48,6 +48,7 @@ _ON_IMPORT = {
     "torch._dynamo": "compiling.hide_from_dynamo",
     "torch._inductor.fx_passes.pad_mm": "adapters.inductor.pad_products",
     "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",
+    "torch.distributed.checkpoint.utils": "ranks.coordinate_alone",
     "torch.distributed.tensor._sharding_prop": "compiling.untrace_dtensor",
     **{f"jax_plugins.xla_cuda{n}": "adapters.jax.refuse_the_gpu" for n in (12, 13)},
     "torchvision": "values.dispatch.watch_torchvision",

@@ -115,7 +115,7 @@ def _one_worker() -> type:
         def _distributed_args(self) -> tuple[str, int, int]:
             parallel, rank = self.parallel_config, run_config().rank
             stages = range(0, parallel.world_size, parallel.tensor_parallel_size)
-            write_journal(Journal(differing_ranks=list(stages)))
+            write_journal(Journal(engine_stages=list(stages)))
             note_change("change.vllm_parallel")
             return super()._distributed_args()[0], rank, 0
 

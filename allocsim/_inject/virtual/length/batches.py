@@ -70,7 +70,7 @@ class DataSet:
 
     def __init__(self) -> None:
         self.seen = 0
-        self.is_uneven = self.has_unseen_shards = self.was_scanned = False
+        self.is_uneven = self.was_scanned = False
         self.names_its_data = False
         """Its batches hold texts or only indices, by which the loop may look up anything."""
         self.is_shortened = self.repeats_a_batch = self.trains = False

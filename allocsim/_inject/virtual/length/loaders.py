@@ -17,7 +17,6 @@ from ....run_record import Journal, ShortenedLoop
 from ..journal import record, users_line, write_journal
 from ..patching import patch
 from .batches import DataSet, Sizes, copy_of, raise_records, scan
-from .shards import all_shards, is_sharded
 
 _RECENT = 2.0  # In seconds.
 
@@ -59,11 +58,6 @@ def has_batches_to_show() -> bool:
     return any(epoch.rest and epoch.is_first_shortened for epoch in _open)
 
 
-def unseen_shards() -> list[str]:
-    """The loops in which other ranks may get larger batches than any that ran here."""
-    return [key[0] for key, data in _data_sets.items() if data.is_uneven and data.has_unseen_shards]
-
-
 class Epoch:
     """One pass over a loader."""
 
@@ -79,7 +73,6 @@ class Epoch:
         self._records: Sizes = {}
         self._first_step = self._step = record.steps
         self._batches_a_step, self._last_step_at, self._filler = 1, -1, None
-        self._of_other_ranks = self._scan_shards(iterator) if is_sharded(iterator) else []
         _open.add(self)
 
     @property
@@ -124,7 +117,6 @@ class Epoch:
         try:
             return self._fetch(fetch) if self.rest is None else self._known_batch()
         except StopIteration:
-            self._data.has_unseen_shards |= bool(self._of_other_ranks)
             _open.discard(self)
             raise
         finally:
@@ -134,11 +126,8 @@ class Epoch:
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         batch, self.position = fetch(), self.position + 1
         self._data.seen = max(self._data.seen, self.position + 1)
-        is_largest = raise_records(self._records, self._data.note(batch))
+        raise_records(self._records, self._data.note(batch))
         record.has_uneven_batches |= self._data.is_uneven
-        is_near_the_end = (self.length or 0) - self.position <= 2 * len(self._of_other_ranks)
-        if self._of_other_ranks and is_near_the_end and not is_largest:
-            batch = self._of_other_ranks.pop()
         return batch
 
     def _known_batch(self) -> Any:
@@ -152,18 +141,6 @@ class Epoch:
         is_due = self.rest and self.rest[0][0] <= self.position
         return self.rest.popleft()[1] if is_due else copy_of(self._filler)
 
-    def _scan_shards(self, iterator: Any) -> list[Any]:
-        """The largest batches of all ranks take the place of some of this epoch's last."""
-        data = self._data
-        if data.seen:
-            return []
-        data.has_unseen_shards = True
-        with suppress(Exception):  # The data set may work only in a loader's worker.
-            if shards := all_shards(iterator):
-                found = scan(shards[0], data, {}, shards[1], 1)
-                data.has_unseen_shards = not found.has_ended
-        return data.larger_than({}) if data.is_uneven else []
-
     def _find_largest(self, fetch: Callable[[], Any]) -> None:
         data, period, start = self._data, self._batches_a_step, self.position + 1
         self.is_first_shortened, data.trains = data not in _shortened, self.trains
@@ -174,10 +151,8 @@ class Epoch:
         found = scan(fetch, data, self._records, most, fewest + period - 1)
         data.seen = max(data.seen, start + found.length)
         length = found.length if found.has_ended else most
-        others = data.larger_than(self._records)
-        chosen = found.to_run([*others, *self._of_other_ranks], period, fewest, length or 0)
+        chosen = found.to_run(data.larger_than(self._records), period, fewest, length or 0)
         self.rest = deque((start + position, batch) for position, batch in chosen)
-        self._of_other_ranks = []
         if data.repeats_a_batch and found.last:
             self._filler = copy_of(found.last[0][1])
         if length != len(chosen):

@@ -82,7 +82,7 @@ class Template:
         _description(tensor)
         storage, value = torch._C._storage_address(tensor), value_of(tensor)
         # A true value may differ from call to call. A made-up one may as well be made up again.
-        is_true = value and value.provenance == Provenance.TRUE and tensor.numel()
+        is_true = value and value.provenance <= Provenance.MIRRORED and tensor.numel()
         if is_true or storage in older or not tensor.is_cuda:
             raise Unprovable
         self._storages[storage] = tensor.untyped_storage().nbytes(), tensor.device

@@ -16,6 +16,7 @@ from .syntax import (
     name_of,
     own_nodes,
     source_of,
+    variable_of,
 )
 from .unreached import Untaken, has_run, sources, untaken_branches
 
@@ -39,6 +40,11 @@ class Effect(NamedTuple):
     """Those that didn't run, and may take memory."""
     exits: list[Place]
     """The lines at which it made the script leave a loop."""
+
+    @property
+    def places(self) -> list[Place]:
+        tests = ((each.source.file, each.test.lineno) for each in self.branches)
+        return [*self.sizes, *tests, *self.exits]
 
 
 def effect_of_read(file: str, line: int, is_whole_number: bool) -> Effect:
@@ -64,6 +70,25 @@ def effect_of_read(file: str, line: int, is_whole_number: bool) -> Effect:
     effect = _effect([source], {*origins}, is_whole_number, sides)
     last = getattr([statement, *source.enclosing(statement)][-1], "end_lineno", None) or line
     return effect._replace(sizes=[at for at in effect.sizes if statement.lineno <= at[1] <= last])
+
+
+def effect_of_gathering(file: str, line: int) -> Effect:
+    """The objects come back as a call's result, or in a list that the call is given."""
+    if (source := source_of(file)) is None or (statement := source.statement_at(line)) is None:
+        return Effect([], [], [])
+    nodes, files = _on_its_line(source, statement), sources()
+    calls = [n for n in nodes if isinstance(n, ast.Call) and "gather" in name_of(n.func)]
+    lists = [k.value for call in calls for k in call.keywords if "list" in (k.arg or "")]
+    for call in calls:
+        lists += call.args[:1] if name_of(call.func) == "all_gather_object" else call.args[1:2]
+    names = {variable_of(n) for each in lists for n in ast.walk(each)} - {""}
+    uses = (use for each in files for name in names for use in each.uses.get(name, ()))
+    origins: set[ast.AST] = {*calls, *uses}
+    origins |= _counts(files, Flow(files, origins))
+    effect = _effect(files, origins, True, list(untaken_branches()))
+    # The call's own buffers are right on the rank with the largest object.
+    own = {(file, each) for each in lines_of(statement)}
+    return effect._replace(sizes=[place for place in effect.sizes if place not in own])
 
 
 def effect_of_fewer(file: str, line: int) -> Effect:

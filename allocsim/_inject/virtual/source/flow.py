@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 import sys
 from collections.abc import Hashable, Iterator
 from itertools import chain
@@ -56,12 +55,6 @@ _SAVING = (
     "item",
 )
 ROUNDING = ("int", "round", "ceil", "floor")
-# These take a rank without its changing any size.
-_PLACING = re.compile(
-    r"to|cuda|\w*(device|seed|rank|location|disable)\w*|init_process_group|\w*Sampler|DDP|FSDP"
-    r"|DistributedDataParallel|spawn|load\w*|tensor|send|recv|tqdm"
-)
-_PASSING_ON = ("load", "tqdm")  # But what these give does follow from their first argument.
 
 
 class Flow:
@@ -71,12 +64,11 @@ class Flow:
         self,
         files: list[Source],
         origins: set[ast.AST],
-        is_rank: bool = False,
         follows_sizes: bool = False,
         may_be_empty: bool = False,
     ) -> None:
         self._follows_sizes, self._may_be_empty = follows_sizes, may_be_empty
-        self._files, self._origins, self._is_rank = files, origins, is_rank
+        self._files, self._origins = files, origins
         self._names: set[Hashable] = set()
         reached = [(source, node) for source in files for node in origins if node in source.parents]
         for source, node in reached:  # Each new name adds its uses.
@@ -86,18 +78,12 @@ class Flow:
                     reached += ((each, use) for each in files for use in each.uses.get(name, ()))
 
     def reaches(self, node: ast.AST | None) -> bool:
-        if node is None:
-            return False
-        # Text decides nothing, unless it names a rank's own file.
-        if isinstance(node, ast.JoinedStr) and (not self._is_rank or "cuda" in ast.unparse(node)):
+        if node is None or isinstance(node, ast.JoinedStr):  # Text decides nothing.
             return False
         if name_of(node) in ("shape", "size"):
             return self._follows_sizes and node in self._origins
         if node in self._origins or variable_of(node) in self._names:
             return True
-        if isinstance(node, ast.Call) and self._is_rank and _PLACING.fullmatch(name_of(node.func)):
-            passes_on = name_of(node.func).startswith(_PASSING_ON)
-            return passes_on and any(map(self.reaches, node.args[:1]))
         return any(map(self.reaches, ast.iter_child_nodes(node)))
 
     def _passed_on(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
@@ -115,7 +101,7 @@ class Flow:
             yield from _targets(node)
         elif isinstance(node, ast.withitem) and self.reaches(node.context_expr):
             yield from _names_in(node.optional_vars)
-        elif isinstance(node, ast.If) and not self._is_rank and self.reaches(node.test):
+        elif isinstance(node, ast.If) and self.reaches(node.test):
             for inner in statements_in((*node.body, *node.orelse)):
                 if isinstance(inner, ast.Return):
                     yield from _function_of(source, node)
@@ -123,10 +109,6 @@ class Flow:
                     yield from _targets(inner)
         elif isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom)) and self.reaches(node.value):
             yield from _function_of(source, node)
-        elif isinstance(node, ast.If) and self.reaches(node.test):  # A rank picks its own samples.
-            block = source.parents[node]
-            if any(isinstance(each, (ast.Yield, ast.YieldFrom)) for each in ast.walk(block)):
-                yield from _function_of(source, node)
         elif isinstance(node, ast.Call) and (given := [*node.args, *node.keywords]):
             name = name_of(node.func)
             if not any(map(self.reaches, given)):
@@ -168,26 +150,16 @@ class Flow:
             has_allocated(source, statement) or (is_torchs and may_have_run)
         ):
             return False
-        # A rank may well pick its own item from a list.
-        indices = (
+        operands: list[ast.AST] = [
             each.slice
             for each in nodes
             if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Load)
-        )
-        operands: list[ast.AST] = [
-            each for each in indices if not self._is_rank or ":" in ast.unparse(each)
         ]
         for call in (each for each in calls if not _is_on_host(source, each)):
-            if not (self._is_rank and _PLACING.fullmatch(name_of(call.func))):
-                operands += [
-                    *call.args,
-                    *(k for k in call.keywords if not _PLACING.fullmatch(k.arg or "")),
-                ]
-                if self._origins.isdisjoint(ast.walk(call.func)) and name_of(call.func) != "item":
-                    operands.append(getattr(call.func, "value", ast.Pass()))
-        # With a step, a slice deals the data out evenly.
-        is_dealt = (getattr(each, "step", None) and not self._may_be_empty for each in operands)
-        return any(self.reaches(each) and not dealt for each, dealt in zip(operands, is_dealt))
+            operands += [*call.args, *(k for k in call.keywords if k.arg != "device")]
+            if self._origins.isdisjoint(ast.walk(call.func)) and name_of(call.func) != "item":
+                operands.append(getattr(call.func, "value", ast.Pass()))
+        return any(map(self.reaches, operands))
 
     def may_take_memory(self, source: Source, block: list[ast.stmt], depth: int = 0) -> bool:
         """Whether statements that never ran may do more than count, log or save."""

@@ -1,18 +1,22 @@
-"""What collectives leave in their tensors, if every rank holds what this one does."""
+"""What collectives give, if every rank holds what this one does."""
 
 from __future__ import annotations
 
+import inspect
+import pickle
 import sys
+import threading
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ..backward import TORCH_FILES
 from ..journal import OWN_FILES, run_config
-from ..users_code import is_users
+from ..patching import optional, patch
 from .host_copies import Provenance, Tensor, Value, assign, is_small, value_of
+from .reads import note_gathered_object
 
 _SUM = 0
 Transform = Callable[[Tensor, Tensor, int], Tensor]
@@ -55,8 +59,10 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     listed = list(arguments.values())
     outputs, inputs = _flat(listed[written]), _flat(listed[read])
     terms, provenance = _terms(arguments)
-    if _is_the_users_own_call():  # Such as for the longest of all ranks' inputs, or their count.
-        provenance = Provenance.GUESSED
+    if run_config().ranks > 1:
+        # Each rank gets another part of these, even if all hold the same.
+        is_by_rank = "reduce_scatter" in name or "alltoall" in name
+        provenance = max(provenance, Provenance.GUESSED if is_by_rank else Provenance.MIRRORED)
     values = list(_changed(outputs, inputs, change, terms))
     _hold(outputs if name == "allreduce_" else [])
     result = run()
@@ -65,10 +71,27 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     return result
 
 
-def _is_the_users_own_call() -> bool:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next((file for file in files if not file.startswith((OWN_FILES, TORCH_FILES))), "")
-    return run_config().ranks > 1 and is_users(caller)
+@optional("a gathered object is taken to be the same on every rank")
+def mirror_objects(distributed: Any) -> None:
+    """A large object's bytes are not kept on their way through the GPU."""
+    groups, thread = distributed.distributed_c10d, threading.local()
+
+    @patch(groups, "_tensor_to_object")
+    def unpickle(original: Any, *args: Any, **options: Any) -> Any:
+        own = getattr(thread, "pickled", None)
+        return original(*args, **options) if own is None else pickle.loads(own)
+
+    def gather(original: Any, *args: Any, **options: Any) -> Any:
+        own = inspect.signature(original).bind(*args, **options).arguments["obj"]
+        thread.pickled = pickle.dumps(own)
+        note_gathered_object(zlib.crc32(thread.pickled))
+        try:
+            return original(*args, **options)
+        finally:
+            thread.pickled = None
+
+    for name in ("all_gather_object", "gather_object"):
+        setattr(distributed, name, patch(groups, name, "obj")(gather))
 
 
 def _hold(reduced: list[Tensor]) -> None:

@@ -26,11 +26,13 @@ _address = torch._C._storage_address
 
 class Provenance(IntEnum):
     TRUE = 0
-    CHOSEN = 1
+    MIRRORED = 1
+    """A collective's result, which is true if the other ranks hold what this one does."""
+    CHOSEN = 2
     """Spread evenly, as the experts or tokens that unknown scores would have picked."""
-    GUESSED = 2
+    GUESSED = 3
     """Computed as if every unknown number were 1."""
-    ZERO = 3
+    ZERO = 4
     """Read by C++ code from memory that no tensor stands for."""
 
 

@@ -69,9 +69,13 @@ def _tell_launcher(peer: int) -> None:
 def _send(kind: rank_messages.Kind, tensor: Any) -> None:
     if _sent[kind] < _MOST_OF_A_KIND:
         _sent[kind] += 1
-        value = value_of(tensor)
-        content = value.host.tolist() if value and value.provenance == Provenance.TRUE else None
+        content = _content_of(tensor)
         rank_messages.post(Path(run_config().messages), run_config().rank, kind, content)
+
+
+def _content_of(tensor: Any) -> Any:
+    value = value_of(tensor)
+    return value.host.tolist() if value and value.provenance <= Provenance.MIRRORED else None
 
 
 def _receive(sender: int, kind: rank_messages.Kind, tensor: Any) -> None:
@@ -85,8 +89,9 @@ def _receive(sender: int, kind: rank_messages.Kind, tensor: Any) -> None:
     if not messages and index < _MOST_OF_A_KIND:
         is_needed = content is None and _is_unpickling()
         # Without its root, a broadcast is taken to change nothing.
-        if is_needed or kind[0] is not None:
-            write_journal(Journal(missed=[MissedMessage(sender, *kind, index, content)]))
+        assumed = _content_of(tensor) if content is None and kind[0] is None else content
+        if is_needed or kind[0] is not None or sender > own:
+            write_journal(Journal(missed=[MissedMessage(sender, *kind, index, assumed)]))
         if is_needed:
             write_journal(Journal(peers=[sender]))
             stop("waiting")

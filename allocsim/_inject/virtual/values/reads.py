@@ -6,11 +6,13 @@ import itertools
 import sys
 import threading
 import traceback
+import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ....run_record import Journal, MirroredRead
 from .. import cuda_stubs
 from ..backward import TORCH_FILES
 from ..journal import (
@@ -21,11 +23,13 @@ from ..journal import (
     record,
     refused_at,
     run_config,
+    write_journal,
 )
 from ..source.dependence import (
     Effect,
     effect_of_a_refusal,
     effect_of_fewer,
+    effect_of_gathering,
     effect_of_read,
     effect_of_the_clock,
     is_in_a_while_loop,
@@ -68,6 +72,25 @@ class _Reads:
     is_whole_number: bool = False
     count: int = 0
     last_rise: tuple[int, int] = (0, -1)
+    is_of_objects: bool = False
+    checksum: int = 0
+    """Of the mirrored values that it read."""
+
+    def add_to_checksum(self, outcome: Hashable) -> None:
+        self.checksum = zlib.crc32(repr(outcome).encode(), self.checksum)
+
+    def effects(self, is_highest: bool = False) -> list[Effect]:
+        places = self.places if self.is_followed else []
+        if self.is_of_objects:
+            return [effect_of_gathering(*place) for place in places]
+        if is_highest:
+            return [effect_of_fewer(*place) for place in places]
+        if self.is_a_count:
+            return [Effect(self.places, [], [])]
+        if self.is_helpers:
+            whole = places if self.is_whole_number else []
+            return [Effect(effect_of_read(*place, True).sizes, [], []) for place in whole]
+        return [effect_of_read(*place, self.is_whole_number) for place in places]
 
 
 class _Thread(threading.local):
@@ -77,6 +100,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 _reads: dict[tuple[str, bool], _Reads] = {}
 """By line, and whether they are counts that were taken at their highest."""
+_mirrored: dict[tuple[str, bool], _Reads] = {}
+"""By line, and whether they are of gathered objects."""
 _rounds: Counter[str] = Counter()
 
 
@@ -101,16 +126,27 @@ def note_read(
         _thread.outcomes.append(outcome)
     if provenance == Provenance.TRUE:
         return
-    note_made_up_results()
-    line = current_line()
+    line, table = current_line(), _mirrored if provenance == Provenance.MIRRORED else _reads
     key = line, is_a_count and provenance == Provenance.GUESSED
-    reads = _reads.get(key) or _reads.setdefault(key, _Reads(*_reader(key[1]), provenance))
+    reads = table.get(key) or table.setdefault(key, _Reads(*_reader(key[1]), provenance))
     reads.provenance = max(provenance, reads.provenance)
     reads.is_a_count |= is_a_count
     reads.is_whole_number |= is_whole_number
+    if table is _mirrored:
+        reads.add_to_checksum(outcome)
+        return
+    note_made_up_results()
     reads.count += 1
     if reads.count % _CHECK_EVERY == 0:
         _check_progress(line, reads)
+
+
+def note_gathered_object(checksum: int) -> None:
+    """The user's line gets a copy of this rank's object for each of the others'."""
+    frames = traceback.walk_stack(sys._getframe())
+    places = [(f.f_code.co_filename, line) for f, line in frames if is_users(f.f_code.co_filename)]
+    new = _Reads(places[:1], True, False, Provenance.MIRRORED, is_of_objects=True)
+    _mirrored.setdefault((str(places[:1]), True), new).add_to_checksum(checksum)
 
 
 def note_made_up_weights() -> None:
@@ -191,16 +227,7 @@ def record_invented_reads() -> list[Untaken]:
     effects = [effect_of_the_clock(len(calling_threads) > 1)]
     effects += [effect_of_a_refusal(*place) for place in list(refused_at) if is_users(place[0])]
     for (line, is_highest), reads in list(_reads.items()):
-        places = reads.places if reads.is_followed else []
-        if is_highest:
-            own = [effect_of_fewer(*place) for place in places]
-        elif reads.is_a_count:
-            own = [Effect(reads.places, [], [])]
-        elif reads.is_helpers:
-            whole = places if reads.is_whole_number else []
-            own = [Effect(effect_of_read(*place, True).sizes, [], []) for place in whole]
-        else:
-            own = [effect_of_read(*place, reads.is_whole_number) for place in places]
+        own = reads.effects(is_highest)
         is_chosen = reads.provenance == Provenance.CHOSEN and not reads.is_helpers
         is_notable = reads.is_a_count or is_chosen
         if reads.places and (is_notable or any(map(any, own))):
@@ -213,3 +240,12 @@ def record_invented_reads() -> list[Untaken]:
     exits = as_text(place for effect in effects for place in effect.exits)
     record.invented_exits = tuple(dict.fromkeys((*record.invented_exits, *exits)))
     return [each for each in branches if is_users(each.source.file)]
+
+
+def report_mirrored_reads() -> None:
+    """Only the launcher can tell whether the other ranks read the same."""
+    found = []
+    for (line, _), reads in list(_mirrored.items()):
+        decided = as_text(place for effect in reads.effects() for place in effect.places)
+        found.append(MirroredRead(line, reads.checksum, tuple(decided)))
+    write_journal(Journal(mirrored=found))

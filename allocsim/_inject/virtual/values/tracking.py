@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import threading
+import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -178,7 +179,7 @@ def _read_tensor(call: Call, run: Kernel) -> Any:
 
 def _digest(host: Tensor) -> int:
     dense = (host[(slice(1),) * host.dim()] if is_constant(host) else host).contiguous()
-    return hash(ctypes.string_at(dense.data_ptr(), dense.nbytes))
+    return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes))
 
 
 def _count(call: Call, run: Kernel) -> Any:

@@ -149,8 +149,8 @@ def fsdp1():
     from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
     join()
-    policy = wrap.ModuleWrapPolicy([nn.Linear])
-    train_mlp(FullyShardedDataParallel(mlp(), auto_wrap_policy=policy, device_id=0))
+    policy, own = wrap.ModuleWrapPolicy([nn.Linear]), torch.cuda.current_device()
+    train_mlp(FullyShardedDataParallel(mlp(), auto_wrap_policy=policy, device_id=own))
 
 
 def fsdp2():
