@@ -234,6 +234,7 @@ class Journal:
     under_pytest: list[int] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)
     unlisted_hosts: list[str] = field(default_factory=list)
+    contacted: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     """The files that are to outlast the run."""
     redo: list[tuple[int, int]] = field(default_factory=list)

@@ -22,6 +22,7 @@ from .record import MAX_EVENTS
 
 NAME, MARKER = "allocsim-limits", "limit_gpu_memory"
 _NO_GPU = "limit_gpu_memory needs a GPU; with none, use: allocsim run --gpu NAME -- pytest"
+_IN_A_CHILD = "limit_gpu_memory can't see into child processes, and the test itself used no GPU"
 _REQUIRED = "ALLOCSIM_REQUIRE_LIMITS"
 _RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 
@@ -49,6 +50,7 @@ class Limits:
         torch = import_module("torch")
         torch.cuda.init()
         _free_leftovers(torch)
+        children = _childrens_time()
         with _history(torch) as has_history, _Peaks(torch) as peaks:
             try:
                 outcome = yield
@@ -57,6 +59,9 @@ class Limits:
                     raise
             device, peak = peaks.highest()
             if peak <= limit:
+                if _childrens_time() > children and not peaks.has_allocated():
+                    _fail_if_required(_IN_A_CHILD)
+                    pytest.skip(_IN_A_CHILD)
                 return outcome
             count = peaks.allocations_since_start(device)
             holders = self._holders(torch, device, count) if has_history else ""
@@ -103,9 +108,18 @@ def _size_in(marker: pytest.Mark) -> int:
 
 def _skip(item: pytest.Item, reason: str) -> None:
     """Through a marker, so that the report names the test and not this file."""
+    _fail_if_required(reason)
+    item.add_marker(pytest.mark.skip(reason))
+
+
+def _fail_if_required(reason: str) -> None:
     if os.environ.get(_REQUIRED, "") not in ("", "0"):
         pytest.fail(f"{reason} ({_REQUIRED} is set)", pytrace=False)
-    item.add_marker(pytest.mark.skip(reason))
+
+
+def _childrens_time() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _free_leftovers(torch: Any) -> None:
@@ -158,6 +172,9 @@ class _Peaks(ExitStack):
 
     def allocations_since_start(self, device: int) -> int:
         return self._allocations(device) - self._counts[device]
+
+    def has_allocated(self) -> bool:
+        return any(map(self.allocations_since_start, self._peaks))
 
     def highest(self) -> tuple[int, int]:
         """The fullest GPU, and its peak so far."""

@@ -51,6 +51,7 @@ def report(run: Run) -> Iterator[str]:
     ways = "--allow HOST allows reading from it, and --online everything"
     ways = ways if run.unlisted_hosts else "--online allows connections and requests"
     yield from bullets(f"Not sent ({ways}):", run.blocked)
+    yield from bullets("Really asked, before the job had any result:", run.contacted)
     yield from bullets("Refused, so that other processes are as they were:", run.spared)
     yield from bullets("Saved, for 'allocsim tune' and 'explain':", map(str, run.traces))
 

@@ -65,14 +65,16 @@ def _check(request: _Request) -> None:
     has_body |= headers.get("content-length", "0").strip() != "0"
     only_reads = request.method in _READING and not (has_body or "upgrade" in headers)
     is_harmless = only_reads or _is_query_or_login(request)
-    is_open = not has_made_up_results() or serves_files(host, request.port, run_config().allowed)
-    if (is_harmless and is_open) or _is_own(request):
+    name = (f"[{host}]" if ":" in host else host) + f":{request.port}" * (
+        request.port not in (80, 443)
+    )
+    if (is_harmless and serves_files(host, request.port, run_config().allowed)) or _is_own(request):
+        return
+    if is_harmless and not has_made_up_results():
+        write_journal(Journal(contacted=[name]))
         return
     if is_harmless:
-        name = f"[{host}]" if ":" in host else host
-        write_journal(
-            Journal(unlisted_hosts=[name + f":{request.port}" * (request.port not in (80, 443))])
-        )
+        write_journal(Journal(unlisted_hosts=[name]))
     what = "a WebSocket" if "upgrade" in headers else f"a {request.method} request"
     with_body = " with a body" * (has_body and request.method in _READING)
     refuse_unless_online(f"{what}{with_body} to {host}")

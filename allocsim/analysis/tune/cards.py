@@ -13,7 +13,6 @@ from allocsim.trace import DeviceTrace, Trace
 VERDICTS = ("fits", "tight", "fails")
 # A card's size still sets how large an expandable segment can get, so a close call is replayed.
 _AMPLE = 1.25
-_ROOMY = 2  # Times the floor.
 
 
 def verdict_on(
@@ -27,18 +26,10 @@ def verdict_on(
     ``fits`` is the verdict's rule. It takes whether the replay had an OOM, and the capacity.
     """
 
-    def is_ample(capacity: int) -> bool:
-        if not search.model.has_own_limit:
-            return with_no_limit * _AMPLE <= capacity
-        # A pool may size itself by the card, so it must have passed on a roomy but smaller one.
-        roomy = _ROOMY * search.floor
-        trial = search.at(roomy) if roomy * _AMPLE <= capacity else None
-        return trial is not None and trial.passed and not trial.caught
-
     def fits_in(capacity: int) -> bool:
         if search.floor > capacity:
             return False
-        if is_ample(capacity):
+        if not search.model.has_own_limit and with_no_limit * _AMPLE <= capacity:
             return fits(False, capacity)
         sized = replace(machine, capacity=capacity)
         trial = search.on(sized)

@@ -118,6 +118,7 @@ def _outcome(runs: list[RankRun], skipped_ranks: set[int]) -> Run:
         diverted=in_all(lambda done: done.sandbox.changes),
         blocked=in_all(lambda done: (*done.journal.blocked, *done.sandbox.refusals)),
         unlisted_hosts=in_all(lambda done: done.journal.unlisted_hosts),
+        contacted=in_all(lambda done: done.journal.contacted),
         spared=in_all(lambda done: done.sandbox.spared),
         kept=in_all(lambda done: done.sandbox.kept),
         files=tuple(_files(ranked)),

@@ -54,6 +54,8 @@ class Run(Displayed):
     is_pytest: bool = False
     unlisted_hosts: tuple[str, ...] = ()
     """Those from which it wanted to read, as ``allow`` would have let it."""
+    contacted: tuple[str, ...] = ()
+    """The hosts, other than the hubs and the stores, that it read from before it had a result."""
     spared: tuple[str, ...] = ()
     """The signals, writes and changes that would have reached processes outside the job."""
     kept: tuple[str, ...] = ()
@@ -248,6 +250,7 @@ class Run(Displayed):
             "diverted": [change._asdict() for change in self.diverted],
             "blocked": list(self.blocked),
             "unlisted_hosts": list(self.unlisted_hosts),
+            "contacted": list(self.contacted),
             "spared": list(self.spared),
             "kept": list(self.kept),
             "traces": list(map(str, self.traces)),

@@ -64,6 +64,11 @@ def test_that_repeats_and_skips(again):
 def test_with_no_unit():
     pass
 
+@pytest.mark.limit_gpu_memory("1 GiB")
+def test_in_a_child():
+    import subprocess, sys
+    subprocess.run([sys.executable, "-c", "sum(range(10**7))"])
+
 def test_many_steps_and_batches():
     weight = torch.zeros(4, device=0, requires_grad=True)
     optimizer, steps = torch.optim.SGD([weight]), 0
@@ -113,6 +118,7 @@ def check_limits(found):
     assert "2.00 GiB in 1 block: test_memory.py:15" in found["test_that_resets_the_peak"][1]
     assert "peaked at 2.00 GiB" in found["test_that_resets_the_peak"][1]
     assert "1 block: test_memory.py:21" in found["test_that_repeats_and_skips[1]"][1]
+    assert found["test_in_a_child"][0] == "skipped"
     assert "write its unit" in found["test_with_no_unit"][1]
     assert f"attention.py:{PLANTED_LINE} in forward" in text.partition("\n- ")[2].split("\n")[0]
 

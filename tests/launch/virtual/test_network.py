@@ -265,6 +265,7 @@ def test_once_it_holds_made_up_results_a_job_reads_from_few_hosts(
     done, _ = run_script(program, allow=[named.removeprefix("http://")])
     assert [seen for _, seen in servers] == [["GET"]] * 4
     assert (done.fits, done.unlisted_hosts) == (None, (tracker[7:],))
+    assert done.contacted == (tracker[7:],)
     assert "a GET request to 127.0.0.1" in done.blocked
     assert f"--allow {tracker[7:]}." in " ".join(report(done))
 
