@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ..collector import no_collection
 from .capture import CaptureOptions, warn, warn_of_wrapping
 from .driver_log import own_calls
 from .nvml_watcher import NvmlWatcher
@@ -27,18 +26,6 @@ _SETTERS = (
     "_accelerator_setAllocatorSettings",
     "_cuda_cudaCachingAllocator_set_allocator_settings",
 )
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """A snapshot is millions of containers, which the collector would walk again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class TorchCapture:
@@ -175,12 +162,12 @@ class TorchCapture:
             counts.append(counted + self._forgotten.get(device, 0))
         return counts
 
-    @_no_collection()
+    @no_collection()
     def set_aside(self, is_wanted: bool) -> None:
         """Makes the history up to now the one that is saved, or takes that back."""
         self._aside = pickle.dumps(self._snapshot(is_running=True), 4) if is_wanted else None
 
-    @_no_collection()
+    @no_collection()
     def content(self, is_complete: bool) -> bytes | None:
         if self._watcher is None:
             return None

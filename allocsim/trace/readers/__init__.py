@@ -1,11 +1,11 @@
 """From a file to a Trace. Formats are told apart by content, never by name."""
 
-import gc
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from allocsim._inject.collector import no_collection
 from allocsim._util.encodings import decode
 from allocsim.errors import within
 from allocsim.trace import Trace
@@ -56,13 +56,8 @@ def load(path: str | os.PathLike[str], progress: Progress | None = None) -> Trac
 
 def read_trace(source: Source, path: str | os.PathLike[str] = "") -> Trace:
     read = next((read for recognises, read in _READERS if recognises(source.head)), None)
-    collects = gc.isenabled()
-    gc.disable()  # A reader makes millions of objects, and no cycles.
-    try:
+    with no_collection():
         trace = read(source) if read else _read_text(source)
-    finally:
-        if collects:
-            gc.enable()
     return replace(trace, name="" if path == "-" else Path(path).name)
 
 

@@ -15,7 +15,7 @@ def test_following_values_warns_of_nothing(run_script):
 
 def test_known_values_give_true_shapes_and_results(run_script):
     done, printed = run_script("true_values.py")
-    assert printed == ["checked 38"]
+    assert printed == ["checked 39"]
     assert not any(done.virtual_run.invented.values())
 
 

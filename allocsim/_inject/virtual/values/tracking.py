@@ -38,6 +38,7 @@ _COUNTING = (
     *("nonzero", "_unique", "_unique2", "unique_consecutive"),
     *("unique_dim", "unique_dim_consecutive"),
 )
+_PLACING = ("scatter_", "index_put_", "_index_put_impl_", "index_copy_")
 _SCALAR = ("_local_scalar_dense", "equal")
 
 
@@ -130,12 +131,22 @@ def _values(call: Call, outputs: list[Tensor]) -> list[Value | None]:
     found = call.on_host(outputs) if is_worthwhile else None
     if found is None:
         return [None] * len(outputs)
+    if call.operator.name in _PLACING and call.unknown == 1:
+        _learn_if_all_replaced(call, outputs, found[0])
     # A graph will run again on other inputs, unseen.
     provenance = Provenance.GUESSED if torch.cuda.is_current_stream_capturing() else call.provenance
     return [
         Value(host, provenance) if host.shape == output.shape or host.numel() == 1 else None
         for host, output in zip(found[1], outputs)
     ]
+
+
+def _learn_if_all_replaced(call: Call, outputs: list[Tensor], from_ones: Tensor) -> None:
+    """An unknown tensor is of no matter where each element is written, as to invert an order."""
+    if id(target := call["self"]) not in call.values:
+        call.values[id(target)] = Value(torch.zeros_like(from_ones), Provenance.TRUE)
+        from_zeros = call.on_host(outputs)
+        call.unknown -= bool(from_zeros and from_zeros[0].equal(from_ones))
 
 
 def _run_alone(run: Kernel, count: int = 0) -> Any:

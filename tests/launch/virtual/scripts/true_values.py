@@ -51,6 +51,7 @@ EXPRESSIONS = [
     lambda x: x.argmax(),
     lambda x: x.gather(0, x % 5).index_select(0, x[:4]),
     lambda x: torch.zeros_like(x).scatter_add_(0, x, x).index_add(0, x, x),
+    lambda x: torch.nn.utils.rnn.invert_permutation(x.argsort(stable=True)).unique(),
     lambda x: torch.isin(x, x[:2]),
     lambda x: torch.searchsorted(x.sort().values, x),
     lambda x: functional.pad(x, (1, 2), value=4).diff(),
