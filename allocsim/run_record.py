@@ -172,13 +172,15 @@ class VirtualRunInfo:
     gpus: int = 1
     rank: int = 0
     ranks: tuple[int, ...] = ()
-    """Those that ran, where the job has several. The launcher adds this and the next four."""
+    """Those that ran, where the job has several. The launcher adds this and the next five."""
     partial_ranks: tuple[int, ...] = ()
     """The others among them that ran only a part of the job."""
     unknown_ranks: tuple[int, ...] = ()
     """Those that didn't run, or gave no answer."""
     unlike_ranks: tuple[str, ...] = ()
     """The lines at which the other ranks' data decided something, and may be unlike this one's."""
+    launcher_used_gpu: bool = False
+    """The process that starts the ranks did, perhaps on the results of all of them."""
     all_processes: int = 0
     """The sum of the processes' peaks, if they may run at once and it is more than the card."""
     lag: int = 0
@@ -212,7 +214,7 @@ class VirtualRunInfo:
             self.unseen_shards or self.may_lack_peak or any(loop.is_gap for loop in self.shortened)
         )
         others = self.partial_ranks or self.unknown_ranks or self.unlike_ranks or self.all_processes
-        return bool(self.left_loop or decided or unseen or others)
+        return bool(self.left_loop or decided or unseen or others or self.launcher_used_gpu)
 
 
 @dataclass
@@ -244,6 +246,9 @@ class Journal:
     lines_run: list[str] = field(default_factory=list)
     engine_stages: list[int] = field(default_factory=list)
     """The first rank of each stage of an inference engine."""
+    launchers: list[int] = field(default_factory=list)
+    joined: list[int] = field(default_factory=list)
+    """The processes that started the ranks, and those that joined their group."""
     peers: list[int] = field(default_factory=list)
     missed: list[MissedMessage] = field(default_factory=list)
     mirrored: list[MirroredRead] = field(default_factory=list)

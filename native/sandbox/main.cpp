@@ -102,8 +102,11 @@ int run(int count, char** words) {
   OpenFiles files(shadow);
   Network network(shadow, arguments[3] == "online");
   Ipc ipc(neighbours);
-  Tracer tracer(command, {shadow, files, network, neighbours, ipc});
+  const char* of_this_rank = std::getenv("ALLOCSIM_RANK_FILES");
+  RankFiles rank_files(shadow, of_this_rank == nullptr ? "" : of_this_rank);
+  Tracer tracer(command, {shadow, files, network, neighbours, ipc, rank_files});
   const int status = tracer.follow();
+  rank_files.finish();
   std::ofstream report(arguments[2]);
   tracer.list_lifetimes(report);
   network.list_refusals(report);

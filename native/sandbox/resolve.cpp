@@ -73,6 +73,7 @@ class Walk {
     const std::string place = shadow_.to_walk_through(next);
     const std::uint32_t type = type_of(place);
     const int error = errno;
+    shadow_.on_look(next, type == 0);
     const bool is_last = rest_.find_first_not_of('/') == std::string::npos;
     kernel_agrees_ = kernel_agrees_ && place == next;
     if (type == S_IFLNK && (!is_last || lookup_.follows_link)) return go_on_with(target_of(place));

@@ -171,6 +171,7 @@ std::string Shadow::to_enter(const Path& path) {
 }
 
 std::string Shadow::to_list(const Path& path) {
+  on_list(path);
   if (to_read(path) == path || passes(path)) return path;
   settle_all_in(path);
   return folder_ + path;
@@ -187,12 +188,14 @@ void Shadow::settle_all_in(const Path& path) {
 
 std::string Shadow::to_create(const Path& path) {
   if (passes(path)) return path;
+  on_write(path);
   settle(path);
   return folder_ + path;
 }
 
 std::string Shadow::to_change(const Path& path, bool keeps_content) {
   if (passes(path)) return path;
+  on_write(path);
   Node& node = settle(path);
   std::string own = folder_ + path;
   if (node.real.empty()) return own;
@@ -242,6 +245,7 @@ void Shadow::remove(const Path& path, int flags) {
   std::error_code ignored;
   ran_out_of_space_ |= fs::space(folder_, ignored).available < kLeastFreeSpace;
   if (passes(path)) return must(unlinkat(AT_FDCWD, path.c_str(), flags));
+  on_write(path);
   Node& node = settle(path);
   mark_replaced(path, false);
   if ((flags & AT_REMOVEDIR) != 0 && type_of(folder_ + path) == S_IFDIR) settle_all_in(path);
@@ -267,6 +271,7 @@ void Shadow::rename(const Path& from, const Path& to, unsigned flags) {
 void Shadow::note_names(const Node& node, const Path& path) {
   const std::string& real = node.real.empty() ? node.copied_from : node.real;
   if (!real.empty()) renamed_[real] = path;
+  on_write(path);
   for (const auto& [name, child] : node.children) note_names(child, fs::path(path) / name);
 }
 

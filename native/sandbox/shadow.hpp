@@ -69,6 +69,10 @@ class Shadow {
 
   // Called with a real file's place and with that of its new copy.
   std::function<void(const std::string&, const std::string&)> on_copy;
+  // Called with each path that the command may change, looks up, or lists.
+  std::function<void(const Path&)> on_write = [](const Path&) {};
+  std::function<void(const Path&, bool is_missing)> on_look = [](const Path&, bool) {};
+  std::function<void(const Path&)> on_list = [](const Path&) {};
 
  private:
   // A name that has a node exists just if it does in the shadow's folder. It is there as the

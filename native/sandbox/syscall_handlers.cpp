@@ -36,6 +36,7 @@ class Diversion {
         network_(sandbox.network),
         neighbours_(sandbox.neighbours),
         ipc_(sandbox.ipc),
+        rank_files_(sandbox.rank_files),
         form_(forms().at(call.number())),
         flags_(form_.flags < 0 ? 0 : call.flags(form_.flags)) {}
 
@@ -123,12 +124,18 @@ class Diversion {
     return found.path;
   }
 
-  // "write ADDRESS" stands for a fault there. The network has the other questions.
+  // "write ADDRESS" stands for a fault there, and "tick BIT" moves the ranks' clock. The network
+  // has the other questions.
   bool answer(const std::string& question) {
     std::istringstream words(question);
     std::string kind;
-    if (std::uint64_t address = 0; words >> kind >> address && kind == "write")
-      return files_.handle_fault(call_.thread(), address);
+    std::uint64_t number = 0;
+    words >> kind >> number;
+    if (kind == "write") return files_.handle_fault(call_.thread(), number);
+    if (kind == "tick") {
+      rank_files_.tick(static_cast<unsigned>(number));
+      return true;
+    }
     return network_.answer(call_.thread(), question);
   }
 
@@ -385,6 +392,7 @@ class Diversion {
   Network& network_;
   Neighbours& neighbours_;
   Ipc& ipc_;
+  RankFiles& rank_files_;
   SyscallForm form_;
   int flags_;
 };

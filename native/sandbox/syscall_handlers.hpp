@@ -5,6 +5,7 @@
 #include "sandbox/neighbours.hpp"
 #include "sandbox/network.hpp"
 #include "sandbox/open_files.hpp"
+#include "sandbox/rank_files.hpp"
 #include "sandbox/shadow.hpp"
 #include "sandbox/tracee.hpp"
 
@@ -16,6 +17,7 @@ struct Sandbox {
   Network& network;
   Neighbours& neighbours;
   Ipc& ipc;
+  RankFiles& rank_files;
 };
 
 void divert(Tracee& call, const Sandbox& sandbox);

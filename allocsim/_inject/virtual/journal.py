@@ -44,6 +44,8 @@ class RunConfig(NamedTuple):
     rank: int
     messages: str
     """The folder in which each rank leaves what it sent."""
+    has_peers: bool
+    """Every rank has run, so its collectives can get the others' true inputs."""
     lag: int
     online: bool
     allowed: list[str]

@@ -13,19 +13,24 @@ Sent = dict[Kind, list[Any]]
 
 
 def clear(folder: Path, rank: int) -> None:
-    (folder / str(rank)).write_text("")
+    (folder / f"{rank}.sent").write_text("")
+
+
+def inputs_file(folder: Path, rank: int) -> Path:
+    """What it gave to its collectives."""
+    return folder / f"{rank}.given"
 
 
 def post(folder: Path, rank: int, kind: Kind, content: Any) -> None:
-    with (folder / str(rank)).open("a") as file:
+    with (folder / f"{rank}.sent").open("a") as file:
         file.write(json.dumps([*kind, content]) + "\n")
 
 
 def read(folder: Path) -> dict[int, Sent]:
     """For each rank that has run."""
     found: dict[int, Sent] = {}
-    for file in folder.iterdir():
-        sent = found[int(file.name)] = {}
+    for file in folder.glob("*.sent"):
+        sent = found[int(file.stem)] = {}
         # A rank that was killed may have left its last line unfinished.
         for receiver, shape, content in map(json.loads, file.read_text().split("\n")[:-1]):
             sent.setdefault((receiver, shape), []).append(content)

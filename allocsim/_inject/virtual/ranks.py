@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import re
@@ -16,6 +17,7 @@ from ...run_record import Journal
 from . import cuda_stubs
 from .journal import run_config, write_journal
 from .patching import optional, override, patch
+from .rank_clock import END, tick
 from .stopping import abort_run
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
@@ -34,6 +36,7 @@ def run_one_rank(own: int, gpus: int) -> None:
         original: Any, fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any
     ) -> Any:
         if nprocs == gpus:
+            write_journal(Journal(launchers=[os.getpid()] * (gpus > 1)))
             fn, nprocs = partial(_call_as, own, fn), 1
         return original(fn, args, nprocs, *more, **options)
 
@@ -44,6 +47,7 @@ def run_one_rank(own: int, gpus: int) -> None:
     def fake_rendezvous(url: str, rank: int, size: int, **_: Any) -> Iterator[Any]:
         named = re.search(r"[?&]rank=([0-9]+)", url)
         if (int(named[1]) if named else rank) not in (own, -1):
+            write_journal(Journal(launchers=[os.getppid()]))
             os._exit(0)
         in_url = url.partition("world_size=")[2].partition("&")[0]
         size = size if size > 0 else int(in_url or os.environ.get("WORLD_SIZE") or gpus)
@@ -53,6 +57,8 @@ def run_one_rank(own: int, gpus: int) -> None:
                 + " and leave out --one-process" * (gpus < run_config().gpus)
             )
         _joined.append(size)
+        write_journal(Journal(joined=[os.getpid()]))
+        atexit.register(tick, END)
         yield (_store_for_later_ranks() if own else torch.distributed.HashStore()), own, size
 
     groups = torch.distributed.distributed_c10d
@@ -78,8 +84,8 @@ def check_own_gpu(used: set[int]) -> None:
             Journal(
                 problems=[
                     f"rank {run_config().rank} allocated on GPUs {listed}, where other ranks' "
-                    "memory would lie too. Give each rank one GPU, or if the job is one process, "
-                    "add --one-process"
+                    "memory would lie too. Give each rank one GPU, and torch.load a map_location. "
+                    "If the job is one process, add --one-process"
                 ]
             )
         )
@@ -130,7 +136,9 @@ def _store_for_later_ranks() -> Any:
 
 
 def _call_as(rank: int, function: Any, _index: int, *args: Any) -> Any:
-    return function(rank, *args)
+    result = function(rank, *args)
+    tick(END)
+    return result
 
 
 @optional("a distributed checkpoint can't be saved")

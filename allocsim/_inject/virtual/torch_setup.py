@@ -37,7 +37,6 @@ def attach(torch: Any) -> None:
     from .compiling import keep_inductor_out_of_snapshots
     from .ranks import has_joined, run_one_rank
     from .run_info import add_run_info
-    from .values.collectives import mirror_objects
     from .values.dispatch import track_values
     from .weights.checkpoints import use_sparse_files
     from .workspaces import watch_workspaces
@@ -46,8 +45,6 @@ def attach(torch: Any) -> None:
     # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
     override(torch.cuda, _device_count_nvml=lambda: cuda_stubs.listed_devices())
     run_one_rank(run_config().rank, run_config().ranks)
-    if run_config().ranks > 1:
-        apply(mirror_objects, torch.distributed)
     watch_workspaces()
     apply(keep_inductor_out_of_snapshots, torch)
     track_values()
@@ -68,12 +65,14 @@ def _follow_the_job(torch: Any, session: Session) -> None:
     from .crashes import watch_process
     from .length.loaders import follow_loaders
     from .length.stop_policy import stop_policy
+    from .rank_clock import follow_barriers
     from .skipping.calls import intercept_calls
     from .skipping.skipped_work import skipped_work
     from .skipping.updates import intercept_updates
     from .source import tracer
     from .steps import step_counter
     from .survey import survey_job
+    from .values.collectives import mirror_objects
     from .watcher import PeakKeeper, start_watching
 
     capture = session.torch_capture
@@ -90,6 +89,9 @@ def _follow_the_job(torch: Any, session: Session) -> None:
     intercept_calls()
     intercept_updates()
     follow_loaders()
+    if run_config().ranks > 1:
+        apply(follow_barriers, torch.distributed)
+        apply(mirror_objects, torch.distributed)
     if run_config().surveys:
         survey_job()
     tracer.on_new_line += [stop_policy().note_new_line, skipped_work().note_new_line]

@@ -1,9 +1,9 @@
 """One run of a job: each of its ranks, and then what it would take to fit."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TypeVar
 
 from allocsim._util.scratch import scratch_folder
@@ -13,7 +13,7 @@ from allocsim.launch.search.cards import NEW_ENOUGH
 from allocsim.launch.virtual.launcher import Launch, LaunchOptions
 from allocsim.launch.virtual.need import Need, can_find_need, find_need, is_too_late
 from allocsim.launch.virtual.rank_run import Progress, RankRun, result_with, run_rank, severity_key
-from allocsim.launch.virtual.ranks import run_ranks
+from allocsim.launch.virtual.ranks import run_ranks, unlike_reads
 from allocsim.launch.virtual.run_result import Run
 from allocsim.models.gpus import find_gpu
 
@@ -151,17 +151,15 @@ def _for_the_job(own: RankRun, runs: list[RankRun], unknown_ranks: tuple[int, ..
         ranks=tuple(sorted(devices)),
         partial_ranks=tuple(sorted(partial)) if is_whole else (),
         unknown_ranks=unknown_ranks,
-        unlike_ranks=_decided_by_unlike_ranks(runs),
+        unlike_ranks=tuple(dict.fromkeys(chain(*unlike_reads(runs).values()))),
+        launcher_used_gpu=any(map(_has_launcher_on_gpu, runs)),
     )
     return result_with(result, info)
 
 
-def _decided_by_unlike_ranks(runs: list[RankRun]) -> tuple[str, ...]:
-    """Each rank took the others to hold its own data. That was right where all read the same."""
-    reads = [each.launch.journal.mirrored for each in runs]
-    counts = Counter(key for own in reads for key in {(r.line, r.checksum) for r in own})
-    unlike = (r for own in reads for r in own if counts[r.line, r.checksum] < runs[0].options.ranks)
-    return tuple(dict.fromkeys(line for each in unlike for line in each.decided))
+def _has_launcher_on_gpu(run: RankRun) -> bool:
+    journal = run.launch.journal
+    return not ({*journal.launchers} - {*journal.joined}).isdisjoint(journal.on_gpu)
 
 
 def _files(runs: Sequence[RankRun]) -> Iterator[tuple[list[str], bytes]]:

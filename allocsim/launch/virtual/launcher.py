@@ -25,6 +25,7 @@ from allocsim._util.scratch import is_full, scratch_folder
 from allocsim.errors import InputError
 from allocsim.launch.driver_logs import allocates, read_logs, without_framework
 from allocsim.launch.record import mark_incomplete, recording_environment
+from allocsim.launch.virtual import rank_files
 from allocsim.launch.virtual.notebook import Notebook
 from allocsim.launch.virtual.plain_programs import (
     refusal,
@@ -70,6 +71,7 @@ class LaunchOptions:
     messages: Path = Path()
     """The folder in which each rank leaves what it sent."""
     rank: int = 0
+    has_peers: bool = False
     deadline: float | None = None
     """In seconds from the first use of the GPU. Left out, it follows from the time limit."""
     skips: bool = True
@@ -112,7 +114,6 @@ class Launch(NamedTuple):
 
 def launch(options: LaunchOptions) -> Launch:
     card, start = options.card, time.monotonic()
-    rank_messages.clear(options.messages, options.rank)
     with (
         virtual_card(card, gpus=options.local_gpus, lag=options.lag) as settings,
         scratch_folder() as folder,
@@ -125,6 +126,7 @@ def launch(options: LaunchOptions) -> Launch:
             **settings,
             **recording_environment(traces / "trace.pickle", shared, options.max_events),
             **_rank_variables(options),
+            **_forget_last_run(options),
             **({} if options.conf is None else dict.fromkeys(VARIABLES, options.conf)),
             "ALLOCSIM_VIRTUAL_SECONDS": str(_plain_seconds(options)),
             RANK_VARIABLE: str(options.rank),
@@ -177,6 +179,15 @@ def launch(options: LaunchOptions) -> Launch:
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
 
 
+def _forget_last_run(options: LaunchOptions) -> dict[str, str]:
+    """Clears what the rank left for the others, and tells the sandbox where to leave its files."""
+    rank_messages.clear(options.messages, options.rank)
+    if not options.has_peers:
+        rank_messages.inputs_file(options.messages, options.rank).unlink(missing_ok=True)
+    folder = rank_files.new_folder(options.messages, options.rank)
+    return {rank_files.VARIABLE: str(folder) if options.ranks > 1 else ""}
+
+
 def _plain_seconds(options: LaunchOptions) -> float:
     """For a program whose steps can't be seen, or 0 for no limit."""
     usual = _USUAL_SECONDS if options.steps != 0 else 0
@@ -210,6 +221,7 @@ def _run_config(options: LaunchOptions, journal: Path) -> RunConfig:
         ranks=options.ranks,
         rank=options.rank,
         messages=str(options.messages),
+        has_peers=options.has_peers,
         lag=options.lag,
         online=options.online,
         allowed=list(options.allow),

@@ -64,15 +64,50 @@ def test_with_no_time_limit_every_rank_runs(run_script, monkeypatch):
     assert (ranks_run(done), done.status) == ([0, 1, 2], 0)
 
 
-def test_a_rank_that_misses_the_first_ones_file_covers_only_a_part(run_script):
-    text = """
-import glob
-open("data", "w").close() if rank == 0 else None
-for _ in glob.glob("data"):
-    x.requires_grad_().sum().backward(), torch.optim.SGD([x]).step()
-"""
+def test_a_rank_without_steps_beside_one_that_trains_covers_only_a_part(run_script):
+    text = "rank or (x.requires_grad_().sum().backward(), torch.optim.SGD([x]).step())"
     done, _ = run_script(START + text, gpus=2)
     assert (done.status, done.virtual_run.partial_ranks) == (3, (1,))
+
+
+def test_a_file_is_there_for_the_others_from_the_barrier_after_it_was_written(run_script, folder):
+    (folder / "old").write_text("real")
+    text = """
+import os, pathlib
+def look():
+    dist.barrier()
+    print(*(p.read_text() if (p := pathlib.Path(n)).exists() else "-" for n in ("old", "out/a")))
+    dist.barrier()
+look()
+if rank == 0:
+    os.mkdir("draft"), pathlib.Path("draft/a").write_text("new"), os.rename("draft", "out")
+    pathlib.Path("old").write_text("changed")
+look()
+rank or os.remove("out/a")
+look()
+"""
+    done, printed = run_script(START + text, gpus=2)
+    assert (done.status, printed) == (0, ["real -", "changed new", "changed -"] * 2)
+    assert ((folder / "old").read_text(), (folder / "out").exists()) == ("real", False)
+
+
+def test_rank_0_runs_for_a_file_that_the_one_asked_for_needs(run_script):
+    text = "rank or open('data', 'w').close()\ndist.barrier()\nopen('data').close()"
+    done, _ = run_script(START + text, gpus=4, rank=2)
+    assert (done.status, ranks_run(done)) == (0, [2])
+
+
+@pytest.mark.parametrize("names", ["glob.glob('part*')", "['part0', 'part1']"])
+def test_a_rank_runs_again_for_a_file_of_a_later_one(run_script, names):
+    text = f"""
+import glob
+with open(f"part{{rank}}", "w") as file:
+    file.write(str(1 << 21))
+dist.all_reduce(x)
+rank or x.repeat(sum(int(open(name).read()) for name in {names}))
+"""
+    done, _ = run_script(START + text, gpus=2)
+    assert (done.status, done.result.worst.peak.allocated >> 20) == (0, 64)
 
 
 def test_one_rank_can_be_asked_for(run_script):
@@ -169,32 +204,52 @@ print(free - torch.cuda.mem_get_info()[0] >> 20)
     assert done.result.to_dict()["devices"][0]["context"]["nccl"] > for_all * MiB
 
 
-def test_a_collectives_result_is_trusted_only_where_all_ranks_read_the_same(run_script):
-    text = """
+GATHERS = """
 def total(n):
     dist.all_reduce(n := torch.tensor([n], device="cuda"))
     return n
 x.repeat(total(rank + 1).item())
 x.repeat(total(5).item())
-print(total(rank).item())
-unlike, alike, large = ([None] * size for _ in range(3))
+unlike, alike, large, ids = ([x.long() for _ in range(size)] for _ in range(4))
 dist.all_gather_object(unlike, [0] * (1 + 99 * rank))
-x.repeat(sum(map(len, unlike))) if rank == 0 else None
+x.repeat(sum(map(len, unlike)))
 dist.all_gather_object(alike, [0] * 99)
 x.repeat(sum(map(len, alike)))
+dist.all_gather(ids, torch.arange(4, device="cuda") + 4 * rank)
+classes = torch.cat(ids).unique()
 dist.all_gather_object(large, bytes([rank]) * (40 << 20))
-print(len(large[1]) >> 20)
+print(total(rank + 1).item(), sum(map(len, unlike)), len(classes), len(large[1]) >> 20)
 """
-    done, printed = run_script(START + text, gpus=2)
+
+
+def test_ranks_that_differ_run_again_with_their_collectives_true_results(run_script):
+    done, printed = run_script(START + GATHERS, gpus=2)
+    assert (done.status, printed) == (0, ["2 2 4 40", "4 200 4 40", *["3 101 8 40"] * 2])
+
+
+def test_a_job_that_cannot_run_again_names_what_its_ranks_differences_decided(run_script):
+    done, _ = run_script(START + GATHERS, gpus=2, online=True)
     lines = sorted(int(each.rpartition(":")[2]) for each in done.virtual_run.unlike_ranks)
-    assert (done.status, lines, printed) == (3, [11, 16], ["0", "40", "2", "40"])
+    assert (done.status, lines) == (3, [11, 15, 19])
+    assert "verdict.unlike_ranks" in codes(done.summary)
 
 
-def test_a_librarys_collective_is_not_trusted_either(run_script):
+def test_a_library_pads_to_the_longest_of_all_ranks(run_script):
     pytest.importorskip("accelerate")
     text = """
 from accelerate import Accelerator
-padded = Accelerator().pad_across_processes(x.repeat(1 + rank))
+print(len(Accelerator().pad_across_processes(x.repeat(1 + rank))))
 """
-    done, _ = run_script(START + text, gpus=2)
-    assert (done.status, "verdict.unlike_ranks" in codes(done.summary)) == (3, True)
+    done, printed = run_script(START + text, gpus=2)
+    assert (done.status, printed[-2:]) == (0, ["8", "8"])
+
+
+def test_a_launcher_that_uses_the_gpu_may_lack_the_ranks_results(run_script):
+    program = """
+        import torch
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(print, nprocs=2, start_method="fork")
+            torch.ones(4, device="cuda")
+    """
+    done, _ = run_script(program, gpus=2)
+    assert (done.status, done.virtual_run.launcher_used_gpu) == (3, True)

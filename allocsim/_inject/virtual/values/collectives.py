@@ -1,8 +1,9 @@
-"""What collectives give, if every rank holds what this one does."""
+"""What collectives give. Until their inputs are known, the others hold what this rank does."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import pickle
 import sys
 import threading
@@ -13,12 +14,17 @@ from typing import Any
 
 import torch
 
+from .. import factories
 from ..journal import OWN_FILES, run_config
 from ..patching import optional, patch
+from ..rank_clock import note_collective
 from .host_copies import Provenance, Tensor, Value, assign, is_small, value_of
+from .peer_inputs import exchange
 from .reads import note_gathered_object
 
 _SUM = 0
+_REDUCTIONS = {_SUM: torch.sum, 3: torch.amin, 4: torch.amax}
+_MOST_EXCHANGED = 1 << 16
 Transform = Callable[[Tensor, Tensor, int], Tensor]
 
 _buckets: dict[int, list[Tensor]] = {}
@@ -59,16 +65,48 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     listed = list(arguments.values())
     outputs, inputs = _flat(listed[written]), _flat(listed[read])
     terms, provenance = _terms(arguments)
-    if run_config().ranks > 1:
+    values = _true_results(name, arguments, outputs, inputs) if run_config().ranks > 1 else None
+    if run_config().ranks > 1 and not values:
         # Each rank gets another part of these, even if all hold the same.
         is_by_rank = "reduce_scatter" in name or "alltoall" in name
         provenance = max(provenance, Provenance.GUESSED if is_by_rank else Provenance.MIRRORED)
-    values = list(_changed(outputs, inputs, change, terms))
+    values = values or list(_changed(outputs, inputs, change, terms))
     _hold(outputs if name == "allreduce_" else [])
     result = run()
     for output, value in zip(outputs, values):
         assign(output, value and value._replace(provenance=max(value.provenance, provenance)))
     return result
+
+
+def _true_results(
+    name: str, arguments: dict[str, Any], outputs: list[Tensor], inputs: list[Tensor]
+) -> list[Value | None] | None:
+    """Of a gather or a reduction of one small tensor, if each rank's is known."""
+    moment = note_collective()
+    operation: Any = arguments.get("reduce_op")
+    if len(inputs) != 1 or inputs[0].numel() > _MOST_EXCHANGED or "scatter" in name:
+        return None
+    own, reduce = (
+        value_of(inputs[0]),
+        _REDUCTIONS.get(operation.op() if hasattr(operation, "op") else -1),
+    )
+    if not (own and own.provenance == Provenance.TRUE and (reduce or "gather" in name)):
+        return None
+    group = torch.distributed.ProcessGroup.unbox(arguments["process_group"])
+    parts = exchange(moment, own.host.flatten().tolist(), _ranks_in(group))
+    if not parts or len(set(map(len, parts))) > 1:
+        return None
+    table = factories.tensor(parts, dtype=own.host.dtype, device="cpu")
+    whole = reduce(table, 0).to(table.dtype) if reduce else table.flatten()
+    if whole.numel() != sum(each.numel() for each in outputs):
+        return None
+    pieces = whole.split([each.numel() for each in outputs])
+    return [Value(p.view(out.shape), Provenance.TRUE) for p, out in zip(pieces, outputs)]
+
+
+def _ranks_in(group: Any) -> list[int]:
+    world = torch.distributed.distributed_c10d._world
+    return list(world.pg_group_ranks.get(group or world.default_pg, ()))
 
 
 @optional("a gathered object is taken to be the same on every rank")
@@ -78,13 +116,16 @@ def mirror_objects(distributed: Any) -> None:
 
     @patch(groups, "_tensor_to_object")
     def unpickle(original: Any, *args: Any, **options: Any) -> Any:
-        own = getattr(thread, "pickled", None)
-        return original(*args, **options) if own is None else pickle.loads(own)
+        parts = getattr(thread, "pickled", None)
+        return original(*args, **options) if parts is None else pickle.loads(next(parts))
 
     def gather(original: Any, *args: Any, **options: Any) -> Any:
-        own = inspect.signature(original).bind(*args, **options).arguments["obj"]
-        thread.pickled = pickle.dumps(own)
-        note_gathered_object(zlib.crc32(thread.pickled))
+        given = inspect.signature(original).bind(*args, **options).arguments
+        own = pickle.dumps(given["obj"])
+        parts = exchange(note_collective(), own, _ranks_in(given.get("group")))
+        thread.pickled = iter(parts) if parts else itertools.repeat(own)
+        if not parts:
+            note_gathered_object(zlib.crc32(own))
         try:
             return original(*args, **options)
         finally:

@@ -21,6 +21,7 @@ import torch
 from ....run_record import Journal, MissedMessage
 from .. import factories, rank_messages
 from ..journal import run_config, write_journal
+from ..rank_clock import note_collective
 from ..stopping import stop
 from .host_copies import DISCRETE, Provenance, Value, assign, value_of
 
@@ -49,6 +50,7 @@ def pass_on(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any
     ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, {})
     peer = next((rank for rank, its_place in ranks.items() if its_place == place), place)
     receiver = {"send": peer, "recv_": run_config().rank, "broadcast_": None}[name]
+    note_collective()
     if receiver is not None:
         _tell_launcher(peer)
     for tensor in tensors:

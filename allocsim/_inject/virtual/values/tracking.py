@@ -210,7 +210,10 @@ def _count(call: Call, run: Kernel) -> Any:
         count = count * bool(host[(0,) * host.dim()]) if is_nonzero else 1
     else:
         provenance = Provenance.GUESSED
-    note_read(provenance, count, is_a_count=True)
+    # Ranks with other elements may have as many, and yet more together.
+    is_mirrored = provenance == Provenance.MIRRORED
+    outcome = _digest(call.values[id(source)].host) if is_mirrored else count
+    note_read(provenance, outcome, is_a_count=True)
     result = _run_alone(run, count)
     for index, output in enumerate(call.outputs(result, call.arguments)):
         is_found = found is not None and found[1][index].shape == output.shape

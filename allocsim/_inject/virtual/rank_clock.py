@@ -1,0 +1,51 @@
+"""Tells the sandbox where real ranks would wait for each other, and names each such moment."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+
+from .journal import current_line
+from .patching import optional, patch
+from .steps import step_counter
+
+# The bit of the clock that each one raises.
+COLLECTIVE, STEP, BARRIER, END = 0, 16, 40, 58
+
+_ticks: Counter[int] = Counter()
+_calls: Counter[str] = Counter()
+
+
+def tick(bit: int) -> None:
+    os.access(f"/proc/allocsim/tick {bit}", os.F_OK)
+    if bit != COLLECTIVE:
+        _ticks[bit] += 1
+        _ticks[STEP] *= bit == STEP
+        _calls.clear()
+
+
+def note_collective() -> str | None:
+    """Gives a name that it has on every rank. None in a model, whose calls one rank may skip."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    if torch._C._current_graph_task_id() != -1 or "_call_impl" in names:
+        return None
+    tick(COLLECTIVE)
+    _calls[line := current_line()] += 1
+    return f"{_ticks[BARRIER]} {_ticks[STEP]} {line} {_calls[line]}"
+
+
+@optional("a rank may not see the files that another wrote before a barrier")
+def follow_barriers(distributed: Any) -> None:
+    def wait(original: Any, *args: Any, **options: Any) -> Any:
+        tick(BARRIER)
+        return original(*args, **options)
+
+    step_counter().on_new_step.append(partial(tick, STEP))
+    for name in ("barrier", "monitored_barrier"):
+        setattr(distributed, name, patch(distributed.distributed_c10d, name)(wait))
