@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <utility>
 
@@ -32,22 +31,21 @@ void RankFiles::read_others() {
   for (const fs::path other : fs::directory_iterator(fs::path(folder_).parent_path())) {
     std::ifstream list(other / "written");
     Write write{};
-    for (int number = 0; list >> write.time >> write.kind && getline(list, write.path, '\0');) {
+    std::uint64_t time = 0;
+    for (int number = 0; list >> time >> write.kind && getline(list, write.path, '\0');) {
       write.link = other / std::to_string(number++);
-      due_.push_back(write);
+      due_.emplace(time, write);
     }
   }
-  std::stable_sort(due_.begin(), due_.end(),
-                   [](const Write& a, const Write& b) { return a.time < b.time; });
 }
 
 void RankFiles::tick(unsigned bit) {
   if (folder_.empty() || bit >= 64) return;
   publish();
   now_ = ((now_ >> bit) + 1) << bit;
-  for (; !due_.empty() && due_.front().time < now_; due_.pop_front()) {
+  for (; !due_.empty() && due_.begin()->first < now_; due_.erase(due_.begin())) {
     try {
-      receive(due_.front());
+      receive(due_.begin()->second);
     } catch (const Refusal&) {  // NOLINT(bugprone-empty-catch): its folder is gone here.
     }
   }

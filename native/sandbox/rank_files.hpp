@@ -9,7 +9,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <fstream>
 #include <map>
 #include <set>
@@ -31,7 +30,6 @@ class RankFiles {
 
  private:
   struct Write {
-    std::uint64_t time;
     char kind;
     Path path;
     std::string link;
@@ -44,7 +42,7 @@ class RankFiles {
   Shadow& shadow_;
   std::string folder_;
   std::uint64_t now_ = 0;
-  std::deque<Write> due_;
+  std::multimap<std::uint64_t, Write> due_;
   std::set<Path> touched_, own_, received_;
   std::map<std::string, std::uint64_t> sought_;
   std::ofstream written_;

@@ -20,44 +20,83 @@ def run_ranks(
 
     With ``is_alone``, another rank runs only for an object or a file that this one needs.
     """
-    most = options.ranks if options.time_limit == 0 else MOST_RANKS
-    runs: dict[int, RankRun] = {}
-    files_then: dict[int, list[rank_files.Written]] = {}
-    files: list[rank_files.Written] = []
-    counts: Counter[int] = Counter()
-    coming = options
-    while True:
-        files_then[coming.rank] = files
-        last = runs[coming.rank] = run_rank(coming, progress)
-        counts[coming.rank] += 1
-        first, files = runs[options.rank], rank_files.written(options.messages)
-        left = (_awaited(runs) if is_alone else _all_ranks(first)) - runs.keys()
-        # Ranks that write files may well read each other's.
-        may_lack = first.launch.journal.missed or first.options.rank or _wrote_files(first)
-        has_crashed = first.fits is None and not may_lack
+    job = _Job(options, is_alone)
+    coming: LaunchOptions | None = options
+    while coming:
+        last = job.run(coming, progress)
         is_settled = ends_at_failure and last.fits is False and not is_alone
-        if last.launch.interruption or is_settled or has_crashed:
-            return ([first], set()) if is_alone else (list(runs.values()), left)
-        sent = rank_messages.read(options.messages)
-        stale = {
-            rank
-            for rank, each in runs.items()
-            if _missed_a_message(each, sent)
-            or rank_files.lacked_a_file(options.messages, rank, files_then[rank], files)
-        }
-        again = [rank for rank in stale if counts[rank] < _MOST_RUNS_EACH]
-        may_exchange = options.is_contained and len(runs) == options.ranks and not is_alone
-        unlike = [r for r in unlike_reads(runs.values()) if not runs[r].options.has_peers]
-        if (rank := _next(runs, left, most - len(runs))) is not None:
-            coming = replace(options, rank=rank)
-            progress(f"running rank {rank} of {options.ranks:,}")
-        elif again or (unlike and may_exchange):
-            rank = max(again) if again else min(unlike)
-            has_peers = runs[rank].options.has_peers or not again
-            coming = replace(options, rank=rank, has_peers=has_peers)
-            progress(f"rank {rank} runs again, with what it lacked from the others")
-        else:
-            return ([first], set()) if is_alone else (list(runs.values()), left | stale)
+        if last.launch.interruption or is_settled or job.has_crashed:
+            break
+        if coming := job.another_rank():
+            progress(f"running rank {coming.rank} of {options.ranks:,}")
+        elif coming := job.another_try():
+            progress(f"rank {coming.rank} runs again, with what it lacked from the others")
+    if is_alone:
+        return [job.first], set()
+    return list(job.runs.values()), job.left | job.lacking_files() | job.lacking_messages()
+
+
+class _Job:
+    def __init__(self, options: LaunchOptions, is_alone: bool) -> None:
+        self._options, self._is_alone = options, is_alone
+        self.runs: dict[int, RankRun] = {}
+        self._counts: Counter[int] = Counter()
+        self._files: list[rank_files.Written] = []
+        self._files_before: dict[int, list[rank_files.Written]] = {}
+
+    def run(self, options: LaunchOptions, progress: Progress) -> RankRun:
+        done = self.runs[options.rank] = run_rank(options, progress)
+        self._counts[options.rank] += 1
+        self._files_before[options.rank] = self._files
+        self._files = rank_files.written(options.messages)
+        return done
+
+    @property
+    def first(self) -> RankRun:
+        return self.runs[self._options.rank]
+
+    @property
+    def has_crashed(self) -> bool:
+        """For a cause that no other rank can mend. Those that write files may share them."""
+        launch = self.first.launch
+        writes = launch.journal.joined and launch.sandbox.changes
+        return self.first.fits is None and not (
+            launch.journal.missed or self._options.rank or writes
+        )
+
+    @property
+    def left(self) -> set[int]:
+        wanted = _awaited(self.runs) if self._is_alone else _all_ranks(self.first)
+        return wanted - self.runs.keys()
+
+    def lacking_files(self) -> set[int]:
+        folder, now = self._options.messages, self._files
+        before = self._files_before.items()
+        return {rank for rank, then in before if rank_files.lacked_a_file(folder, rank, then, now)}
+
+    def lacking_messages(self) -> set[int]:
+        sent = rank_messages.read(self._options.messages)
+        return {rank for rank, each in self.runs.items() if _missed_a_message(each, sent)}
+
+    def another_rank(self) -> LaunchOptions | None:
+        most = self._options.ranks if self._options.time_limit == 0 else MOST_RANKS
+        rank = _next(self.runs, self.left, most - len(self.runs))
+        return None if rank is None else replace(self._options, rank=rank)
+
+    def another_try(self) -> LaunchOptions | None:
+        """Collectives come last, as what a rank gives to them may depend on the rest."""
+        options = self._options
+        lacking = self.lacking_messages() | (
+            self.lacking_files() if options.is_contained else set()
+        )
+        if again := [rank for rank in lacking if self._counts[rank] < _MOST_RUNS_EACH]:
+            return replace(
+                options, rank=max(again), has_peers=self.runs[max(again)].options.has_peers
+            )
+        if self._is_alone or len(self.runs) < options.ranks or not options.is_contained:
+            return None
+        unlike = (r for r in unlike_reads(self.runs.values()) if not self.runs[r].options.has_peers)
+        return next((replace(options, rank=rank, has_peers=True) for rank in unlike), None)
 
 
 def unlike_reads(runs: Collection[RankRun]) -> dict[int, list[str]]:
@@ -73,10 +112,6 @@ def unlike_reads(runs: Collection[RankRun]) -> dict[int, list[str]]:
         for rank, own in reads.items()
     }
     return {rank: found for rank, found in lines.items() if found}
-
-
-def _wrote_files(run: RankRun) -> bool:
-    return bool(run.launch.journal.joined and run.launch.sandbox.changes)
 
 
 def _all_ranks(first: RankRun) -> set[int]:
