@@ -1,5 +1,6 @@
 // libnvidia-ml.
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -41,6 +42,14 @@ struct OlderNvmlMemory {
   Bytes total, free, used;
 };
 
+// The start of nvmlGpuFabricInfoV_t.
+struct NvmlFabric {
+  unsigned version;
+  std::array<char, 16> cluster;
+  unsigned status, clique;
+  std::uint8_t state;
+};
+
 struct OlderNvmlProcess {
   unsigned pid;
   Bytes used;
@@ -60,7 +69,12 @@ ALLOCSIM_ACCEPTS(nvmlShutdown)
 // The card has no links to others.
 ALLOCSIM_EXPORT int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
 ALLOCSIM_EXPORT int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
-ALLOCSIM_EXPORT int nvmlDeviceGetGpuFabricInfoV() { return kNvmlNotSupported; }
+
+// PyTorch warns if this fails, as it does before Hopper.
+ALLOCSIM_EXPORT int nvmlDeviceGetGpuFabricInfoV(Handle /*card*/, NvmlFabric* fabric) {
+  fabric->state = 0;  // It is in no fabric.
+  return settings().capability_major >= 9 ? kSuccess : kNvmlNotSupported;
+}
 
 ALLOCSIM_EXPORT int nvmlDeviceGetUtilizationRates(Handle /*card*/, std::uint64_t* rates) {
   return answer(rates, 0);
