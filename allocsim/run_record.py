@@ -179,8 +179,8 @@ class VirtualRunInfo:
     """Those that didn't run, or gave no answer."""
     unlike_ranks: tuple[str, ...] = ()
     """The lines at which the other ranks' data decided something, and may be unlike this one's."""
-    launcher_used_gpu: bool = False
-    """The process that starts the ranks did, perhaps on the results of all of them."""
+    shared: tuple[str, ...] = ()
+    """The names of what the ranks share, where one that runs alone got only a part of it."""
     all_processes: int = 0
     """The sum of the processes' peaks, if they may run at once and it is more than the card."""
     lag: int = 0
@@ -214,7 +214,7 @@ class VirtualRunInfo:
             self.unseen_shards or self.may_lack_peak or any(loop.is_gap for loop in self.shortened)
         )
         others = self.partial_ranks or self.unknown_ranks or self.unlike_ranks or self.all_processes
-        return bool(self.left_loop or decided or unseen or others or self.launcher_used_gpu)
+        return bool(self.left_loop or decided or unseen or others or self.shared)
 
 
 @dataclass
@@ -249,6 +249,7 @@ class Journal:
     launchers: list[int] = field(default_factory=list)
     joined: list[int] = field(default_factory=list)
     """The processes that started the ranks, and those that joined their group."""
+    shared: list[str] = field(default_factory=list)
     peers: list[int] = field(default_factory=list)
     missed: list[MissedMessage] = field(default_factory=list)
     mirrored: list[MirroredRead] = field(default_factory=list)

@@ -1,5 +1,6 @@
 #include "sandbox/rank_files.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -52,6 +53,13 @@ void RankFiles::tick(unsigned bit) {
   touched_.clear();
 }
 
+void RankFiles::note_open(const Path& path, int flags) {
+  if (folder_.empty()) return;
+  if ((flags & O_APPEND) != 0) appended_.insert(path);
+  if ((flags & O_ACCMODE) == O_RDONLY && own_.count(path) + received_.count(path) > 0)
+    sought_['O' + path] = now_;
+}
+
 void RankFiles::publish() {
   for (const Path& path : std::exchange(touched_, {})) {
     const std::string place = shadow_.to_walk_through(path);
@@ -60,8 +68,9 @@ void RankFiles::publish() {
     const bool is_file = type == S_IFREG || type == S_IFLNK;
     if (is_file && link(place.c_str(), (folder_ + "/" + std::to_string(count_)).c_str()) != 0)
       continue;
-    const char kind = type == S_IFDIR ? 'F' : 'D';
-    written_ << now_ << ' ' << (is_file ? 'R' : kind) << path << '\0';
+    char kind = type == S_IFDIR ? 'F' : 'D';
+    if (is_file) kind = appended_.count(path) > 0 ? 'A' : 'R';
+    written_ << now_ << ' ' << kind << path << '\0';
     ++count_;
     if (type == 0) own_.erase(path);
     if (type != 0) own_.insert(path);

@@ -216,6 +216,7 @@ class Diversion {
         first((flags & O_NOFOLLOW) == 0 && !must_be_new, writes || (flags & O_CREAT) != 0);
     const std::string place = shadow_.to_walk_through(found.path);
     const std::uint32_t type = type_of(place);
+    rank_files_.note_open(found.path, flags);
     if (writes && !must_be_new && is_shared(place, type) && !neighbours_.may_write(place))
       return point(form_.name, "/dev/null");
     if (must_be_new || (type == 0 && (flags & O_CREAT) != 0) || (type == S_IFDIR && writes)) {

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import traceback
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from .journal import current_line
-from .patching import optional, patch
+from .patching import optional, override, patch
 from .steps import step_counter
 
 # The bit of the clock that each one raises.
@@ -32,7 +33,7 @@ def tick(bit: int) -> None:
 
 def note_collective() -> str | None:
     """Gives a name that it has on every rank. None in a model, whose calls one rank may skip."""
-    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
     if torch._C._current_graph_task_id() != -1 or "_call_impl" in names:
         return None
     tick(COLLECTIVE)
@@ -40,12 +41,26 @@ def note_collective() -> str | None:
     return f"{_ticks[BARRIER]} {_ticks[STEP]} {line} {_calls[line]}"
 
 
+@cache
+def end() -> None:
+    tick(END)
+
+
+def ends_with_the_process() -> None:
+    """Whatever started it may go on, and read the files of all ranks."""
+    atexit.register(end)
+
+
 @optional("a rank may not see the files that another wrote before a barrier")
 def follow_barriers(distributed: Any) -> None:
-    def wait(original: Any, *args: Any, **options: Any) -> Any:
+    step_counter().on_new_step.append(partial(tick, STEP))
+    torch.cuda._lazy_call(ends_with_the_process)
+
+    @patch(distributed.distributed_c10d, "barrier")
+    def barrier(original: Any, *args: Any, **options: Any) -> Any:
         tick(BARRIER)
         return original(*args, **options)
 
-    step_counter().on_new_step.append(partial(tick, STEP))
-    for name in ("barrier", "monitored_barrier"):
-        setattr(distributed, name, patch(distributed.distributed_c10d, name)(wait))
+    distributed.barrier = barrier
+    # The group that stands in for Gloo's has none.
+    override(distributed.ProcessGroup, monitored_barrier=lambda *_, **__: tick(BARRIER))

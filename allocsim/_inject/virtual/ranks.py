@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import importlib
 import os
 import re
@@ -14,10 +13,9 @@ from typing import Any
 import torch
 
 from ...run_record import Journal
-from . import cuda_stubs
+from . import cuda_stubs, rank_clock
 from .journal import run_config, write_journal
 from .patching import optional, override, patch
-from .rank_clock import END, tick
 from .stopping import abort_run
 
 _STORE_METHODS = ("set", "add", "check", "compare_set", "delete_key", "num_keys")
@@ -58,7 +56,7 @@ def run_one_rank(own: int, gpus: int) -> None:
             )
         _joined.append(size)
         write_journal(Journal(joined=[os.getpid()]))
-        atexit.register(tick, END)
+        rank_clock.ends_with_the_process()
         yield (_store_for_later_ranks() if own else torch.distributed.HashStore()), own, size
 
     groups = torch.distributed.distributed_c10d
@@ -137,7 +135,7 @@ def _store_for_later_ranks() -> Any:
 
 def _call_as(rank: int, function: Any, _index: int, *args: Any) -> Any:
     result = function(rank, *args)
-    tick(END)
+    rank_clock.end()
     return result
 
 
@@ -150,12 +148,11 @@ def accept_any_plan(planner: Any) -> None:
 
 @optional("only rank 0 can save or load a distributed checkpoint")
 def coordinate_alone(utilities: Any) -> None:
-    """Each rank plans its own part of a distributed checkpoint, as no other is there to do so."""
+    """Each rank saves and loads its own part of a distributed checkpoint, as if it were alone."""
 
     @patch(utilities._DistWrapper, "__init__", "group", "use_dist", "coordinator_rank")
     def start(original: Any, self: Any, group: Any, use_dist: bool, coordinator_rank: int) -> None:
-        own = torch.distributed.get_rank(group) if use_dist else coordinator_rank
-        original(self, group, use_dist, own)
+        original(self, group, False, coordinator_rank)
 
 
 class _FakeGroupMaker(type):

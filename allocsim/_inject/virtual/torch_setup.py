@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import re
 from functools import partial
 from typing import Any
@@ -90,6 +91,10 @@ def _follow_the_job(torch: Any, session: Session) -> None:
     intercept_updates()
     follow_loaders()
     if run_config().ranks > 1:
+        from .rank_processes import follow_managers, repeat_results
+
+        apply(follow_managers, importlib.import_module("multiprocessing.managers"))
+        apply(repeat_results, importlib.import_module("multiprocessing.queues"))
         apply(follow_barriers, torch.distributed)
         apply(mirror_objects, torch.distributed)
     if run_config().surveys:

@@ -88,8 +88,8 @@ def _what_is_left_out(run: VirtualRunInfo, is_native: bool) -> Iterator[Note]:
         yield statement("verdict.unknown_ranks", ranks=tuple(map(str, run.unknown_ranks)))
     if run.unlike_ranks:
         yield statement("verdict.unlike_ranks", lines=run.unlike_ranks)
-    if run.launcher_used_gpu:
-        yield statement("verdict.launcher_used_gpu")
+    if run.shared:
+        yield statement("verdict.shared", names=run.shared)
     if run.all_processes:
         yield statement("verdict.all_processes", size=run.all_processes)
     if run.invented_choices:

@@ -152,14 +152,16 @@ def _for_the_job(own: RankRun, runs: list[RankRun], unknown_ranks: tuple[int, ..
         partial_ranks=tuple(sorted(partial)) if is_whole else (),
         unknown_ranks=unknown_ranks,
         unlike_ranks=tuple(dict.fromkeys(chain(*unlike_reads(runs).values()))),
-        launcher_used_gpu=any(map(_has_launcher_on_gpu, runs)),
+        shared=tuple(dict.fromkeys(chain(*map(_shared_by, runs)))),
     )
     return result_with(result, info)
 
 
-def _has_launcher_on_gpu(run: RankRun) -> bool:
+def _shared_by(run: RankRun) -> list[str]:
+    """The process that starts the ranks gets the results of only one."""
     journal = run.launch.journal
-    return not ({*journal.launchers} - {*journal.joined}).isdisjoint(journal.on_gpu)
+    has_launcher_on_gpu = ({*journal.launchers} - {*journal.joined}) & {*journal.on_gpu}
+    return journal.shared + ["results with their parent process"] * bool(has_launcher_on_gpu)
 
 
 def _files(runs: Sequence[RankRun]) -> Iterator[tuple[list[str], bytes]]:

@@ -1,4 +1,4 @@
-"""Whether a rank looked for a file that another has written since.
+"""Which files of the other ranks a rank would have read, if they had all run at once.
 
 ``native/sandbox/rank_files.hpp`` describes the lists.
 """
@@ -17,6 +17,45 @@ class Written(NamedTuple):
     time: int
     path: str
     size: int
+    is_appended: bool
+
+
+class Lookups:
+    """Those of a rank's latest run."""
+
+    def __init__(self, messages: Path, rank: int) -> None:
+        entries = _entries(messages / "files" / str(rank) / "sought")
+        self._rank, self._times = rank, {(kind, path): time for time, kind, path in entries}
+        self._end = max(self._times.values(), default=0)
+
+    def would_find(self, file: Written) -> bool:
+        """The sandbox isn't asked about a real file, which another rank may have replaced."""
+        listed = self._times.get(("L", file.path.rpartition("/")[0]), 0)
+        last = self._end if Path(file.path).is_file() else max(listed, self._named(file))
+        return file.time < last
+
+    def lacked(self, then: list[Written], now: list[Written]) -> list[Written]:
+        """``then`` is what had been written when the rank began."""
+        own = {each.path for each in now if each.rank == self._rank}
+        had, ranks = {(each.path, each.size) for each in then}, {each.rank for each in then}
+        new = (each for each in now if each.path not in own and (each.path, each.size) not in had)
+        # A rank that runs again may give its logs new names, and that would never end.
+        return [
+            each
+            for each in new
+            if (each.time < self._named(each) if each.rank in ranks else self.would_find(each))
+        ]
+
+    def read_in_part(self, files: list[Written]) -> list[str]:
+        """Several ranks appended to these, and each has only its own part."""
+        writers: dict[str, set[int]] = {}
+        for each in files:
+            if each.is_appended and each.time < self._times.get(("O", each.path), 0):
+                writers.setdefault(each.path, set()).add(each.rank)
+        return [path for path, ranks in writers.items() if len(ranks) > 1]
+
+    def _named(self, file: Written) -> int:
+        return self._times.get(("P", file.path), 0)
 
 
 def new_folder(messages: Path, rank: int) -> Path:
@@ -28,31 +67,15 @@ def new_folder(messages: Path, rank: int) -> Path:
 def written(messages: Path) -> list[Written]:
     """By every rank that has run. A folder's size is 0."""
     return [
-        Written(int(folder.name), time, path, _size(folder / str(number)) if kind == "R" else 0)
+        Written(int(folder.name), time, path, _size(folder / str(number), kind), kind == "A")
         for folder in messages.glob("files/*")
         for number, (time, kind, path) in enumerate(_entries(folder / "written"))
         if kind != "D"
     ]
 
 
-def lacked_a_file(messages: Path, rank: int, then: list[Written], now: list[Written]) -> bool:
-    """``then`` is what had been written when the rank began."""
-    lookups = _entries(messages / "files" / str(rank) / "sought")
-    sought = {(kind, path): time for time, kind, path in lookups}
-    own = {each.path for each in now if each.rank == rank}
-    had, ranks = {(each.path, each.size) for each in then}, {each.rank for each in then}
-
-    def was_sought(file: Written) -> bool:
-        # A rank that runs again may give its logs new names, and that would never end.
-        listed = 0 if file.rank in ranks else sought.get(("L", file.path.rpartition("/")[0]), 0)
-        return file.time < max(listed, sought.get(("P", file.path), 0))
-
-    new = (each for each in now if each.path not in own and (each.path, each.size) not in had)
-    return any(map(was_sought, new))
-
-
-def _size(link: Path) -> int:
-    return link.lstat().st_size
+def _size(link: Path, kind: str) -> int:
+    return 0 if kind == "F" else link.lstat().st_size
 
 
 def _entries(file: Path) -> Iterator[tuple[int, str, str]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 from allocsim._inject.virtual import rank_messages
 from allocsim.launch.virtual import rank_files
@@ -24,6 +25,8 @@ def run_ranks(
     coming: LaunchOptions | None = options
     while coming:
         last = job.run(coming, progress)
+        if last is not job.first and last.launch.problem and not last.is_waiting:
+            progress(last.launch.problem)
         is_settled = ends_at_failure and last.fits is False and not is_alone
         if last.launch.interruption or is_settled or job.has_crashed:
             break
@@ -31,6 +34,7 @@ def run_ranks(
             progress(f"running rank {coming.rank} of {options.ranks:,}")
         elif coming := job.another_try():
             progress(f"rank {coming.rank} runs again, with what it lacked from the others")
+    job.note_files_read_in_part()
     if is_alone:
         return [job.first], set()
     return list(job.runs.values()), job.left | job.lacking_files() | job.lacking_messages()
@@ -43,13 +47,27 @@ class _Job:
         self._counts: Counter[int] = Counter()
         self._files: list[rank_files.Written] = []
         self._files_before: dict[int, list[rank_files.Written]] = {}
+        self._lookups: dict[int, rank_files.Lookups] = {}
 
     def run(self, options: LaunchOptions, progress: Progress) -> RankRun:
-        done = self.runs[options.rank] = run_rank(options, progress)
-        self._counts[options.rank] += 1
-        self._files_before[options.rank] = self._files
-        self._files = rank_files.written(options.messages)
+        rank = options.rank
+        lacked = self._files_lacked_by(rank) if rank in self.runs else []
+        done = self.runs[rank] = run_rank(options, progress)
+        self._counts[rank] += 1
+        self._files_before[rank], self._files = self._files, rank_files.written(options.messages)
+        self._lookups[rank] = rank_files.Lookups(options.messages, rank)
+        # It looked elsewhere this time, as in a folder that is named by the clock.
+        if lacked and not any(map(self._lookups[rank].would_find, lacked)):
+            done.launch.journal.shared.append(Path(lacked[0].path).name)
         return done
+
+    def note_files_read_in_part(self) -> None:
+        for rank, lookups in self._lookups.items():
+            names = (Path(path).name for path in lookups.read_in_part(self._files))
+            self.runs[rank].launch.journal.shared.extend(names)
+
+    def _files_lacked_by(self, rank: int) -> list[rank_files.Written]:
+        return self._lookups[rank].lacked(self._files_before[rank], self._files)
 
     @property
     def first(self) -> RankRun:
@@ -70,9 +88,7 @@ class _Job:
         return wanted - self.runs.keys()
 
     def lacking_files(self) -> set[int]:
-        folder, now = self._options.messages, self._files
-        before = self._files_before.items()
-        return {rank for rank, then in before if rank_files.lacked_a_file(folder, rank, then, now)}
+        return set(filter(self._files_lacked_by, self.runs))
 
     def lacking_messages(self) -> set[int]:
         sent = rank_messages.read(self._options.messages)

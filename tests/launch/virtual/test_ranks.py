@@ -252,4 +252,45 @@ def test_a_launcher_that_uses_the_gpu_may_lack_the_ranks_results(run_script):
             torch.ones(4, device="cuda")
     """
     done, _ = run_script(program, gpus=2)
-    assert (done.status, done.virtual_run.launcher_used_gpu) == (3, True)
+    assert (done.status, "verdict.shared" in codes(done.summary)) == (3, True)
+
+
+def test_what_cannot_be_passed_on_is_named(run_script):
+    text = """
+import glob, multiprocessing, os, time
+with open("all.txt", "a") as file:
+    file.write("one line")
+dist.broadcast_object_list(name := [f"run{time.time_ns()}"])
+os.makedirs(name[0], exist_ok=True), open(f"{name[0]}/{rank}", "w").close()
+dist.monitored_barrier(dist.new_group(backend="gloo"))
+rank or (open("all.txt").read(), glob.glob(f"{name[0]}/*"), len(multiprocessing.Manager().dict()))
+"""
+    done, _ = run_script(START + text, gpus=2)
+    names = {"1", "a manager's DictProxy", "all.txt"}
+    assert (done.status, set(done.virtual_run.shared)) == (3, names)
+
+
+def test_a_parent_gets_a_result_for_each_rank_and_all_their_files(run_script, folder):
+    (folder / "part1").write_text("old")
+    program = """
+        import multiprocessing, pathlib, torch
+
+        def work(rank, results):
+            torch.distributed.init_process_group("nccl", rank=rank, world_size=2)
+            torch.ones(4, device=rank)
+            pathlib.Path(f"part{rank}").write_text("new")
+            results.put(7)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            results = context.Queue()
+            workers = [context.Process(target=work, args=(n, results)) for n in range(2)]
+            for each in workers:
+                each.start()
+            found = [results.get() for _ in workers]
+            for each in workers:
+                each.join()
+            print(found, pathlib.Path("part1").read_text())
+    """
+    done, printed = run_script(program, gpus=2)
+    assert (done.status, printed) == (0, ["[7, 7] old", "[7, 7] new", "[7, 7] new"])

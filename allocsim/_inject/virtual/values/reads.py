@@ -131,7 +131,7 @@ def note_read(
     reads = table.get(key) or table.setdefault(key, _Reads(*_reader(key[1]), provenance))
     reads.provenance = max(provenance, reads.provenance)
     reads.is_a_count |= is_a_count
-    reads.is_whole_number |= is_whole_number
+    reads.is_whole_number |= is_whole_number and not (reads.is_helpers and type(outcome) is bool)
     if table is _mirrored:
         reads.add_to_checksum(outcome)
         return

@@ -162,6 +162,7 @@ def fsdp2():
     for part in (*model, model):
         fully_shard(part)
     checkpoint.save(model.state_dict(), checkpoint_id="sharded")
+    checkpoint.load(model.state_dict(), checkpoint_id="sharded")
     train_mlp(model)
 
 
