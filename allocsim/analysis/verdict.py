@@ -195,8 +195,8 @@ def _is_tight(facts: Facts) -> bool:
 
 
 def _is_cut_short(run: VirtualRunInfo) -> bool:
-    if run.stop_reason == "ready":  # An engine has taken all that it will.
-        return bool(run.unknown_ranks)
+    if run.stop_reason == "ready":  # An engine has taken all that it will, but a script may go on.
+        return bool(run.unknown_ranks or run.not_reached)
     return run.stop_reason != "steps" and (run.was_stopped or run.has_gaps)
 
 

@@ -86,6 +86,12 @@ def test_what_the_adapter_notes_becomes_the_answer(run_script, info, reason, sta
 
 
 @needs_torch
+def test_a_script_that_goes_on_after_its_first_request_is_not_known_to_fit(run_script):
+    done, _ = run_script(noting(STARTED, "ready") + "    torch.ones(1 << 40, device=0)")
+    assert (done.status, codes(done.summary)) == (3, ["serving.starts", "serving.script_stopped"])
+
+
+@needs_torch
 def test_an_unknown_release_can_be_imported_and_is_refused_when_it_starts(run_script, folder):
     (package := folder / "vllm/v1/engine").mkdir(parents=True)
     (package / "core.py").write_text("class EngineCore:\n    def __init__(self): pass")
