@@ -53,7 +53,7 @@ def each_gpu(count):
     def check(answer):
         sizes = [device["peak"]["reserved"] / GiB for device in answer["devices"]]
         assert (answer["fits"], len(sizes)) == (True, count)
-        return f"Fits, in {' and '.join(f'{size:.2f}' for size in sizes)} GiB"
+        return f"Fits, in {min(sizes):.2f} to {max(sizes):.2f} GiB"
 
     return check
 
@@ -216,7 +216,7 @@ CASES = [
         "torch",
         "`pipelining` with FSDP and tensor parallelism, interleaved",
         "run --gpu a10g --gpus 8 -- torchrun --nproc_per_node 8 mesh.py interleaved",
-        each_gpu(2),
+        each_gpu(8),
     ),
     Case(
         "data-parallel",
