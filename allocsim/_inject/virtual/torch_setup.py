@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import atexit
-import importlib
+import ctypes
+import importlib.machinery
 import re
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ..record.recorded_process import recording_process
 from ..record.session import Session
 from . import cuda_stubs
 from .journal import current_line, note_made_up_results, run_config, write_journal
-from .patching import apply, override
+from .patching import apply, override, patch
 from .stopping import abort_run, end, on_exit, skip_last_collections
 
 _OLDEST_TORCH, _OLDEST_CUDA = (2, 4), 12
@@ -42,7 +43,7 @@ def attach(torch: Any) -> None:
     from .weights.checkpoints import use_sparse_files
     from .workspaces import watch_workspaces
 
-    cuda_stubs.stub_unsupported_calls(_on_stop)
+    _stop_at_unsupported_calls()
     # Whatever numbers the script lists in CUDA_VISIBLE_DEVICES, such cards are taken to exist.
     override(torch.cuda, _device_count_nvml=lambda: cuda_stubs.listed_devices())
     run_one_rank(run_config().rank, run_config().ranks)
@@ -58,6 +59,19 @@ def attach(torch: Any) -> None:
     session.attach(torch)
     on_exit.append(session.save_at_exit)
     _follow_the_job(torch, session)
+
+
+def _stop_at_unsupported_calls() -> None:
+    """Also in each library that loads later, or a script might catch such a call's failure."""
+
+    def load_and_cover(load: Any, *args: Any, **options: Any) -> Any:
+        loaded = load(*args, **options)
+        cuda_stubs.stub_unsupported_calls(_on_stop)
+        return loaded
+
+    patch(ctypes.CDLL, "__init__")(load_and_cover)
+    patch(importlib.machinery.ExtensionFileLoader, "create_module")(load_and_cover)
+    cuda_stubs.stub_unsupported_calls(_on_stop)
 
 
 def _follow_the_job(torch: Any, session: Session) -> None:

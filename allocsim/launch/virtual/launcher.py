@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import sys
 import time
 import tokenize
@@ -20,7 +21,7 @@ from allocsim._inject import virtual
 from allocsim._inject.virtual import rank_messages
 from allocsim._inject.virtual.adapters import RANK_VARIABLE
 from allocsim._inject.virtual.journal import RunConfig
-from allocsim._util.processes import run_in_foreground
+from allocsim._util.processes import first_in, run_in_foreground
 from allocsim._util.scratch import is_full, scratch_folder
 from allocsim.errors import InputError
 from allocsim.launch.driver_logs import allocates, read_logs, without_framework
@@ -125,6 +126,7 @@ def launch(options: LaunchOptions) -> Launch:
             **sandboxed_environment(os.environ, shared, options.online),
             **settings,
             **recording_environment(traces / "trace.pickle", shared, options.max_events),
+            **_with_nvidia_smi(shared / "bin"),
             **_rank_variables(options),
             **_forget_last_run(options),
             **({} if options.conf is None else dict.fromkeys(VARIABLES, options.conf)),
@@ -177,6 +179,15 @@ def launch(options: LaunchOptions) -> Launch:
         had_crashed = any(moment < ended.interrupted_at for moment in crashes)
         has_failed &= had_crashed or not (signal and contents and not problem)
         return Launch(status, has_failed, signal, problem, contents, journal, report, seconds)
+
+
+def _with_nvidia_smi(folder: Path) -> dict[str, str]:
+    folder.mkdir()
+    script = Path(__file__).with_name("nvidia_smi.py")
+    program = shlex.join([sys.executable, "-E", "-P", str(script)])
+    (folder / "nvidia-smi").write_text(f'#!/bin/sh\nexec {program} "$@"\n', "utf-8")
+    (folder / "nvidia-smi").chmod(0o755)
+    return first_in("PATH", str(folder))
 
 
 def _forget_last_run(options: LaunchOptions) -> dict[str, str]:

@@ -135,7 +135,7 @@ def _magic(line: str) -> str:
 
 
 def _shell(commands: str) -> str:
-    """Nothing is installed, and nvidia-smi is not there to be looked at."""
+    """Nothing is installed."""
     lines = commands.replace("\\\n", " ").splitlines()
-    kept = [each for each in lines if not (_INSTALLS.search(each) or "nvidia-smi" in each)]
+    kept = [each for each in lines if not _INSTALLS.search(each)]
     return f"get_ipython().system({chr(10).join(kept)!r})" if kept else "None"

@@ -56,8 +56,10 @@ class _Job:
         self._counts[rank] += 1
         self._files_before[rank], self._files = self._files, rank_files.written(options.messages)
         self._lookups[rank] = rank_files.Lookups(options.messages, rank)
-        # It looked elsewhere this time, as in a folder that is named by the clock.
-        if lacked and not any(map(self._lookups[rank].would_find, lacked)):
+        # It may have looked elsewhere this time, as in a folder that is named by the clock. Or the
+        # others may have used what it gave to their collectives before it had the file.
+        is_late = any(each.options.has_peers for each in self.runs.values())
+        if lacked and (is_late or not any(map(self._lookups[rank].would_find, lacked))):
             done.launch.journal.shared.append(Path(lacked[0].path).name)
         return done
 

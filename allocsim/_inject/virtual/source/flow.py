@@ -17,6 +17,7 @@ from .syntax import (
     name_of,
     own_nodes,
     statements_in,
+    text_in,
     variable_of,
 )
 from .tracer import hits, is_displaced
@@ -54,6 +55,8 @@ _SAVING = (
     "exists",
     "item",
 )
+_WRITING = ("save", "savez", "savetxt", "to_csv", "to_json", "to_parquet", "write_text")
+_WRITING_MODES = ("w", "a", "wb", "ab", "wt")
 ROUNDING = ("int", "round", "ceil", "floor")
 
 
@@ -78,8 +81,10 @@ class Flow:
                     reached += ((each, use) for each in files for use in each.uses.get(name, ()))
 
     def reaches(self, node: ast.AST | None) -> bool:
-        if node is None or isinstance(node, ast.JoinedStr):  # Text decides nothing.
+        if node is None:
             return False
+        if isinstance(node, ast.JoinedStr):  # Text decides nothing, unless it names a file.
+            return any(variable_of(each) in self._names for each in node.values)
         if name_of(node) in ("shape", "size"):
             return self._follows_sizes and node in self._origins
         if node in self._origins or variable_of(node) in self._names:
@@ -92,6 +97,7 @@ class Flow:
             if _may_have_run(source, each):
                 yield from self._assigned(source, each)
             if isinstance(each, ast.stmt):
+                yield from _paths_written(source, each)
                 return
 
     def _assigned(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
@@ -188,6 +194,23 @@ class Flow:
         if not (isinstance(node, ast.Call) and name_of(node.func) in ("append", "extend")):
             return False
         return not all(self.reaches(each) and not isinstance(each, ast.Tuple) for each in node.args)
+
+
+def _paths_written(source: Source, statement: ast.stmt) -> Iterator[Hashable]:
+    """A value that goes into a file may come back wherever its path is named.
+
+    A path is known by its last piece of text, or else by its variable.
+    """
+    blocks = (each for each in source.enclosing(statement) if isinstance(each, ast.With))
+    opened = (item.context_expr for block in blocks for item in block.items)
+    for call in (n for n in chain(opened, own_nodes(statement)) if isinstance(n, ast.Call)):
+        name, given = name_of(call.func), [*call.args, *(k.value for k in call.keywords)]
+        modes = [each for each in given if text_in(each) in _WRITING_MODES]
+        if (name == "open" and modes) or (name in _WRITING and source.package_of(call) != "torch"):
+            is_of_path = name == "write_text" or given[:1] == modes[:1]  # As in path.open("w").
+            path = getattr(call.func, "value", call) if is_of_path else given[0]
+            texts = sorted(filter(text_in, ast.walk(path)), key=lambda n: n.col_offset)  # type: ignore[attr-defined]
+            yield from filter(None, [variable_of([path, *texts][-1])])
 
 
 def _is_on_host(source: Source, call: ast.Call) -> bool:

@@ -79,8 +79,12 @@ def name_of(node: ast.AST) -> str:
 
 
 def variable_of(node: ast.AST) -> Hashable:
-    """A local variable is its function's own. Anything else is known by its name alone."""
-    return _locals.get(node) or name_of(node)
+    """A local variable is its function's own. Anything else is known by its name or its text."""
+    return _locals.get(node) or name_of(node) or (text_in(node) and repr(text_in(node)))
+
+
+def text_in(node: ast.AST) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
 def _note_locals(function: ast.AST) -> None:
