@@ -82,9 +82,9 @@ def test_cudnn(peak_of, name, size):
 
 def test_ddp_under_torchrun(peak_of):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4"]
-    peak, done, printed = peak_of("ddp", gpus=4, launcher=torchrun)
+    peak, done, printed = peak_of("ddp", gpus=4, rank=3, launcher=torchrun)
     assert (TRAINED + 1) * MLP < peak < (TRAINED + 1) * MLP + 64 * MiB
-    assert printed == ["20 4 {'rank'}"] * 4
+    assert printed == ["20 4 {'rank'}"]
     parts = done.result.to_dict()["devices"][0]["context"]
     assert (parts["nccl"], parts["streams"]) == ((587 + 102) * MiB, 70 * MiB)
 
