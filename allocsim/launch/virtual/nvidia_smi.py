@@ -4,21 +4,24 @@ It asks the virtual GPU's NVML, and is started by its path so that nothing else 
 """
 
 import argparse
+from xml.etree import ElementTree
 
 import pynvml
 
-_UNITS = {"memory": "MiB", "utilization": "%"}
+_SIZES = ("total", "reserved", "used", "free")
+_UNITS = {"memory": "MiB", "utilization": "%", "fan": "%", "power": "W", "clocks": "MHz"}
+# By the start of a field's name. They are made up, so that a script's logging can parse them.
+_IDLE = {"utilization": 0, "temperature": 30, "fan": 0, "power": 50, "clocks": 1410}
 
 
 def _fields_of(index: int) -> dict[str, object]:
     card = pynvml.nvmlDeviceGetHandleByIndex(index)
     memory = pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2)
-    sizes = ("total", "reserved", "used", "free")
     return {
         **dict.fromkeys(("name", "gpu_name"), pynvml.nvmlDeviceGetName(card)),
         **dict.fromkeys(("uuid", "gpu_uuid"), pynvml.nvmlDeviceGetUUID(card)),
-        **{f"memory.{name}": getattr(memory, name) >> 20 for name in sizes},
-        **dict.fromkeys(("utilization.gpu", "utilization.memory"), 0),
+        **{f"memory.{name}": getattr(memory, name) >> 20 for name in _SIZES},
+        "driver_version": pynvml.nvmlSystemGetDriverVersion(),
         "index": index,
         "count": pynvml.nvmlDeviceGetCount(),
         "compute_cap": "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(card)),
@@ -31,15 +34,26 @@ def _print_query(names: list[str], form: str, cards: list[dict[str, object]]) ->
         print(*(f"{n} [{u}]" if u else n for n, u in zip(names, units, strict=True)), sep=", ")
     ends = [f" {unit}" if unit and "nounits" not in form else "" for unit in units]
     for card in cards:
-        pairs = zip(names, ends, strict=True)
-        print(*(f"{card[n]}{end}" if n in card else "[N/A]" for n, end in pairs), sep=", ")
+        values = (card.get(name, _IDLE.get(name.partition(".")[0], "[N/A]")) for name in names)
+        print(*(f"{value}{end}" for value, end in zip(values, ends, strict=True)), sep=", ")
+
+
+def _print_xml(cards: list[dict[str, object]]) -> None:
+    log = ElementTree.Element("nvidia_smi_log")
+    for card in cards:
+        gpu = ElementTree.SubElement(log, "gpu")
+        ElementTree.SubElement(gpu, "product_name").text = str(card["name"])
+        memory = ElementTree.SubElement(gpu, "fb_memory_usage")
+        for size in _SIZES:
+            ElementTree.SubElement(memory, size).text = f"{card[f'memory.{size}']} MiB"
+    ElementTree.dump(log)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for names in (["--query-gpu"], ["--query-compute-apps"], ["--format"], ["-i", "--id"]):
         parser.add_argument(*names, default="")
-    for names in (["-L", "--list-gpus"], ["-q", "--query"]):
+    for names in (["-L", "--list-gpus"], ["-q", "--query"], ["-x", "--xml-format"]):
         parser.add_argument(*names, action="store_true")
     given, _ = parser.parse_known_args()
     pynvml.nvmlInit()
@@ -50,13 +64,16 @@ def main() -> None:
         names = [name.strip() for name in query.split(",")]
         _print_query(names, given.format, cards if given.query_gpu else [])
         return
+    if given.xml_format:
+        _print_xml(cards)
+        return
     for card in cards:
         if given.list_gpus:
             print(f"GPU {card['index']}: {card['name']} (UUID: {card['uuid']})")
         elif given.query:
             print(f"GPU {card['index']}\n    FB Memory Usage")
-            for size in ("Total", "Reserved", "Used", "Free"):
-                print(f"        {size:<34}: {card[f'memory.{size.lower()}']} MiB")
+            for size in _SIZES:
+                print(f"        {size.title():<34}: {card[f'memory.{size}']} MiB")
         else:
             used, total = card["memory.used"], card["memory.total"]
             print(f"| {card['index']:>3}  {card['name']} | {used:>7}MiB / {total:>6}MiB |")

@@ -11,14 +11,16 @@ def test_nvidia_smi_tells_of_the_virtual_card(run_script):
     program = """
         import os, torch
         torch.empty(1 << 30, dtype=torch.uint8, device=1)
-        query = "nvidia-smi --query-gpu=index,memory.total,fan.speed --format=csv"
+        query = "nvidia-smi --query-gpu=index,memory.total,serial --format=csv"
         os.system(f"{query} -i 0; {query},noheader,nounits --id=1")
         used = os.popen("nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits")
         print(*(int(line) >> 10 for line in used))
+        from xml.etree import ElementTree
+        print(ElementTree.parse(os.popen("nvidia-smi -q -x")).findtext("gpu/fb_memory_usage/total"))
     """
     _, printed = run_script(program, gpu="h100", gpus=2, one_process=True)
-    heading = "index, memory.total [MiB], fan.speed"
-    assert printed == [heading, "0, 81559 MiB, [N/A]", "1, 81559, [N/A]", "0 1"]
+    heading = "index, memory.total [MiB], serial"
+    assert printed == [heading, "0, 81559 MiB, [N/A]", "1, 81559, [N/A]", "0 1", "81559 MiB"]
 
 
 def test_a_call_that_is_not_covered_cannot_be_caught(run_script):
@@ -47,7 +49,13 @@ def test_a_made_up_value_is_followed_through_a_file(run_script):
         x.repeat(int(json.load(open(f"{folder}/scores.json"))[0]))
         x.repeat(int(numpy.load("scores.npy")[0]))
         x.repeat(int(json.load(open("size.json"))))
+        import logging
+        logging.basicConfig(filename="log.txt", format="%(message)s")
+        logging.warning(scores[0])
+        x.repeat(int(float(open("log.txt").read())))
+        zeros = torch.zeros
+        zeros(len(numpy.where(numpy.array(scores) < 0)[0]), device=0)
     """
     done, _ = run_script(program)
     lines = [int(each.rpartition(":")[2]) for each in done.virtual_run.invented_choices]
-    assert (done.status, lines) == (3, [10, 11])
+    assert (done.status, lines) == (3, [10, 11, 16, 18])

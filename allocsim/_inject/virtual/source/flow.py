@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Hashable, Iterator
+from functools import cache
 from itertools import chain
 
 from ..users_code import is_users
@@ -56,6 +57,7 @@ _SAVING = (
     "item",
 )
 _WRITING = ("save", "savez", "savetxt", "to_csv", "to_json", "to_parquet", "write_text")
+_LOGS = ("basicConfig", "FileHandler")
 _WRITING_MODES = ("w", "a", "wb", "ab", "wt")
 ROUNDING = ("int", "round", "ceil", "floor")
 
@@ -144,7 +146,9 @@ class Flow:
         calls = [each for each in nodes if isinstance(each, ast.Call)]
         # A size of 0 allocates nothing.
         is_torchs = any(
-            source.package_of(each) == "torch" or name_of(each.func).startswith(("new_", "repeat"))
+            source.package_of(each) == "torch"
+            or name_of(each.func).startswith(("new_", "repeat", "cuda"))
+            or any(keyword.arg == "device" for keyword in each.keywords)
             for each in calls
         ) or (self._may_be_empty and any(isinstance(n, (ast.Subscript, ast.Call)) for n in nodes))
         if self._may_be_empty and any(
@@ -202,15 +206,36 @@ def _paths_written(source: Source, statement: ast.stmt) -> Iterator[Hashable]:
     A path is known by its last piece of text, or else by its variable.
     """
     blocks = (each for each in source.enclosing(statement) if isinstance(each, ast.With))
-    opened = (item.context_expr for block in blocks for item in block.items)
-    for call in (n for n in chain(opened, own_nodes(statement)) if isinstance(n, ast.Call)):
-        name, given = name_of(call.func), [*call.args, *(k.value for k in call.keywords)]
-        modes = [each for each in given if text_in(each) in _WRITING_MODES]
-        if (name == "open" and modes) or (name in _WRITING and source.package_of(call) != "torch"):
-            is_of_path = name == "write_text" or given[:1] == modes[:1]  # As in path.open("w").
-            path = getattr(call.func, "value", call) if is_of_path else given[0]
-            texts = sorted(filter(text_in, ast.walk(path)), key=lambda n: n.col_offset)  # type: ignore[attr-defined]
-            yield from filter(None, [variable_of([path, *texts][-1])])
+    nodes = [
+        *(item.context_expr for block in blocks for item in block.items),
+        *own_nodes(statement),
+    ]
+    if isinstance(statement, ast.Expr):  # It may write to a log, or to a file that stays open.
+        nodes += _lasting_files(source)
+    return filter(None, (_path_of(source, each) for each in nodes if isinstance(each, ast.Call)))
+
+
+@cache
+def _lasting_files(source: Source) -> list[ast.AST]:
+    kept = (n.value for n in source.parents if isinstance(n, ast.Assign))
+    calls = (n for n in source.parents if isinstance(n, ast.Call))
+    opened = [n for n in kept if isinstance(n, ast.Call) and name_of(n.func) == "open"]
+    return [*opened, *(n for n in calls if name_of(n.func).endswith(_LOGS))]
+
+
+def _path_of(source: Source, call: ast.Call) -> Hashable:
+    """Of the file that the call writes, if any."""
+    named = [k.value for k in call.keywords if k.arg == "filename"]
+    name, given = name_of(call.func), [*named, *call.args, *(k.value for k in call.keywords)]
+    modes = [each for each in given if text_in(each) in _WRITING_MODES]
+    is_saved = name in _WRITING and source.package_of(call) != "torch"
+    is_log = name.endswith(_LOGS) and (named or call.args)
+    if not (is_saved or is_log or (name == "open" and modes)):
+        return None
+    is_of_path = name == "write_text" or given[:1] == modes[:1]  # As in path.open("w").
+    path = getattr(call.func, "value", call) if is_of_path else given[0]
+    texts = [each for each in ast.walk(path) if isinstance(each, ast.Constant) and text_in(each)]
+    return variable_of(max(texts, key=lambda each: each.col_offset) if texts else path)
 
 
 def _is_on_host(source: Source, call: ast.Call) -> bool:
