@@ -65,9 +65,8 @@ def _check(request: _Request) -> None:
     has_body |= headers.get("content-length", "0").strip() != "0"
     only_reads = request.method in _READING and not (has_body or "upgrade" in headers)
     is_harmless = only_reads or _is_query_or_login(request)
-    name = (f"[{host}]" if ":" in host else host) + f":{request.port}" * (
-        request.port not in (80, 443)
-    )
+    name = f"[{host}]" if ":" in host else host
+    name += "" if request.port in (80, 443) else f":{request.port}"
     if (is_harmless and serves_files(host, request.port, run_config().allowed)) or _is_own(request):
         return
     if is_harmless and not has_made_up_results():

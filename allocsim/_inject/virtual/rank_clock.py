@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .journal import current_line
+from .journal import current_line, run_config
 from .patching import optional, override, patch
 from .steps import step_counter
 
@@ -26,15 +26,16 @@ _calls: Counter[str] = Counter()
 def tick(bit: int) -> None:
     os.access(f"/proc/allocsim/tick {bit}", os.F_OK)
     if bit != COLLECTIVE:
-        _ticks[bit] += 1
-        _ticks[STEP] *= bit == STEP
+        _ticks[STEP] = _ticks[STEP] + 1 if bit == STEP else 0
+        _ticks[BARRIER] += bit == BARRIER
         _calls.clear()
 
 
 def note_collective() -> str | None:
     """Gives a name that it has on every rank. None in a model, whose calls one rank may skip."""
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]
-    if torch._C._current_graph_task_id() != -1 or "_call_impl" in names:
+    if run_config().ranks == 1 or torch._C._current_graph_task_id() != -1:
+        return None
+    if "_call_impl" in [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())]:
         return None
     tick(COLLECTIVE)
     _calls[line := current_line()] += 1

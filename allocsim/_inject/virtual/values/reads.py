@@ -141,10 +141,15 @@ def note_read(
         _check_progress(line, reads)
 
 
+def _users_places() -> list[Place]:
+    """Those on the stack, the innermost first."""
+    frames = traceback.walk_stack(sys._getframe())
+    return [(f.f_code.co_filename, line) for f, line in frames if is_users(f.f_code.co_filename)]
+
+
 def note_gathered_object(checksum: int) -> None:
     """The user's line gets a copy of this rank's object for each of the others'."""
-    frames = traceback.walk_stack(sys._getframe())
-    places = [(f.f_code.co_filename, line) for f, line in frames if is_users(f.f_code.co_filename)]
+    places = _users_places()
     new = _Reads(places[:1], True, False, Provenance.MIRRORED, is_of_objects=True)
     _mirrored.setdefault((str(places[:1]), True), new).add_to_checksum(checksum)
 
@@ -152,8 +157,7 @@ def note_gathered_object(checksum: int) -> None:
 def note_made_up_weights() -> None:
     """A layer on the host has read them. Each of the user's frames may get its result."""
     note_made_up_results()
-    frames = traceback.walk_stack(sys._getframe())
-    places = [(f.f_code.co_filename, line) for f, line in frames if is_users(f.f_code.co_filename)]
+    places = _users_places()
     if as_text(places[:1]):
         note_change("change.host_weights", line=as_text(places[:1])[0])
     _reads.setdefault((current_line(), False), _Reads(places, True, False, Provenance.GUESSED))
