@@ -6,7 +6,7 @@ holds ``VirtualRunInfo`` under the key ``played``, field by field.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Overhead = Literal[
@@ -205,6 +205,26 @@ class VirtualRunInfo:
     def is_shortened(self) -> bool:
         """Whether a loop was made to end early."""
         return self.left_loop or any(not loop.keeps_length for loop in self.shortened)
+
+    def with_gaps_of(self, other: VirtualRunInfo) -> VirtualRunInfo:
+        """A process that took less here may take more in the real job, by what it left out."""
+        return replace(
+            self,
+            was_stopped=self.was_stopped or other.was_stopped,
+            stop_reason=self.stop_reason or other.stop_reason,
+            left_loop=self.left_loop or other.left_loop,
+            shortened=self.shortened + other.shortened,
+            not_reached=tuple(dict.fromkeys(self.not_reached + other.not_reached)),
+            invented_choices=tuple(dict.fromkeys(self.invented_choices + other.invented_choices)),
+            invented_exits=tuple(dict.fromkeys(self.invented_exits + other.invented_exits)),
+            may_lack_peak=self.may_lack_peak or other.may_lack_peak,
+        )
+
+    @property
+    def unsure_lines(self) -> tuple[str, ...]:
+        """Those at which the real job may take less, as a value that isn't its own decided."""
+        highest = (line.partition(" ")[0] for line in self.invented.get("highest", ()))
+        return tuple(dict.fromkeys((*highest, *self.invented_choices, *self.unlike_ranks)))
 
     @property
     def has_gaps(self) -> bool:

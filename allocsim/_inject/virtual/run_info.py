@@ -72,6 +72,7 @@ def _allocates(events: list[dict[str, Any]]) -> bool:
 def mend_stacks(snapshot: dict[str, Any]) -> None:
     """Gives equal stacks one list, which keeps the file small, and mends each once."""
     mended: dict[tuple[Any, ...], tuple[Any, list[dict[str, Any]]]] = {}
+    allocating: set[tuple[Any, ...]] = set()
     blocks = (segment["blocks"] for segment in snapshot["segments"])
     for holder in itertools.chain(*snapshot["device_traces"], *blocks):
         if "frames" in holder:
@@ -81,7 +82,9 @@ def mend_stacks(snapshot: dict[str, Any]) -> None:
                 others = [f for f in frames if not f["filename"].startswith(OWN_FILES)]
                 mended[key] = frames, others + frames_for(label)
             holder["frames"] = mended[key][1]
-    places = {(f["filename"], f["line"]) for frames, _ in mended.values() for f in frames}
+            if not holder.get("action", "").startswith("free"):  # The collector frees anywhere.
+                allocating.add(key)
+    places = {(f["filename"], f["line"]) for key in allocating for f in mended[key][0]}
     unreached.allocated_at.update(place for place in places if is_users(place[0]))
     for _, frames in mended.values() if run_config().notebook else ():
         frames[:] = [_in_its_cell(each) for each in frames if each["filename"] != "<string>"]

@@ -27,6 +27,8 @@ def summary_of(device: DeviceResult, subject: Subject) -> Iterator[Note]:
     verdict, device_trace, amounts = device.verdict, device.trace, amounts_of(device)
     if not verdict.fits:
         yield from why_not(verdict, subject, device.what_if)
+        if (run := device_trace.virtual_run) and (lines := run.unsure_lines):
+            yield statement("verdict.unsure_failure", lines=lines)
     elif verdict.coverage == "moment" and not (device.peak.reserved or device_trace.virtual_run):
         yield statement("verdict.empty")
     elif verdict.coverage == "moment" and not device.what_if:

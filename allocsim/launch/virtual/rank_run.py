@@ -3,6 +3,7 @@
 from bisect import bisect, insort
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from io import BufferedReader, BytesIO
 from itertools import count
 
@@ -86,6 +87,9 @@ def _replayed(options: LaunchOptions, done: Launch) -> RankRun:
     )
     done = done._replace(traces=[done.traces[index] for index in order])
     results = [results[index] for index in order]
+    if results[1:]:
+        infos = (_info_of(each.trace) for each in results)
+        results[0] = result_with(results[0], reduce(VirtualRunInfo.with_gaps_of, infos))
     if results[1:] and not _take_turns(done):
         results[0] = _beside_the_others(results, options.card)
     return RankRun(options, done, results)

@@ -27,7 +27,8 @@ def run_ranks(
         last = job.run(coming, progress)
         if last is not job.first and last.launch.problem and not last.is_waiting:
             progress(last.launch.problem)
-        is_settled = ends_at_failure and last.fits is False and not is_alone
+        is_sure = last.options.has_peers or not any(r.decided for r in last.launch.journal.mirrored)
+        is_settled = ends_at_failure and last.fits is False and is_sure and not is_alone
         if last.launch.interruption or is_settled or job.has_crashed:
             break
         if coming := job.another_rank():

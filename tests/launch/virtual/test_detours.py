@@ -1,8 +1,14 @@
 """A script must not take an easier way here than on a card, unless the answer says so."""
 
+import ast
+from itertools import pairwise
+from pathlib import Path
+
 import pytest
 
-from tests.support.torch_python import needs_torch
+import allocsim
+from tests.support.notes import codes
+from tests.support.torch_python import PYTHON, needs_torch
 
 pytestmark = needs_torch
 
@@ -46,16 +52,53 @@ def test_a_made_up_value_is_followed_through_a_file(run_script):
         numpy.save("scores.npy", scores)
         with open("size.json", "w") as other:
             other.write("3")
-        x.repeat(int(json.load(open(f"{folder}/scores.json"))[0]))
-        x.repeat(int(numpy.load("scores.npy")[0]))
-        x.repeat(int(json.load(open("size.json"))))
+        y = x.repeat(int(json.load(open(f"{folder}/scores.json"))[0]))
+        y = x.repeat(int(numpy.load("scores.npy")[0]))
+        y = x.repeat(int(json.load(open("size.json"))))
         import logging
         logging.basicConfig(filename="log.txt", format="%(message)s")
         logging.warning(scores[0])
-        x.repeat(int(float(open("log.txt").read())))
+        y = x.repeat(int(float(open("log.txt").read())))
         zeros = torch.zeros
         zeros(len(numpy.where(numpy.array(scores) < 0)[0]), device=0)
     """
     done, _ = run_script(program)
     lines = [int(each.rpartition(":")[2]) for each in done.virtual_run.invented_choices]
     assert (done.status, lines) == (3, [10, 11, 16, 18])
+
+
+def test_a_made_up_value_is_followed_by_any_way(run_script):
+    script = Path(__file__).with_name("scripts") / "made_up_paths.py"
+    tree = ast.parse(script.read_text()).body
+    functions = [each for each in tree if isinstance(each, ast.FunctionDef)]
+    done, _ = run_script(script.name, *(each.name for each in functions[3:]))
+    places = (*done.virtual_run.invented_choices, *done.virtual_run.invented_exits)
+    lines = {int(each.rpartition(":")[2]) for each in places}
+    missed = [
+        each.name
+        for before, each in pairwise(functions[2:])
+        if lines.isdisjoint(range(before.end_lineno + 1, each.end_lineno + 1))
+    ]
+    assert (done.status, missed) == (3, [])
+
+
+def test_a_made_up_value_is_followed_into_the_next_program(folder):
+    start = "import json, torch\nx = torch.ones(4, device=0)\n"
+    writes = "path = 'out.json'\njson.dump(torch.nn.Linear(4, 1).cuda()(x).item(), open(path, 'w'))"
+    reads = "x.repeat(json.load(open('4.json')))\ny = x.repeat(int(json.load(open('./out.json'))))"
+    (folder / "first.py").write_text(start + writes)
+    (folder / "second.py").write_text(start + reads)
+    (folder / "4.json").write_text("4")
+    done = allocsim.run(["sh", "-c", '"$0" first.py && "$0" second.py', PYTHON], gpu="t4")
+    assert (done.status, done.virtual_run.invented_choices) == (3, ("second.py:4",))
+
+
+def test_a_failure_that_a_made_up_value_may_have_caused_is_not_certain(run_script):
+    program = """
+        import torch
+        scores = torch.nn.Linear(1, 1 << 20).cuda()(torch.ones(1, device=0))
+        kept = scores[scores > 0.99]
+        kept[:, None] - kept
+    """
+    done, _ = run_script(program, finds_need=False)
+    assert (done.status, "verdict.unsure_failure" in codes(done.summary)) == (1, True)

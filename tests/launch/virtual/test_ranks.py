@@ -208,13 +208,13 @@ GATHERS = """
 def total(n):
     dist.all_reduce(n := torch.tensor([n], device="cuda"))
     return n
-x.repeat(total(rank + 1).item())
-x.repeat(total(5).item())
+y = x.repeat(total(rank + 1).item())
+y = x.repeat(total(5).item())
 unlike, alike, large, ids = ([x.long() for _ in range(size)] for _ in range(4))
 dist.all_gather_object(unlike, [0] * (1 + 99 * rank))
-x.repeat(sum(map(len, unlike)))
+y = x.repeat(sum(map(len, unlike)))
 dist.all_gather_object(alike, [0] * 99)
-x.repeat(sum(map(len, alike)))
+y = x.repeat(sum(map(len, alike)))
 dist.all_gather(ids, torch.arange(4, device="cuda") + 4 * rank)
 classes = torch.cat(ids).unique()
 dist.all_gather_object(large, bytes([rank]) * (40 << 20))
@@ -225,6 +225,20 @@ print(total(rank + 1).item(), sum(map(len, unlike)), len(classes), len(large[1])
 def test_ranks_that_differ_run_again_with_their_collectives_true_results(run_script):
     done, printed = run_script(START + GATHERS, gpus=2)
     assert (done.status, printed) == (0, ["2 2 4 40", "4 200 4 40", *["3 101 8 40"] * 2])
+
+
+def test_each_rank_gets_its_own_part_of_what_the_others_hand_out(run_script):
+    text = """
+sent = torch.tensor([10 * rank + 1, 10 * rank + 2], device="cuda")
+got, total, share = torch.zeros_like(sent), *(torch.zeros_like(sent[:1]) for _ in "12")
+dist.all_to_all_single(got, sent)
+dist.reduce_scatter_tensor(total, sent)
+dist.scatter(share, None if rank else list(sent.split(1)))
+x.repeat(got.sum().item(), total.item(), share.item())
+print(*got.tolist(), total.item(), share.item())
+"""
+    done, printed = run_script(START + text, gpus=2)
+    assert (done.status, printed[2:]) == (0, ["1 11 12 1", "2 12 14 2"])
 
 
 def test_a_job_that_cannot_run_again_names_what_its_ranks_differences_decided(run_script):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..users_code import is_users
-from .flow import ROUNDING, Flow, has_allocated, nodes_of
+from .calls import definitions_of, is_on_host, is_users_function, keeps_sizes
+from .flow import ClockFlow, Flow, nodes_of
+from .memory_use import ROUNDING, chosen_at, keeps, may_take_memory, sized_at
+from .paths import path_read, texts_of
 from .syntax import (
     LOOPS,
     Place,
@@ -18,17 +21,35 @@ from .syntax import (
     source_of,
     variable_of,
 )
-from .unreached import Untaken, has_run, sources, untaken_branches
+from .tracer import doubt_all_lines
+from .unreached import Untaken, has_allocated, has_run, sources, untaken_branches
 
 _COUNTS = ("shape", "size", "numel", "nelement", "_nnz")
 _RESHAPING = ("view", "reshape", "unflatten")
 _DIVIDING = ("chunk", "tensor_split", "split", "divmod", "narrow")
-# What these give on the host has a size that follows from no value.
-_KEEPING_SIZES = (
-    *("cpu", "numpy", "tolist", "item", "detach", "float", "half", "to", "clone", "array"),
-    *("cat", "concatenate", "stack", "flatten", "squeeze", "mean", "sum", "from_numpy", "tensor"),
-    *("append", "extend", *_RESHAPING),
+# Of fractions these make fractions, and as many as the shapes say. Any other call may not.
+_KEEPING_FRACTIONS = (
+    *("cpu", "numpy", "tolist", "item", "detach", "float", "half", "to", "clone", "array", "list"),
+    *("cat", "concatenate", "stack", "vstack", "flatten", "squeeze", "from_numpy", "tensor"),
+    *("mean", "sum", "std", "min", "max", "abs", "exp", "sqrt", "softmax", "sigmoid", "normalize"),
+    *(
+        "median",
+        "str",
+        "format",
+        "join",
+        "append",
+        "extend",
+        "update",
+        "len",
+        "zip",
+        "dict",
+        "items",
+        "values",
+        *_RESHAPING,
+    ),
 )
+_SIZED_BY_FRACTIONS = ("arange", "interpolate", "upsample", "Upsample")
+_TRAINERS_LOGS = ("metrics", "logs", "log_history", "best_metric")
 _CLOCKS = ("time", "monotonic", "perf_counter", "now")
 
 
@@ -40,6 +61,9 @@ class Effect(NamedTuple):
     """Those that didn't run, and may take memory."""
     exits: list[Place]
     """The lines at which it made the script leave a loop."""
+
+    paths: Sequence[str] = ()
+    """The texts that name the files into which it went."""
 
     @property
     def places(self) -> list[Place]:
@@ -72,6 +96,40 @@ def effect_of_read(file: str, line: int, is_whole_number: bool) -> Effect:
     return effect._replace(sizes=[at for at in effect.sizes if statement.lineno <= at[1] <= last])
 
 
+def effect_of_a_call(file: str, line: int, is_whole_number: bool) -> Effect:
+    """A library read the value. The user gets it as a call's result, or in a trainer's logs."""
+    if (source := source_of(file)) is None or (statement := source.statement_at(line)) is None:
+        return Effect([], [], [])
+    files = list({source: 0, **dict.fromkeys(sources())})
+    calls = [n for n in _on_its_line(source, statement) if isinstance(n, ast.Call)]
+    # The outermost one's result holds those of the calls inside it.
+    origins = [n for n in calls if not (is_on_host(source, n) or is_users_function(files, n))][:1]
+    named = (node for _, node in nodes_of(files) if name_of(node) in _TRAINERS_LOGS)
+    logs = [n for n in named if isinstance(n, ast.Attribute) or _is_a_parameter(files, n)]
+    effect = _effect(files, {*(origins or calls), *logs}, is_whole_number, list(untaken_branches()))
+    return _beside(effect, file, statement)
+
+
+def _is_a_parameter(files: list[Source], node: ast.AST) -> bool:
+    uses = (use for each in files for use in each.uses.get(variable_of(node), ()))
+    return any(isinstance(use, ast.arg) for use in uses)
+
+
+def effect_of_files(paths: set[str]) -> Effect:
+    """Another of the job's processes has put made-up values into the files that these name."""
+    files = sources()
+    loads = {n for _, n in nodes_of(files) if not paths.isdisjoint(texts_of(files, path_read(n)))}
+    if not loads:
+        return Effect([], [], [])
+    doubt_all_lines()
+    return _effect(files, loads, True, list(untaken_branches()))
+
+
+def _beside(effect: Effect, file: str, statement: ast.stmt) -> Effect:
+    own = {(file, each) for each in lines_of(statement)}
+    return effect._replace(sizes=[place for place in effect.sizes if place not in own])
+
+
 def effect_of_gathering(file: str, line: int) -> Effect:
     """The objects come back as a call's result, or in a list that the call is given."""
     if (source := source_of(file)) is None or (statement := source.statement_at(line)) is None:
@@ -85,10 +143,8 @@ def effect_of_gathering(file: str, line: int) -> Effect:
     uses = (use for each in files for name in names for use in each.uses.get(name, ()))
     origins: set[ast.AST] = {*calls, *uses}
     origins |= _counts(files, Flow(files, origins))
-    effect = _effect(files, origins, True, list(untaken_branches()))
     # The call's own buffers are right on the rank with the largest object.
-    own = {(file, each) for each in lines_of(statement)}
-    return effect._replace(sizes=[place for place in effect.sizes if place not in own])
+    return _beside(_effect(files, origins, True, list(untaken_branches())), file, statement)
 
 
 def effect_of_fewer(file: str, line: int) -> Effect:
@@ -107,7 +163,7 @@ def effect_of_fewer(file: str, line: int) -> Effect:
     quotients = Flow(files, {n for n in nodes if _is_by(n, ast.Div) and flow.reaches(n.right)})  # type: ignore[attr-defined]
     rests = {n for n in nodes if any(map(flow.reaches, _against(n)))}
     rests.update(n for n in _calls(files, *ROUNDING) if quotients.reaches(n))
-    sizes = Flow(files, rests, may_be_empty=True).sized_at()
+    sizes = sized_at(Flow(files, rests), may_be_empty=True)
     return Effect([*sizes], _decided(flow, untaken_branches()), [])
 
 
@@ -156,9 +212,9 @@ def effect_of_the_clock(has_threads: bool) -> Effect:
         for source, node in nodes_of(sources())
         if isinstance(node, ast.Call) and source.package_of(node) in ("time", "datetime")
     ]
-    flow = Flow(sources(), {call for _, call in calls if name_of(call.func) in _CLOCKS})
+    flow = ClockFlow(sources(), {call for _, call in calls if name_of(call.func) in _CLOCKS})
     sleeps = [(file, call.lineno) for file, call in calls if name_of(call.func) == "sleep"]
-    return Effect(sleeps * has_threads, _decided(flow, untaken_branches()), [])
+    return Effect([*sleeps * has_threads, *chosen_at(flow)], _decided(flow, untaken_branches()), [])
 
 
 def effect_of_a_refusal(file: str, line: int) -> Effect:
@@ -169,7 +225,7 @@ def effect_of_a_refusal(file: str, line: int) -> Effect:
     tries = (each for each in source.enclosing(statement) if isinstance(each, ast.Try))
     rests = ([s for s in (*t.body, *t.orelse) if not has_run(source, s)] for t in tries)
     return Effect(
-        [], [Untaken(source, test, r) for r in rests if flow.may_take_memory(source, r)], []
+        [], [Untaken(source, test, r) for r in rests if may_take_memory(flow, source, r)], []
     )
 
 
@@ -177,49 +233,81 @@ def _effect(
     files: list[Source], origins: set[ast.AST], is_whole_number: bool, untaken: list[Untaken]
 ) -> Effect:
     flow, sizes, exits = Flow(files, origins), [], []
-    # Only a whole number can be a size: one that was read, rounded, or chosen by a test.
-    whole = set(origins if is_whole_number else ())
     for source, node in nodes_of(files):
-        if isinstance(node, ast.Call) and name_of(node.func) in ROUNDING:
-            whole.update([node] if flow.reaches(node) and len(node.args) == 1 else ())
-        elif isinstance(node, ast.Compare) and flow.reaches(node):
-            whole.add(node)
-        elif isinstance(node, ast.While) and flow.reaches(node.test):
+        if isinstance(node, ast.While) and flow.decides(source, node.test):
             exits += [(source.file, node.lineno)] if has_run(source, node) else []
-        elif isinstance(node, ast.If) and flow.reaches(node.test):
-            exits += [(source.file, node.lineno)] if _has_left_loop(source, node) else []
+        elif isinstance(node, ast.If) and flow.decides(source, node.test):
+            exits += [(source.file, node.lineno)] if _has_left_early(source, node) else []
             # How often it runs is made up, and each time may leave more.
             if any(has_allocated(source, each) for each in (*node.body, *node.orelse)) and any(
-                map(flow.keeps, ast.walk(node))
+                keeps(flow, each) for each in ast.walk(node)
             ):
                 sizes.append((source.file, node.lineno))
-    # So can the length of what a function makes of them on the host, as unique() does.
-    is_many = any(name_of(getattr(n, "func", n)) in ("cpu", "numpy", "tolist") for n in origins)
-    calls = _calls(files) if is_many else ()
-    made = {n for n in calls if name_of(n.func) not in _KEEPING_SIZES and flow.reaches(n)}
-    whole.update(
-        _counts(files, Flow(files, {*made})), (n for n in made if "unique" in name_of(n.func))
-    )
-    sizes += Flow(files, whole, follows_sizes=True).sized_at()
-    return Effect(sizes, _decided(flow, untaken), exits)
+    # Only a whole number can be a size: one that was read, or made of a fraction.
+    made = set(_whole_numbers(flow))
+    counts = _counts(files, Flow(files, made))
+    whole = Flow(files, {*(origins if is_whole_number else ()), *made, *counts}, follows_sizes=True)
+    sizes += [*sized_at(whole), *chosen_at(whole)]
+    paths = [text for each in flow.paths for text in texts_of(files, each)]
+    branches = [*_decided(flow, [*untaken, *_handlers(flow)]), *_decided(whole, untaken)]
+    return Effect(sizes, branches, exits, paths)
+
+
+def _whole_numbers(flow: Flow) -> Iterator[ast.AST]:
+    """The nodes that may make one of the flow's values, or make as many values as those say."""
+    for source, node in nodes_of(flow.files):
+        if isinstance(node, ast.Compare) or _is_by(node, ast.FloorDiv, ast.Not):
+            yield from [node] * flow.decides(source, node)
+        elif isinstance(node, ast.Call) and flow.decides(source, node):
+            name = name_of(node.func)
+            if name in _SIZED_BY_FRACTIONS:
+                yield from filter(flow.reaches, (*node.args, *(k.value for k in node.keywords)))
+            elif (
+                name in _KEEPING_FRACTIONS or keeps_sizes(node) or definitions_of(flow.files, node)
+            ):
+                continue
+            elif name in ROUNDING:
+                yield from [node] * (len(node.args) < 2)  # round(loss, 3) is a fraction.
+            elif node not in flow.origins:
+                yield from [node] * (is_on_host(source, node) or not _is_on_gpu(source, node))
+
+
+def _is_on_gpu(source: Source, call: ast.Call) -> bool:
+    """What it makes there is followed as a tensor is, until it is read again."""
+    statement = next(each for each in source.enclosing(call) if isinstance(each, ast.stmt))
+    return getattr(statement, "value", None) is call and has_allocated(source, statement)
+
+
+def _handlers(flow: Flow) -> Iterator[Untaken]:
+    """Those that didn't run, and would catch what a test of the values may raise."""
+    raised: dict[str, ast.expr] = {}
+    for source, node in nodes_of(flow.files):
+        if isinstance(node, (ast.If, ast.Assert)) and flow.decides(source, node.test):
+            errors = (n.exc for n in ast.walk(node) if isinstance(n, ast.Raise) and n.exc)
+            names = [name_of(getattr(each, "func", each)) for each in errors]
+            names += ["AssertionError"] * isinstance(node, ast.Assert)
+            raised.update(dict.fromkeys([*names, *("Exception", "") * bool(names)], node.test))
+    for source in flow.files if raised else ():
+        for node in source.parents:
+            if isinstance(node, ast.ExceptHandler) and not has_run(source, node.body[0]):
+                caught = getattr(node.type, "elts", [node.type])
+                tests = (raised[name] for name in map(name_of, caught) if name in raised)
+                yield from (Untaken(source, test, node.body) for test in tests)
 
 
 def _decided(flow: Flow, untaken: Iterable[Untaken]) -> list[Untaken]:
-    decided = (each for each in untaken if flow.reaches(each.test))
-    return [each for each in decided if flow.may_take_memory(each.source, each.block)]
+    decided = (each for each in untaken if flow.decides(each.source, each.test))
+    return [each for each in decided if may_take_memory(flow, each.source, each.block)]
 
 
-def _has_left_loop(source: Source, branch: ast.If) -> bool:
+def _has_left_early(source: Source, branch: ast.If) -> bool:
+    """Whether it has ended the script, or a loop that takes memory."""
     loop = next((each for each in source.enclosing(branch) if isinstance(each, LOOPS)), None)
-    if not (loop and has_allocated(source, loop)):
-        return False
+    jumps = (ast.Break, ast.Return) if loop and has_allocated(source, loop) else ()
     return any(
-        (isinstance(last, (ast.Break, ast.Return, ast.Raise)) or "exit(" in ast.unparse(last)[:9])
+        (isinstance(last, (*jumps, ast.Raise)) or "exit(" in ast.unparse(last)[:9])
         # One that shares its test's line can't be told from it. An error would have shown.
-        and (
-            has_run(source, last)
-            or (last.lineno == branch.lineno and not isinstance(last, ast.Raise))
-        )
+        and (has_run(source, last) or (last.lineno == branch.lineno and isinstance(last, jumps)))
         for last in (*branch.body[-1:], *branch.orelse[-1:])
     )
 

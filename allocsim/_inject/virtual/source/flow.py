@@ -3,278 +3,262 @@
 from __future__ import annotations
 
 import ast
-import sys
-from collections.abc import Hashable, Iterator
-from functools import cache
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
+from typing import Any
 
-from ..users_code import is_users
+from .calls import (
+    arguments_of,
+    callbacks,
+    definitions_of,
+    is_unknown_function,
+    is_users_function,
+    keeps_sizes,
+    parameters_of,
+    values_of,
+)
+from .paths import is_opened_to_write, paths_written
 from .syntax import (
     FUNCTIONS,
-    LOOPS,
-    Place,
     Source,
+    blocks_of,
     lines_of,
     name_of,
     own_nodes,
     statements_in,
-    text_in,
+    test_of,
     variable_of,
 )
-from .tracer import hits, is_displaced
-from .unreached import allocated_at, definitions, has_run
+from .tracer import may_have_run
+from .unreached import has_allocated
 
-# Any call but these may take memory on the GPU.
-_HOST_PACKAGES = {
-    *getattr(sys, "stdlib_module_names", ("builtins", "json", "logging", "math", "os", "time")),
-    *("matplotlib", "mlflow", "numpy", "sklearn", "wandb"),
-} - {"copy"}
-_LOGGING = (
-    "debug",
-    "info",
-    "warning",
-    "error",
-    "log",
-    "write",
-    "flush",
-    "format",
-    "add_scalar",
-    "add_scalars",
-    "set_postfix",
-    "set_description",
-    "get_last_lr",
-    "zero_grad",
-)
-_SAVING = (
-    "save",
-    "state_dict",
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)
+_GIVING_PARTS = (
+    "get",
+    "setdefault",
+    "values",
     "items",
-    "detach",
-    "cpu",
-    "save_pretrained",
-    "mkdir",
-    "exists",
-    "item",
+    "parameters",
+    "named_parameters",
+    "modules",
 )
-_WRITING = ("save", "savez", "savetxt", "to_csv", "to_json", "to_parquet", "write_text")
-_LOGS = ("basicConfig", "FileHandler")
-_WRITING_MODES = ("w", "a", "wb", "ab", "wt")
-ROUNDING = ("int", "round", "ceil", "floor")
+_STATISTICS = ("sum", "count", "mean", "min", "max", "std", "var", "median")
+_GIVING_VALUES = ("__iter__", "__next__", "__getitem__", "__len__", "__call__")
+_RESULTS = (ast.Return, ast.Yield, ast.YieldFrom)
 
 
 class Flow:
-    """The names that depend on the given nodes."""
+    """The names that depend on the given nodes, by what they are given or by a branch."""
 
     def __init__(
-        self,
-        files: list[Source],
-        origins: set[ast.AST],
-        follows_sizes: bool = False,
-        may_be_empty: bool = False,
+        self, files: list[Source], origins: Iterable[ast.AST], follows_sizes: bool = False
     ) -> None:
-        self._follows_sizes, self._may_be_empty = follows_sizes, may_be_empty
-        self._files, self._origins = files, origins
-        self._names: set[Hashable] = set()
-        reached = [(source, node) for source in files for node in origins if node in source.parents]
+        self.files, self.origins, self._follows_sizes = files, set(origins), follows_sizes
+        self.names: set[Hashable] = set()
+        self.paths: set[Hashable] = set()
+        self._changed: set[Hashable] = set()
+        self._decided: set[ast.AST] = set()
+        reached = [(each, node) for each in files for node in self.origins if node in each.parents]
         for source, node in reached:  # Each new name adds its uses.
             for name in self._passed_on(source, node):
-                if name not in self._names and "device" not in str(name):
-                    self._names.add(name)
+                if name and name not in self.names:
+                    self.names.add(name)
                     reached += ((each, use) for each in files for use in each.uses.get(name, ()))
 
     def reaches(self, node: ast.AST | None) -> bool:
-        if node is None:
+        if node is None or name_of(node) in ("device", "dtype"):
             return False
-        if isinstance(node, ast.JoinedStr):  # Text decides nothing, unless it names a file.
-            return any(variable_of(each) in self._names for each in node.values)
-        if name_of(node) in ("shape", "size"):
-            return self._follows_sizes and node in self._origins
-        if node in self._origins or variable_of(node) in self._names:
+        if isinstance(node, ast.Attribute) and node.attr in ("shape", "size"):
+            return (self._follows_sizes and node in self.origins) or node.attr in self.names
+        if node in self.origins or variable_of(node) in self.names:
             return True
-        return any(map(self.reaches, ast.iter_child_nodes(node)))
+        parts = ast.iter_child_nodes(node)
+        if isinstance(node, ast.Call):
+            name = name_of(node.func)
+            if name == "isinstance" or (name == "len" and not self._follows_sizes):
+                return False
+            if name in self._library_functions:
+                parts = chain(node.args, node.keywords, ast.iter_child_nodes(node.func))
+        return any(map(self.reaches, parts))
+
+    @cached_property
+    def _library_functions(self) -> set[str]:
+        """Their names are also those of a meter's fields, as with ``sum`` and ``deque``."""
+        names = {*_STATISTICS, *(name for each in self.files for name in each.imports)}
+        return names - {name for each in self.files for name in (*each.functions, *each.classes)}
+
+    def decides(self, source: Source, node: Any) -> bool:
+        """Whether the node may have been evaluated with such a value in it."""
+        return self.reaches(node) and may_have_run(source.file, lines_of(node), in_doubt=True)
 
     def _passed_on(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
         """The names that get the node's value, in its statement."""
         for each in chain([node], source.enclosing(node)):
-            if _may_have_run(source, each):
+            if has_run_at_all(source, each):
                 yield from self._assigned(source, each)
             if isinstance(each, ast.stmt):
-                yield from _paths_written(source, each)
+                yield from self._paths(source, each)
                 return
 
-    def _assigned(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)):
-            yield from _targets(node) if self.reaches(node.value) else ()
+    def _paths(self, source: Source, statement: ast.stmt) -> list[Hashable]:
+        self.paths.update(found := list(paths_written(source, statement)))
+        return found
+
+    def _assigned(self, source: Source, node: Any) -> Iterator[Hashable]:
+        if isinstance(node, _ASSIGNMENTS):
+            keys = (getattr(each, "slice", None) for each in _targets(node))
+            if any(map(self.reaches, (node.value, *keys))):
+                yield from self._stored(_targets(node))
         elif isinstance(node, (ast.For, ast.comprehension)) and self.reaches(node.iter):
-            yield from _targets(node)
+            yield from self._stored([node.target])
         elif isinstance(node, ast.withitem) and self.reaches(node.context_expr):
-            yield from _names_in(node.optional_vars)
-        elif isinstance(node, ast.If) and self.reaches(node.test):
-            for inner in statements_in((*node.body, *node.orelse)):
-                if isinstance(inner, ast.Return):
-                    yield from _function_of(source, node)
-                elif not any(isinstance(each, ast.Call) for each in ast.walk(inner)):
-                    yield from _targets(inner)
-        elif isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom)) and self.reaches(node.value):
+            yield from self._stored([node.optional_vars] * (not is_opened_to_write(node)))
+        elif isinstance(node, _RESULTS) and self.reaches(node.value):
             yield from _function_of(source, node)
-        elif isinstance(node, ast.Call) and (given := [*node.args, *node.keywords]):
-            name = name_of(node.func)
-            if not any(map(self.reaches, given)):
-                return
-            if name in ("append", "extend") or name.endswith("_"):  # Such as copy_.
-                yield from _names_in(getattr(node.func, "value", node))
-            yield from (n for k in node.keywords if k.arg == "out" for n in _names_in(k.value))
-            functions = [f for each in self._files for f in each.functions.get(name, ())]
-            if not functions and source.package_of(node) is None:  # It may be an object's own.
-                functions = [f for each in self._files for f in each.functions.get("__call__", ())]
-            for function in functions:
-                names = [each.arg for each in function.args.args if each.arg != "self"]
-                pairs = [*zip(names, node.args), *((k.arg, k.value) for k in node.keywords)]
-                yield from ((function, name) for name, value in pairs if self.reaches(value))
+        elif isinstance(node, ast.arguments) and any(map(self.reaches, node.defaults)):
+            yield from map(variable_of, parameters_of(source.parents[node]))
+        elif isinstance(node, ast.Call) and self.reaches(node):
+            yield from self._given(source, node)
+        if node not in self._decided and self.decides(source, test_of(node)):
+            yield from self._written_in(source, node)
 
-    def sized_at(self) -> Iterator[Place]:
-        """The lines at which the values may give a tensor its size, or a loop its length."""
-        for source, node in nodes_of(self._files):
-            if isinstance(node, ast.stmt) and self._is_sized(source, node):
-                yield source.file, node.lineno
+    def _given(self, source: Source, call: ast.Call) -> Iterator[Hashable]:
+        """The parameters and the objects that get what the call is given."""
+        given = [*call.args, *(each.value for each in call.keywords)]
+        functions = definitions_of(self.files, call)
+        for function in functions:
+            pairs = arguments_of(function, call)
+            yield from (variable_of(parameter) for parameter, value in pairs if self.reaches(value))
+        unknown = [*callbacks(self.files, given)] if not keeps_sizes(call) else []
+        is_read_by_it = call in self.origins and name_of(call.func).startswith(("add", "update"))
+        if is_read_by_it or any(map(self.reaches, given)):
+            if is_unknown_function(self.files, source, call):
+                unknown += self._callbacks
+            if given and isinstance(source.parents[call], ast.Expr):
+                yield from self._side_effects(source, call)
+            yield from self._change(k.value for k in call.keywords if k.arg == "out")
+            classes = (c for each in self.files for c in each.classes.get(name_of(call.func), ()))
+            fields = (n for each in classes for n in each.body if isinstance(n, ast.AnnAssign))
+            yield from (variable_of(each.target) for each in fields if not functions)
+        yield from (variable_of(each) for function in unknown for each in parameters_of(function))
 
-    def _is_sized(self, source: Source, statement: ast.stmt) -> bool:
-        if isinstance(statement, LOOPS):
-            test = statement.iter if isinstance(statement, ast.For) else statement.test
-            return self.reaches(test) and has_allocated(source, statement)
-        nodes = list(own_nodes(statement))
-        calls = [each for each in nodes if isinstance(each, ast.Call)]
-        # A size of 0 allocates nothing.
-        is_torchs = any(
-            source.package_of(each) == "torch"
-            or name_of(each.func).startswith(("new_", "repeat", "cuda"))
-            or any(keyword.arg == "device" for keyword in each.keywords)
-            for each in calls
-        ) or (self._may_be_empty and any(isinstance(n, (ast.Subscript, ast.Call)) for n in nodes))
-        if self._may_be_empty and any(
-            n in self._origins for n in calls if name_of(n.func) not in ROUNDING
-        ):
-            return has_run(source, statement)  # A reshape or a split, which allocates nothing.
-        may_have_run = has_run(source, statement) or not is_users(source.file)
-        if isinstance(statement, (ast.If, *FUNCTIONS, ast.ClassDef, ast.With, ast.Try)) or not (
-            has_allocated(source, statement) or (is_torchs and may_have_run)
-        ):
-            return False
-        operands: list[ast.AST] = [
-            each.slice
-            for each in nodes
-            if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Load)
-        ]
-        for call in (each for each in calls if not _is_on_host(source, each)):
-            operands += [*call.args, *(k for k in call.keywords if k.arg != "device")]
-            if self._origins.isdisjoint(ast.walk(call.func)) and name_of(call.func) != "item":
-                operands.append(getattr(call.func, "value", ast.Pass()))
-        return any(map(self.reaches, operands))
+    @cached_property
+    def _callbacks(self) -> list[Any]:
+        called = (f for each in self.files for f in each.functions.get("__call__", ()))
+        return [*callbacks(self.files, [node for _, node in nodes_of(self.files)]), *called]
 
-    def may_take_memory(self, source: Source, block: list[ast.stmt], depth: int = 0) -> bool:
-        """Whether statements that never ran may do more than count, log or save."""
-        for statement in statements_in(block):
-            for node in own_nodes(statement) if not isinstance(statement, ast.Raise) else ():
-                if isinstance(node, ast.BinOp):
-                    sides = node.left, node.right
-                    if not any(
-                        isinstance(s, (ast.Constant, ast.JoinedStr)) or self.reaches(s)
-                        for s in sides
-                    ):
-                        return True
-                elif isinstance(node, ast.Call) and (own := definitions(name_of(node.func))):
-                    if depth > 3 or any(self.may_take_memory(*each, depth + 1) for each in own):
-                        return True
-                elif isinstance(node, ast.Call) and (
-                    not _is_on_host(source, node) or self.keeps(node)
-                ):
-                    return True
+    def _side_effects(self, source: Source, call: ast.Call) -> Iterator[Hashable]:
+        """A library's method may change its object, and its function the first argument."""
+        if not (keeps_sizes(call) or is_users_function(self.files, call)):
+            owner = getattr(call.func, "value", None)
+            yield from self._change(call.args[:1] if source.package_of(call) else [owner])
+
+    def _written_in(self, source: Source, node: ast.AST) -> Iterator[Hashable]:
+        """What a branch may change, or a function that it calls."""
+        self._decided.add(node)
+        for statement in statements_in(each for block in blocks_of(node) for each in block):
+            names: list[Hashable] = []
+            if isinstance(statement, ast.Delete) or _replaces_a_value(source, statement):
+                names += self._stored(_targets(statement))
+            elif isinstance(statement, ast.Return) and not isinstance(node, FUNCTIONS):
+                names += _function_of(source, statement)
+            for call in (each for each in own_nodes(statement) if isinstance(each, ast.Call)):
+                if source.parents[call] is statement and isinstance(statement, ast.Expr):
+                    names += self._side_effects(source, call)
+                    names += self._paths(source, statement) if name_of(call.func) != "save" else ()
+                for function in set(definitions_of(self.files, call)) - self._decided:
+                    home = next(each for each in self.files if function in each.parents)
+                    names += self._written_in(home, function)
+            yield from (n for n in names if not (isinstance(n, tuple) and n[0] is node))
+
+    def _stored(self, targets: Iterable[Any]) -> Iterator[Hashable]:
+        for target in targets:
+            if isinstance(target, (ast.Tuple, ast.List)):
+                yield from self._stored(target.elts)
+            elif isinstance(target, ast.Subscript):
+                yield from self._change([target.value])
+            elif target:
+                yield variable_of(target.value if isinstance(target, ast.Starred) else target)
+                yield from self._change([self._owner(target)])
+
+    def _owner(self, node: ast.AST) -> ast.AST | None:
+        """Of an attribute that none of the user's classes has, which a library may read."""
+        is_foreign = isinstance(node, ast.Attribute) and node.attr not in self._fields
+        owner: Any = getattr(node, "value", node)
+        is_module = any(name_of(owner) in each.imports for each in self.files)
+        return owner if is_foreign and not is_module else None
+
+    @cached_property
+    def _fields(self) -> set[str]:
+        stores = ((s, n) for s in self.files for n in s.parents if hasattr(n, "ctx"))
+        return {
+            name_of(node)
+            for source, node in stores
+            if name_of(getattr(node, "value", node)) == "self"
+            or isinstance(source.parents.get(source.parents[node]), ast.ClassDef)
+        }
+
+    def _change(self, objects: Iterable[Any]) -> Iterator[Hashable]:
+        """An object changes under each of its names, and so does whatever holds it."""
+        for holder in (each for node in objects for each in _holders(node)):
+            if (variable := variable_of(holder)) not in self._changed:
+                self._changed.add(variable)
+                yield from (variable, "getenv") if variable == "environ" else [variable]
+                yield from self._change([self._owner(holder), *values_of(self.files, variable)])
+
+
+class ClockFlow(Flow):
+    """The time as text only names a run. The clock is read from the script's start."""
+
+    def reaches(self, node: ast.AST | None) -> bool:
+        is_text = name_of(getattr(node, "func", node)) in ("strftime", "isoformat", "str", "format")
+        return not (is_text or isinstance(node, ast.JoinedStr)) and super().reaches(node)
+
+    def decides(self, source: Source, node: Any) -> bool:
+        return self.reaches(node)
+
+
+def _replaces_a_value(source: Source, statement: ast.stmt) -> bool:
+    """A new tensor on the GPU has been counted, but one that it replaces may be larger."""
+    if not isinstance(statement, _ASSIGNMENTS) or statement.value is None:
         return False
-
-    def keeps(self, node: ast.AST) -> bool:
-        """Whether it adds something else than the values themselves to a list or a table."""
-        if isinstance(node, ast.Assign):
-            return isinstance(node.targets[0], ast.Subscript) and isinstance(node.value, ast.Call)
-        if not (isinstance(node, ast.Call) and name_of(node.func) in ("append", "extend")):
-            return False
-        return not all(self.reaches(each) and not isinstance(each, ast.Tuple) for each in node.args)
+    stored = {variable_of(n) for each in _targets(statement) for n in ast.walk(each)} - {""}
+    is_own = not stored.isdisjoint(map(variable_of, ast.walk(statement.value)))
+    return is_own or not has_allocated(source, statement)
 
 
-def _paths_written(source: Source, statement: ast.stmt) -> Iterator[Hashable]:
-    """A value that goes into a file may come back wherever its path is named.
-
-    A path is known by its last piece of text, or else by its variable.
-    """
-    blocks = (each for each in source.enclosing(statement) if isinstance(each, ast.With))
-    nodes = [
-        *(item.context_expr for block in blocks for item in block.items),
-        *own_nodes(statement),
-    ]
-    if isinstance(statement, ast.Expr):  # It may write to a log, or to a file that stays open.
-        nodes += _lasting_files(source)
-    return filter(None, (_path_of(source, each) for each in nodes if isinstance(each, ast.Call)))
-
-
-@cache
-def _lasting_files(source: Source) -> list[ast.AST]:
-    kept = (n.value for n in source.parents if isinstance(n, ast.Assign))
-    calls = (n for n in source.parents if isinstance(n, ast.Call))
-    opened = [n for n in kept if isinstance(n, ast.Call) and name_of(n.func) == "open"]
-    return [*opened, *(n for n in calls if name_of(n.func).endswith(_LOGS))]
-
-
-def _path_of(source: Source, call: ast.Call) -> Hashable:
-    """Of the file that the call writes, if any."""
-    named = [k.value for k in call.keywords if k.arg == "filename"]
-    name, given = name_of(call.func), [*named, *call.args, *(k.value for k in call.keywords)]
-    modes = [each for each in given if text_in(each) in _WRITING_MODES]
-    is_saved = name in _WRITING and source.package_of(call) != "torch"
-    is_log = name.endswith(_LOGS) and (named or call.args)
-    if not (is_saved or is_log or (name == "open" and modes)):
-        return None
-    is_of_path = name == "write_text" or given[:1] == modes[:1]  # As in path.open("w").
-    path = getattr(call.func, "value", call) if is_of_path else given[0]
-    texts = [each for each in ast.walk(path) if isinstance(each, ast.Constant) and text_in(each)]
-    return variable_of(max(texts, key=lambda each: each.col_offset) if texts else path)
-
-
-def _is_on_host(source: Source, call: ast.Call) -> bool:
-    is_plain = name_of(call.func) in (*_LOGGING, *_SAVING, "append", "extend")
-    return is_plain or source.package_of(call) in _HOST_PACKAGES
-
-
-def has_allocated(source: Source, statement: ast.stmt) -> bool:
-    return any((source.file, line) in allocated_at for line in lines_of(statement))
+def _holders(node: Any) -> Iterator[ast.AST]:
+    """The variables whose objects an expression may give, or a part of them."""
+    if isinstance(node, (ast.Name, ast.Attribute)):
+        yield node
+    elif isinstance(node, (ast.Subscript, ast.Starred)):
+        yield from _holders(node.value)
+    elif isinstance(node, ast.Call):
+        is_wrapper = name_of(node.func) in ("zip", "enumerate", "reversed", "getattr", "vars")
+        owner = getattr(node.func, "value", None) if name_of(node.func) in _GIVING_PARTS else None
+        yield from (
+            each for part in (node.args if is_wrapper else [owner]) for each in _holders(part)
+        )
+    elif isinstance(node, (ast.Tuple, ast.List, ast.Dict, ast.IfExp, ast.BoolOp)):
+        yield from (each for part in ast.iter_child_nodes(node) for each in _holders(part))
 
 
 def nodes_of(files: list[Source]) -> Iterator[tuple[Source, ast.AST]]:
     """Only what ran can have passed a value on."""
-    return ((each, node) for each in files for node in each.parents if _may_have_run(each, node))
+    return ((each, node) for each in files for node in each.parents if has_run_at_all(each, node))
 
 
-def _may_have_run(source: Source, node: ast.AST) -> bool:
-    ran = hits.get(source.file)
-    if not ran or not isinstance(node, (ast.stmt, ast.expr)) or is_displaced():
-        return True
-    return not ran.isdisjoint(lines_of(node))
+def has_run_at_all(source: Source, node: ast.AST) -> bool:
+    return not isinstance(node, (ast.stmt, ast.expr)) or may_have_run(source.file, lines_of(node))
 
 
 def _function_of(source: Source, node: ast.AST) -> list[str]:
-    """What ``__iter__`` gives is known by its class's name."""
+    """What a method such as ``__iter__`` gives is known by its class's name."""
     functions = (each for each in source.enclosing(node) if isinstance(each, FUNCTIONS))
-    named = (source.parents[each] if each.name == "__iter__" else each for each in functions)
+    named = (source.parents[each] if each.name in _GIVING_VALUES else each for each in functions)
     return [each.name for each in named if hasattr(each, "name")]
 
 
-def _targets(node: ast.AST) -> Iterator[Hashable]:
-    for target in getattr(node, "targets", [getattr(node, "target", None)]):
-        yield from _names_in(target)
-
-
-def _names_in(target: ast.AST | None) -> Iterator[Hashable]:
-    if isinstance(target, (ast.Tuple, ast.List)):
-        yield from (name for each in target.elts for name in _names_in(each))
-    elif isinstance(target, (ast.Subscript, ast.Starred)):
-        yield from _names_in(target.value)
-    elif target and (name := variable_of(target)):
-        yield name
+def _targets(node: Any) -> list[Any]:
+    return getattr(node, "targets", None) or [node.target]

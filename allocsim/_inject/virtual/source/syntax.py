@@ -22,16 +22,20 @@ class Source:
         self.file = file
         self.parents = {c: node for node in ast.walk(tree) for c in ast.iter_child_nodes(node)}
         self.functions: dict[str, list[ast.FunctionDef | ast.AsyncFunctionDef]] = {}
+        self.classes: dict[str, list[ast.ClassDef]] = {}
         self.imports: dict[str, str] = {}
         """The package from which each name comes."""
         for node in self.parents:
             if isinstance(node, FUNCTIONS):
                 self.functions.setdefault(node.name, []).append(node)
-                _note_locals(node)
+            elif isinstance(node, ast.ClassDef):
+                self.classes.setdefault(node.name, []).append(node)
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
                 for alias in node.names:
                     package = (getattr(node, "module", None) or alias.name).partition(".")[0]
                     self.imports[(alias.asname or alias.name).partition(".")[0]] = package
+            if isinstance(node, (*FUNCTIONS, ast.Lambda)) or hasattr(node, "generators"):
+                _note_locals(node, self.parents[node])
         self.uses: dict[Hashable, list[ast.AST]] = {}
         """The nodes that name each variable."""
         for node in self.parents:
@@ -87,22 +91,36 @@ def text_in(node: ast.AST) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
-def _note_locals(function: ast.AST) -> None:
-    """An inner function's turn comes later, and it takes its own names back."""
+def _note_locals(function: ast.AST, parent: ast.AST) -> None:
+    """An inner function's turn comes later, and it takes its own names back.
+
+    The methods of a class share their ``self``.
+    """
     nodes = [each for each in ast.walk(function) if isinstance(each, (ast.Name, ast.arg))]
     names = {each: getattr(each, "arg", None) or name_of(each) for each in nodes}
     bound = {names[n] for n in nodes if not isinstance(getattr(n, "ctx", None), ast.Load)}
     bound -= {name for each in ast.walk(function) for name in getattr(each, "names", ())}
-    _locals.update((node, (function, name)) for node, name in names.items() if name in bound)
+    if loops := getattr(function, "generators", ()):  # A comprehension owns only their targets.
+        bound = {name_of(n) for each in loops for n in ast.walk(each.target)}
+    for node, name in names.items():
+        if name in bound:
+            _locals[node] = parent if name == "self" else function, name
 
 
 def lines_of(node: ast.stmt | ast.expr) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
+def test_of(node: ast.AST) -> ast.expr | None:
+    """What decides which of a statement's blocks run, and how often."""
+    found = (getattr(node, name, None) for name in ("test", "iter", "subject"))
+    return next(filter(None, found), None) if blocks_of(node) else None
+
+
 def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
     """The lists of statements directly inside, but for the handlers of exceptions."""
     blocks = [getattr(node, name, None) for name in ("body", "orelse", "finalbody")]
+    blocks += [each.body for each in getattr(node, "cases", ())]
     return [block for block in blocks if isinstance(block, list) and block]
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,6 +19,8 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 
 hits: dict[str, set[int]] = {}
 """By file."""
+_lately: dict[str, set[int]] = {}
+"""Those since ``note_first_doubt`` was called, or all of them until then."""
 on_new_line: list[Callable[[], None]] = []
 """They are called before the line runs."""
 _tracers: dict[str, Any] = {}
@@ -49,6 +51,27 @@ def trace_lines(uncompiled: Callable[..., Any]) -> None:
         atexit.register(sys.settrace, None)
     else:
         _is_displaced = True
+
+
+@cache
+def note_first_doubt() -> None:
+    """A line that doesn't run again can't depend on what the script reads from now on."""
+    _lately.clear()
+    for top in sys._current_frames().values():
+        for frame, line in traceback.walk_stack(top):
+            _lately.setdefault(frame.f_code.co_filename, set()).add(line)
+    if _monitoring:
+        _monitoring.restart_events()
+
+
+def doubt_all_lines() -> None:
+    _lately.update((file, set(lines)) for file, lines in hits.items())
+
+
+def may_have_run(file: str, lines: range, in_doubt: bool = False) -> bool:
+    """With ``in_doubt``, since the first doubt. A library's lines are not traced."""
+    ran = (_lately if in_doubt else hits).get(file, set())
+    return _is_displaced or file not in hits or not ran.isdisjoint(lines)
 
 
 def is_displaced() -> bool:
@@ -100,12 +123,14 @@ def on_call(frame: FrameType, _event: str, _argument: Any) -> Any:
 
 
 def on_line(frame: FrameType, event: str, _argument: Any) -> Any:
-    if event == "line" and frame.f_lineno not in hits.get(frame.f_code.co_filename, ()):
+    if event == "line" and frame.f_lineno not in _lately.get(frame.f_code.co_filename, ()):
         _uncompiled[0](_note_line, frame.f_code.co_filename, frame.f_lineno)
     return on_line
 
 
 def _note_line(file: str, line: int) -> None:
-    hits.setdefault(file, set()).add(line)
-    for tell in on_new_line:
-        tell()
+    _lately.setdefault(file, set()).add(line)
+    if line not in hits.setdefault(file, set()):
+        hits[file].add(line)
+        for tell in on_new_line:
+            tell()

@@ -21,9 +21,11 @@ from .syntax import (
     own_nodes,
     source_of,
     statements_in,
+    test_of,
 )
 from .tracer import hits, is_displaced
 
+_JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise)
 _IDLE = (ast.Pass, ast.Break, ast.Continue, ast.Raise, ast.Global, ast.Nonlocal, ast.Try)
 
 allocated_at: set[Place] = set()
@@ -48,14 +50,12 @@ def untaken_branches() -> Iterator[Untaken]:
     for source in sources():
         ran = hits.get(source.file, set())
         for node in source.parents:
-            if not isinstance(node, (ast.If, *LOOPS)):
+            test = test_of(node)
+            if test is None or (ran.isdisjoint(lines_of(test)) and not is_displaced()):
                 continue
-            test = node.iter if isinstance(node, ast.For) else node.test
-            if ran.isdisjoint(lines_of(test)) and not is_displaced():
-                continue
-            sides = [node.body, node.orelse]
-            if isinstance(node.body[-1], (ast.Continue, ast.Break, ast.Return)):
-                sides.append(_rest_of_block(source, node) if isinstance(node, ast.If) else [])
+            sides = blocks_of(node)
+            if isinstance(node, ast.If) and any(isinstance(s[-1], _JUMPS) for s in sides):
+                sides.append(_rest_of_block(source, node))
             for side in filter(None, sides):
                 if not any(has_run(source, each) for each in statements_in(side)):
                     yield Untaken(source, test, side)
@@ -67,6 +67,10 @@ def has_run(source: Source, statement: ast.stmt) -> bool:
     if isinstance(parent, (ast.If, *LOOPS)) and parent.lineno == statement.lineno:
         return (source.file, statement.lineno) in allocated_at
     return not hits.get(source.file, set()).isdisjoint(lines_of(statement))
+
+
+def has_allocated(source: Source, node: ast.stmt | ast.expr) -> bool:
+    return any((source.file, line) in allocated_at for line in lines_of(node))
 
 
 def lines_run() -> Iterator[Place]:

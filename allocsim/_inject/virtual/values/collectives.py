@@ -19,8 +19,8 @@ from ..journal import OWN_FILES, run_config
 from ..patching import optional, patch
 from ..rank_clock import note_collective
 from .host_copies import Provenance, Tensor, Value, assign, is_small, value_of
-from .peer_inputs import exchange
-from .reads import note_gathered_object
+from .peer_inputs import exchange, ranks_in
+from .reads import note_gathered_object, note_own_share
 
 _SUM = 0
 _REDUCTIONS = {_SUM: torch.sum, 3: torch.amin, 4: torch.amax}
@@ -65,12 +65,15 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     listed = list(arguments.values())
     outputs, inputs = _flat(listed[written]), _flat(listed[read])
     terms, provenance = _terms(arguments)
-    values = _true_results(name, arguments, outputs, inputs) if run_config().ranks > 1 else None
+    moment = note_collective()
+    values = _true_results(name, arguments, outputs, inputs, moment) if moment else None
     if run_config().ranks > 1 and not values:
-        # Each rank gets another part of these, even if all hold the same.
-        is_by_rank = "reduce_scatter" in name or "alltoall" in name
-        provenance = max(provenance, Provenance.GUESSED if is_by_rank else Provenance.MIRRORED)
-    values = values or list(_changed(outputs, inputs, change, terms))
+        is_guessed = _is_by_rank(name) and not moment
+        provenance = max(provenance, Provenance.GUESSED if is_guessed else Provenance.MIRRORED)
+        if _is_by_rank(name) and moment:
+            note_own_share()
+    # In a scatter only the root has inputs.
+    values = values or list(_changed(outputs, inputs or outputs, change, terms))
     _hold(outputs if name == "allreduce_" else [])
     result = run()
     for output, value in zip(outputs, values):
@@ -78,35 +81,38 @@ def mirror(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     return result
 
 
+def _is_by_rank(name: str) -> bool:
+    """Whether each rank gets another part, even if all hold the same."""
+    return "scatter" in name or "alltoall" in name
+
+
 def _true_results(
-    name: str, arguments: dict[str, Any], outputs: list[Tensor], inputs: list[Tensor]
+    name: str, arguments: dict[str, Any], outputs: list[Tensor], inputs: list[Tensor], moment: str
 ) -> list[Value | None] | None:
-    """Of a gather or a reduction of one small tensor, if each rank's is known."""
-    moment = note_collective()
+    """Of a collective of small tensors, if each rank's are known."""
     operation: Any = arguments.get("reduce_op")
-    if len(inputs) != 1 or inputs[0].numel() > _MOST_EXCHANGED or "scatter" in name:
+    reduce = _REDUCTIONS.get(operation.op() if hasattr(operation, "op") else -1)
+    is_small_enough = sum(each.numel() for each in inputs) <= _MOST_EXCHANGED
+    if "coalesced" in name or not is_small_enough or (operation is not None and not reduce):
         return None
-    own, reduce = (
-        value_of(inputs[0]),
-        _REDUCTIONS.get(operation.op() if hasattr(operation, "op") else -1),
-    )
-    if not (own and own.provenance == Provenance.TRUE and (reduce or "gather" in name)):
+    own = [value.host for value in map(value_of, inputs) if value and not value.provenance]
+    if len(own) < len(inputs):
         return None
     group = torch.distributed.ProcessGroup.unbox(arguments["process_group"])
-    parts = exchange(moment, own.host.flatten().tolist(), _ranks_in(group))
-    if not parts or len(set(map(len, parts))) > 1:
+    if _is_by_rank(name) and len(own) == 1:
+        rows = arguments.get("input_split_sizes")
+        own = own[0].split(rows) if rows else own[0].flatten().tensor_split(group.size())
+    given = exchange(moment, [each.flatten().tolist() for each in own], ranks_in(group))
+    parts = [each[group.rank() * _is_by_rank(name)] for each in given or () if each]
+    if not (parts and outputs) or (reduce and len(set(map(len, parts))) > 1):
         return None
-    table = factories.tensor(parts, dtype=own.host.dtype, device="cpu")
-    whole = reduce(table, 0).to(table.dtype) if reduce else table.flatten()
+    numbers = [number for each in parts for number in each]
+    whole = factories.tensor(numbers, dtype=outputs[0].dtype, device="cpu")
+    whole = reduce(whole.view(len(parts), len(parts[0])), 0).to(whole.dtype) if reduce else whole
     if whole.numel() != sum(each.numel() for each in outputs):
         return None
     pieces = whole.split([each.numel() for each in outputs])
     return [Value(p.view(out.shape), Provenance.TRUE) for p, out in zip(pieces, outputs)]
-
-
-def _ranks_in(group: Any) -> list[int]:
-    world = torch.distributed.distributed_c10d._world
-    return list(world.pg_group_ranks.get(group or world.default_pg, ()))
 
 
 @optional("a gathered object is taken to be the same on every rank")
@@ -122,7 +128,7 @@ def mirror_objects(distributed: Any) -> None:
     def gather(original: Any, *args: Any, **options: Any) -> Any:
         given = inspect.signature(original).bind(*args, **options).arguments
         own = pickle.dumps(given["obj"])
-        parts = exchange(note_collective(), own, _ranks_in(given.get("group")))
+        parts = exchange(note_collective(), own, ranks_in(given.get("group")))
         thread.pickled = iter(parts) if parts else itertools.repeat(own)
         if not parts:
             note_gathered_object(zlib.crc32(own))
@@ -153,8 +159,7 @@ def _hold(reduced: list[Tensor]) -> None:
 def _changed(
     outputs: list[Tensor], inputs: list[Tensor], change: Transform, terms: int
 ) -> Iterator[Value | None]:
-    # In a scatter only the root has inputs.
-    for index, output in enumerate(outputs if inputs else ()):
+    for index, output in enumerate(outputs):
         source = inputs[index % len(inputs)]
         is_tracked = output.is_cpu or (is_small(source) and is_small(output))
         value = value_of(source) if is_tracked and source.numel() else None

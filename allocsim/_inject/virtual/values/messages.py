@@ -24,6 +24,7 @@ from ..journal import run_config, write_journal
 from ..rank_clock import note_collective
 from ..stopping import stop
 from .host_copies import DISCRETE, Provenance, Value, assign, value_of
+from .peer_inputs import ranks_in
 
 MESSAGES = ("send", "recv_", "broadcast_")
 _LARGEST, _MOST_OF_A_KIND = 1 << 20, 1000
@@ -47,8 +48,7 @@ def expecting(contents: Iterable[Any]) -> Iterator[None]:
 def pass_on(name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
     tensors, boxed_group, place = list(arguments.values())[:3]
     group, result = torch.distributed.ProcessGroup.unbox(boxed_group), run()
-    ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, {})
-    peer = next((rank for rank, its_place in ranks.items() if its_place == place), place)
+    peer = dict(enumerate(ranks_in(group))).get(place, place)
     receiver = {"send": peer, "recv_": run_config().rank, "broadcast_": None}[name]
     note_collective()
     if receiver is not None:

@@ -8,10 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..journal import run_config
 from ..rank_messages import inputs_file
 
 _MOST_BYTES = 1 << 28  # Of one rank.
+
+
+def ranks_in(group: Any) -> list[int]:
+    """In the order of their places in it. None stands for the default group."""
+    world = torch.distributed.distributed_c10d._world
+    places = world.pg_group_ranks.get(group or world.default_pg, {})
+    return sorted(places, key=places.get)
 
 
 def exchange(moment: str | None, own: Any, ranks: list[int]) -> list[Any] | None:

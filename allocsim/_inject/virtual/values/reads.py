@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import threading
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from ....run_record import Journal, MirroredRead
 from .. import cuda_stubs
@@ -27,14 +29,17 @@ from ..journal import (
 )
 from ..source.dependence import (
     Effect,
+    effect_of_a_call,
     effect_of_a_refusal,
     effect_of_fewer,
+    effect_of_files,
     effect_of_gathering,
     effect_of_read,
     effect_of_the_clock,
     is_in_a_while_loop,
 )
 from ..source.syntax import Place
+from ..source.tracer import note_first_doubt
 from ..source.unreached import Untaken, as_text
 from ..stopping import abort_run
 from ..usage import usage
@@ -68,6 +73,8 @@ class _Reads:
     is_helpers: bool
     """A library read it outside any model. Its branches are taken to be for logging."""
     provenance: Provenance
+    callers: Sequence[Place] = ()
+    """The user's line that called the library, if it may get the value."""
     is_a_count: bool = False
     is_whole_number: bool = False
     count: int = 0
@@ -89,7 +96,8 @@ class _Reads:
             return [Effect(self.places, [], [])]
         if self.is_helpers:
             whole = places if self.is_whole_number else []
-            return [Effect(effect_of_read(*place, True).sizes, [], []) for place in whole]
+            found = [Effect(effect_of_read(*place, True).sizes, [], []) for place in whole]
+            return found + [effect_of_a_call(*at, self.is_whole_number) for at in self.callers]
         return [effect_of_read(*place, self.is_whole_number) for place in places]
 
 
@@ -102,6 +110,7 @@ _reads: dict[tuple[str, bool], _Reads] = {}
 """By line, and whether they are counts that were taken at their highest."""
 _mirrored: dict[tuple[str, bool], _Reads] = {}
 """By line, and whether they are of gathered objects."""
+_has_own_share = threading.Event()
 _rounds: Counter[str] = Counter()
 
 
@@ -126,6 +135,7 @@ def note_read(
         _thread.outcomes.append(outcome)
     if provenance == Provenance.TRUE:
         return
+    note_first_doubt()
     line, table = current_line(), _mirrored if provenance == Provenance.MIRRORED else _reads
     key = line, is_a_count and provenance == Provenance.GUESSED
     reads = table.get(key) or table.setdefault(key, _Reads(*_reader(key[1]), provenance))
@@ -136,6 +146,8 @@ def note_read(
         reads.add_to_checksum(outcome)
         return
     note_made_up_results()
+    if reads.is_helpers and not reads.callers and type(outcome) is not bool:
+        reads.callers = _users_places()[:1]
     reads.count += 1
     if reads.count % _CHECK_EVERY == 0:
         _check_progress(line, reads)
@@ -149,14 +161,21 @@ def _users_places() -> list[Place]:
 
 def note_gathered_object(checksum: int) -> None:
     """The user's line gets a copy of this rank's object for each of the others'."""
+    note_first_doubt()
     places = _users_places()
     new = _Reads(places[:1], True, False, Provenance.MIRRORED, is_of_objects=True)
     _mirrored.setdefault((str(places[:1]), True), new).add_to_checksum(checksum)
 
 
+def note_own_share() -> None:
+    """A collective gave this rank its own part, so equal reads no longer show equal data."""
+    _has_own_share.set()
+
+
 def note_made_up_weights() -> None:
     """A layer on the host has read them. Each of the user's frames may get its result."""
     note_made_up_results()
+    note_first_doubt()
     places = _users_places()
     if as_text(places[:1]):
         note_change("change.host_weights", line=as_text(places[:1])[0])
@@ -234,9 +253,10 @@ def record_invented_reads() -> list[Untaken]:
         own = reads.effects(is_highest)
         is_chosen = reads.provenance == Provenance.CHOSEN and not reads.is_helpers
         is_notable = reads.is_a_count or is_chosen
-        if reads.places and (is_notable or any(map(any, own))):
+        if reads.places and (is_notable or any(each.places for each in own)):
             lines["highest" if is_highest else reads.provenance.name.lower()].append(line)
         effects += own
+    effects.append(effect_of_files(_exchange_paths(effects)))
     branches = [branch for effect in effects for branch in effect.branches]
     tests = ((each.source.file, each.test.lineno) for each in branches)
     record.invented = {kind: tuple(found) for kind, found in lines.items()}
@@ -246,10 +266,18 @@ def record_invented_reads() -> list[Untaken]:
     return [each for each in branches if is_users(each.source.file)]
 
 
+def _exchange_paths(effects: list[Effect]) -> set[str]:
+    """Lists the files with this process's made-up values. Gives those of the job's others."""
+    folder, own = Path(run_config().messages), f"{run_config().rank}.{os.getpid()}.made-up"
+    (folder / own).write_text("\0".join({path for each in effects for path in each.paths}), "utf-8")
+    others = (each.read_text("utf-8") for each in folder.glob("*.made-up") if each.name != own)
+    return {path for text in others for path in text.split("\0") if path}
+
+
 def report_mirrored_reads() -> None:
     """Only the launcher can tell whether the other ranks read the same."""
-    found = []
+    found, salt = [], run_config().rank * _has_own_share.is_set()
     for (line, _), reads in list(_mirrored.items()):
         decided = as_text(place for effect in reads.effects() for place in effect.places)
-        found.append(MirroredRead(line, reads.checksum, tuple(decided)))
+        found.append(MirroredRead(line, reads.checksum + salt, tuple(decided)))
     write_journal(Journal(mirrored=found))
