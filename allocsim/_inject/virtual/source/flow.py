@@ -45,6 +45,7 @@ _GIVING_PARTS = (
 )
 _STATISTICS = ("sum", "count", "mean", "min", "max", "std", "var", "median")
 _GIVING_VALUES = ("__iter__", "__next__", "__getitem__", "__len__", "__call__")
+_AS_TEXT = ("strftime", "isoformat", "str", "format")
 _RESULTS = (ast.Return, ast.Yield, ast.YieldFrom)
 
 
@@ -212,7 +213,7 @@ class ClockFlow(Flow):
     """The time as text only names a run. The clock is read from the script's start."""
 
     def reaches(self, node: ast.AST | None) -> bool:
-        is_text = name_of(getattr(node, "func", node)) in ("strftime", "isoformat", "str", "format")
+        is_text = name_of(getattr(node, "func", node)) in _AS_TEXT
         return not (is_text or isinstance(node, ast.JoinedStr)) and super().reaches(node)
 
     def decides(self, source: Source, node: Any) -> bool:

@@ -77,7 +77,7 @@ def source_of(file: str) -> Source | None:
     return Source(file, tree) if tree.body else None
 
 
-def name_of(node: ast.AST) -> str:
+def name_of(node: ast.AST | None) -> str:
     """The last part of a dotted name."""
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
