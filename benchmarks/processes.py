@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+ALLOCSIM = Path(sys.executable).with_name("allocsim")
 # The peer is spared the freeing of its objects, which would only flatter us.
 PICKLE_LOAD = "import os, pickle, sys; data = pickle.load(open(sys.argv[1], 'rb')); os._exit(0)"
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import allocsim
-from benchmarks.processes import PICKLE_LOAD, measure
+from benchmarks.processes import ALLOCSIM, PICKLE_LOAD, measure
 from benchmarks.test_scaling import repeated
 
 
@@ -24,7 +24,7 @@ def snapshot(request, big_snapshot, tmp_path):
 def test_file_to_answer(benchmark, report, snapshot):
     ours, peers = [], []
     benchmark.pedantic(
-        lambda: ours.append(measure("-m", "allocsim", "replay", snapshot, "--gpu", "h100")),
+        lambda: ours.append(measure(ALLOCSIM, "replay", snapshot, "--gpu", "h100")),
         setup=lambda: peers.append(measure("-c", PICKLE_LOAD, snapshot)),
         rounds=3,
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.processes import measure
+from benchmarks.processes import ALLOCSIM, measure
 
 
 @pytest.mark.parametrize("sample", ["training.pickle.gz", "k10.csv"])
@@ -10,7 +10,7 @@ def test_a_small_replay(benchmark, report, pytestconfig, sample):
     path = pytestconfig.rootpath / "traces" / sample
     ours, peers = [], []
     benchmark.pedantic(
-        lambda: ours.append(measure("-m", "allocsim", "replay", path, "--gpu", "t4")[0]),
+        lambda: ours.append(measure(ALLOCSIM, "replay", path, "--gpu", "t4")[0]),
         setup=lambda: peers.append(measure("-c", "import numpy")[0]),
         rounds=20,
     )

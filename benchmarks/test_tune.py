@@ -1,8 +1,8 @@
 """A whole tune against a bare pickle.load of the same file, and its memory as the work grows."""
 
-from benchmarks.processes import PICKLE_LOAD, measure
+from benchmarks.processes import ALLOCSIM, PICKLE_LOAD, measure
 
-TUNE = ("-m", "allocsim", "tune", "--json")
+TUNE = (ALLOCSIM, "tune", "--json")
 FEW_CANDIDATES = ("--without", "max_split,roundup,large_segment,garbage")
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 import allocsim
 from allocsim.launch.virtual import virtual_card
 from benchmarks.libraries.models import LLAMA_8B
+from benchmarks.processes import ALLOCSIM
 
 IMPORTS = "import torch, transformers; transformers.GPT2LMHeadModel"
 ESTIMATES = {
@@ -51,7 +51,7 @@ def seconds(*command):
 def test_estimate(report, torch_python, tmp_path, name):
     config, options, target = ESTIMATES[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "allocsim", "estimate", tmp_path, "--python", torch_python]
+    command = [ALLOCSIM, "estimate", tmp_path, "--python", torch_python]
     rounds = [
         (seconds(*command, *options.split()), seconds(torch_python, "-c", IMPORTS))
         for _ in range(2)
@@ -64,7 +64,7 @@ def test_estimate(report, torch_python, tmp_path, name):
 
 def test_a_short_script(report, torch_python):
     script = [torch_python, "-c", SHORT_SCRIPT]
-    command = [sys.executable, "-m", "allocsim", "run", "--gpu", "t4", "--", *script]
+    command = [ALLOCSIM, "run", "--gpu", "t4", "--", *script]
     rounds = [(seconds(*command, "cuda"), seconds(*script, "cpu")) for _ in range(5)]
     ours, peer = map(min, zip(*rounds, strict=True))
     report("a short script, over its own time", ours / peer, "1", f"{ours:.1f} s, {peer:.1f} s")

@@ -98,7 +98,7 @@ def _outcome(runs: list[RankRun], skipped_ranks: set[int]) -> Run:
     worst = ranked[0] if ranked and (failed is None or ranked[0].fits is False) else failed
     assert worst is not None
     unknown_ranks = tuple(sorted({*skipped_ranks, *(each.options.rank for each in unknown)}))
-    results = [_for_the_job(each, ranked, unknown_ranks) for each in ranked]
+    results = list(_for_the_job(ranked, unknown_ranks))
     result = results[ranked.index(worst)] if worst.results else None
     status = worst.launch.status
     if result and worst.fits is not None:
@@ -131,30 +131,32 @@ def _outcome(runs: list[RankRun], skipped_ranks: set[int]) -> Run:
     )
 
 
-def _for_the_job(own: RankRun, runs: list[RankRun], unknown_ranks: tuple[int, ...]) -> Result:
-    """The rank's result, with what the other ranks covered."""
-    result = own.results[0]
-    if own.options.ranks == 1 or (info := result.worst.trace.virtual_run) is None:
-        return result
+def _for_the_job(runs: list[RankRun], unknown_ranks: tuple[int, ...]) -> Iterator[Result]:
+    """Each rank's result, with what the other ranks covered."""
     devices = {each.options.rank: each.results[0].worst for each in runs}
     ran = {line for each in runs for line in each.launch.journal.lines_run}
     infos = filter(None, (each.trace.virtual_run for each in devices.values()))
-    lines = dict.fromkeys(line for each in infos for line in each.not_reached)
-    is_whole = result.worst.verdict.coverage in _WHOLE
+    lines = dict.fromkeys(line for each in infos for line in each.not_reached if line not in ran)
     # One that doesn't train beside others that do may have lacked a file that they wrote.
     trains = any(each.verdict.coverage == "whole" for each in devices.values())
     whole = _WHOLE[:1] if trains else _WHOLE
-    partial = (rank for rank, each in devices.items() if each.verdict.coverage not in whole)
-    info = replace(
-        info,
-        not_reached=tuple(line for line in lines if line not in ran),
-        ranks=tuple(sorted(devices)),
-        partial_ranks=tuple(sorted(partial)) if is_whole else (),
-        unknown_ranks=unknown_ranks,
-        unlike_ranks=tuple(dict.fromkeys(chain(*unlike_reads(runs).values()))),
-        shared=tuple(dict.fromkeys(chain(*map(_shared_by, runs)))),
-    )
-    return result_with(result, info)
+    partial = sorted(rank for rank, each in devices.items() if each.verdict.coverage not in whole)
+    unlike = tuple(dict.fromkeys(chain(*unlike_reads(runs).values())))
+    shared = tuple(dict.fromkeys(chain(*map(_shared_by, runs))))
+    for own in runs:
+        result = own.results[0]
+        if own.options.ranks > 1 and (info := result.worst.trace.virtual_run):
+            info = replace(
+                info,
+                not_reached=tuple(lines),
+                ranks=tuple(sorted(devices)),
+                partial_ranks=tuple(partial) if result.worst.verdict.coverage in _WHOLE else (),
+                unknown_ranks=unknown_ranks,
+                unlike_ranks=unlike,
+                shared=shared,
+            )
+            result = result_with(result, info)
+        yield result
 
 
 def _shared_by(run: RankRun) -> list[str]:

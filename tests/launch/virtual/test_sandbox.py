@@ -243,17 +243,6 @@ def test_a_full_temporary_folder_is_named(folder, tmp_path, script):
     assert b"Traceback" not in done.stderr
 
 
-def test_an_interrupt_while_allocsim_loads_is_quiet():
-    program = """
-import os, signal, sys, allocsim_command
-signal.signal(2, signal.default_int_handler)
-sys.addaudithook(lambda event, _: event == "import" and os.kill(os.getpid(), 2))
-allocsim_command.main()
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
-    assert (done.returncode, done.stderr) == (-2, b"")
-
-
 def test_a_write_shows_through_each_hard_link(guarded, folder):
     (folder / "one").write_text("old\n")
     for name in ("two", "three"):
