@@ -93,6 +93,44 @@ def test_a_made_up_value_is_followed_into_the_next_program(folder):
     assert (done.status, done.virtual_run.invented_choices) == (3, ("second.py:4",))
 
 
+def test_a_made_up_value_may_reach_a_process_that_the_script_starts(run_script):
+    program = """
+        import subprocess, sys, torch
+        score = torch.nn.Linear(1, 1).cuda()(torch.ones(1, device=0)).item()
+        child = f"import torch; torch.empty(int(1 / {score}), device=0)"
+        subprocess.run([sys.executable, "-c", child], check=True)
+    """
+    done, _ = run_script(program)
+    assert (done.status, done.virtual_run.invented_choices) == (3, ("program.py:5",))
+
+
+def test_made_up_values_that_decide_no_size_leave_the_verdict_whole(run_script):
+    program = """
+        import copy, subprocess, numpy, torch
+        model = torch.nn.Linear(8, 8).cuda()
+        optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(8, 8, device=0)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        counts, weight, best = numpy.zeros((8, 8)), 1.0, 9.0
+        for _ in range(3):
+            loss = model(x).sum()
+            weighted = weight * loss
+            weighted.backward()
+            optimizer.step()
+            score = loss.item()
+            plateau.step(score)
+            print(optimizer.param_groups[0]["lr"])
+            if score < best: kept = copy.deepcopy(model.state_dict())
+            if score > 2:
+                weight /= 2
+                optimizer.param_groups[0]["lr"] /= 2
+            for row, guess in enumerate(model(x).argmax(1).tolist()):
+                counts[row, guess] += 1
+        subprocess.run(["true"], check=True)
+    """
+    done, _ = run_script(program)
+    assert (done.status, done.virtual_run.invented_choices) == (0, ())
+
+
 def test_a_failure_that_a_made_up_value_may_have_caused_is_not_certain(run_script):
     program = """
         import torch

@@ -14,7 +14,8 @@ _HOST_PACKAGES = {
     *getattr(sys, "stdlib_module_names", ("builtins", "json", "logging", "math", "os", "time")),
     *("matplotlib", "mlflow", "numpy", "sklearn", "wandb"),
 } - {"copy", "subprocess", "multiprocessing", "importlib", "runpy"}
-_RUNNING_CODE = ("system", "popen", "exec", "eval")
+STARTING_PROGRAMS = ("system", "popen", "spawn", "Process", "Pool")
+_RUNNING_CODE = (*STARTING_PROGRAMS, "exec", "eval")
 _REPORTING = re.compile(
     r"debug|info|warn(ing)?|error|print|log(_\w+)?|write(row|rows|lines)?|flush|format|plot"
     r"|add_(scalars?|text|histogram|hparams)|set_(postfix|description)(_str)?"

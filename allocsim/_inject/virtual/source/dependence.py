@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..users_code import is_users
-from .calls import definitions_of, is_on_host, is_users_function, keeps_sizes
+from .calls import STARTING_PROGRAMS, definitions_of, is_on_host, is_users_function, keeps_sizes
 from .flow import ClockFlow, Flow, nodes_of
 from .memory_use import ROUNDING, chosen_at, keeps, may_take_memory, sized_at
 from .paths import path_read, texts_of
@@ -19,6 +19,7 @@ from .syntax import (
     name_of,
     own_nodes,
     source_of,
+    text_in,
     variable_of,
 )
 from .tracer import doubt_all_lines
@@ -50,6 +51,8 @@ _KEEPING_FRACTIONS = (
 )
 _SIZED_BY_FRACTIONS = ("arange", "interpolate", "upsample", "Upsample")
 _TRAINERS_LOGS = ("metrics", "logs", "log_history", "best_metric")
+_OF_A_PLATEAU = ("get_last_lr", "_last_lr", "num_bad_epochs")
+_STARTING = ("subprocess", "multiprocessing", "concurrent", "joblib")
 _CLOCKS = ("time", "monotonic", "perf_counter", "now")
 
 
@@ -123,6 +126,28 @@ def effect_of_files(paths: set[str]) -> Effect:
         return Effect([], [], [])
     doubt_all_lines()
     return _effect(files, loads, True, list(untaken_branches()))
+
+
+def effect_of_starting() -> Effect:
+    """A process that this one started may have got the values, as arguments or by any other way."""
+    starts = (
+        (source.file, node.lineno)
+        for source, node in nodes_of(sources())
+        if isinstance(node, ast.Call)
+        and (source.package_of(node) in _STARTING or name_of(node.func) in STARTING_PROGRAMS)
+    )
+    return Effect([*starts], [], [])
+
+
+def effect_of_a_plateau() -> Effect:
+    """``ReduceLROnPlateau`` makes the learning rate of the losses that it is given."""
+    files = sources()
+    if not any("plateau" in str(name).lower() for each in files for name in each.uses):
+        return Effect([], [], [])
+    nodes = [node for _, node in nodes_of(files)]
+    rates = {n for n in nodes if isinstance(n, ast.Subscript) and text_in(n.slice) == "lr"}
+    states = {n for n in nodes if name_of(n) in _OF_A_PLATEAU}
+    return _effect(files, {*rates, *states}, False, list(untaken_branches()))
 
 
 def _beside(effect: Effect, file: str, statement: ast.stmt) -> Effect:

@@ -28,6 +28,7 @@ from .syntax import (
     own_nodes,
     statements_in,
     test_of,
+    text_in,
     variable_of,
 )
 from .tracer import may_have_run
@@ -178,7 +179,8 @@ class Flow:
             if isinstance(target, (ast.Tuple, ast.List)):
                 yield from self._stored(target.elts)
             elif isinstance(target, ast.Subscript):
-                yield from self._change([target.value])
+                is_rate = text_in(target.slice) == "lr"  # It gives its optimizer no other size.
+                yield from [variable_of(target.slice)] if is_rate else self._change([target.value])
             elif target:
                 yield variable_of(target.value if isinstance(target, ast.Starred) else target)
                 yield from self._change([self._owner(target)])
@@ -226,7 +228,8 @@ def _replaces_a_value(source: Source, statement: ast.stmt) -> bool:
         return False
     stored = {variable_of(n) for each in _targets(statement) for n in ast.walk(each)} - {""}
     is_own = not stored.isdisjoint(map(variable_of, ast.walk(statement.value)))
-    return is_own or not has_allocated(source, statement)
+    is_new = has_allocated(source, statement) and statement.lineno not in source.shared_lines
+    return is_own or isinstance(statement, ast.AugAssign) or not is_new
 
 
 def _holders(node: Any) -> Iterator[ast.AST]:

@@ -22,7 +22,7 @@ from .syntax import (
 from .unreached import definitions, has_allocated, has_run
 
 ROUNDING = ("int", "round", "ceil", "floor")
-_LOADING = ("load", "load_state_dict")  # What was saved had its size already.
+_SIZED_BEFORE = ("load", "load_state_dict", "backward")  # By what was saved, or what ran forward.
 
 
 def sized_at(flow: Flow, may_be_empty: bool = False) -> Iterator[Place]:
@@ -34,7 +34,11 @@ def sized_at(flow: Flow, may_be_empty: bool = False) -> Iterator[Place]:
 
 def _is_sized(flow: Flow, source: Source, statement: ast.stmt, may_be_empty: bool) -> bool:
     if isinstance(statement, LOOPS):
-        return flow.decides(source, test_of(statement)) and has_allocated(source, statement)
+        return flow.decides(source, test_of(statement)) and any(
+            has_allocated(source, each)
+            and (each.lineno > statement.lineno or may_take_memory(flow, source, [each]))
+            for each in statement.body
+        )
     nodes = list(own_nodes(statement))
     calls = [each for each in nodes if isinstance(each, ast.Call)]
     # A size of 0 allocates nothing.
@@ -57,7 +61,7 @@ def _is_sized(flow: Flow, source: Source, statement: ast.stmt, may_be_empty: boo
         if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Load)
     ]
     for call in calls:
-        if is_on_host(source, call) or name_of(call.func) in _LOADING:
+        if is_on_host(source, call) or name_of(call.func) in _SIZED_BEFORE:
             continue
         if is_users(source.file) and is_users_function(flow.files, call):  # It is judged inside.
             continue

@@ -6,6 +6,7 @@ import ast
 import linecache
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 
@@ -40,6 +41,9 @@ class Source:
         """The nodes that name each variable."""
         for node in self.parents:
             self.uses.setdefault(variable_of(node), []).append(node)
+        starts = Counter(each.lineno for each in self.parents if isinstance(each, ast.stmt))
+        self.shared_lines = {line for line, count in starts.items() if count > 1}
+        """Neither the trace of lines nor an allocation's stack tells their statements apart."""
 
     def package_of(self, call: ast.Call) -> str | None:
         root = call.func

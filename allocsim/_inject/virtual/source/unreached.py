@@ -6,7 +6,7 @@ import ast
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..journal import text_of
@@ -30,6 +30,8 @@ _IDLE = (ast.Pass, ast.Break, ast.Continue, ast.Raise, ast.Global, ast.Nonlocal,
 
 allocated_at: set[Place] = set()
 """The user's lines that are in the stack of an allocation."""
+read_at: set[Place] = set()
+"""Those that have read a made-up value from the GPU."""
 
 
 class Untaken(NamedTuple):
@@ -57,8 +59,17 @@ def untaken_branches() -> Iterator[Untaken]:
             if isinstance(node, ast.If) and any(isinstance(s[-1], _JUMPS) for s in sides):
                 sides.append(_rest_of_block(source, node))
             for side in filter(None, sides):
-                if not any(has_run(source, each) for each in statements_in(side)):
+                has_side_run = any(has_run(source, each) for each in statements_in(side))
+                if not has_side_run or _is_hidden_by_its_test(source, node, side[0]):
                     yield Untaken(source, test, side)
+
+
+def _is_hidden_by_its_test(source: Source, branch: ast.AST, first: ast.stmt) -> bool:
+    """Whether they share a line, whose allocations may all be the test's."""
+    if not (isinstance(branch, ast.If) and first.lineno in lines_of(branch.test)):
+        return False
+    has_call = any(isinstance(each, ast.Call) for each in ast.walk(branch.test))
+    return has_call or (source.file, first.lineno) in read_at
 
 
 def has_run(source: Source, statement: ast.stmt) -> bool:
@@ -80,14 +91,15 @@ def lines_run() -> Iterator[Place]:
         yield from ((source.file, line) for line, has in lines.items() if has)
 
 
-def not_reached(is_cut_short: bool, decided: Iterable[Untaken] = ()) -> list[str]:
+def not_reached(is_cut_short: bool, decided: Sequence[Untaken] = ()) -> list[str]:
     """``decided`` has the branches that a made-up value kept from running."""
     if is_displaced():
         return []
     branches = [*decided, *filter(_may_turn, untaken_branches() if is_cut_short else ())]
     blocks = [*_blocks_ahead(), *((each.source, each.block) for each in branches)]
     settled = (each for each in untaken_branches() if not (each in branches or _may_turn(each)))
-    return as_text(_unrun(blocks, {s for each in settled for s in statements_in(each.block)}))
+    unrun = _unrun(blocks, {s for each in settled for s in statements_in(each.block)})
+    return as_text({*unrun} - {(each.source.file, each.test.lineno) for each in decided})
 
 
 def as_text(places: Iterable[Place]) -> list[str]:

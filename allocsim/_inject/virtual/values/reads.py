@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ....run_record import Journal, MirroredRead
@@ -30,17 +31,19 @@ from ..journal import (
 from ..source.dependence import (
     Effect,
     effect_of_a_call,
+    effect_of_a_plateau,
     effect_of_a_refusal,
     effect_of_fewer,
     effect_of_files,
     effect_of_gathering,
     effect_of_read,
+    effect_of_starting,
     effect_of_the_clock,
     is_in_a_while_loop,
 )
 from ..source.syntax import Place
 from ..source.tracer import note_first_doubt
-from ..source.unreached import Untaken, as_text
+from ..source.unreached import Untaken, as_text, read_at
 from ..stopping import abort_run
 from ..usage import usage
 from ..users_code import is_users
@@ -146,6 +149,8 @@ def note_read(
         reads.add_to_checksum(outcome)
         return
     note_made_up_results()
+    _ended_before_the_first_read()
+    read_at.update(reads.places)
     if reads.is_helpers and not reads.callers and type(outcome) is not bool:
         reads.callers = _users_places()[:1]
     reads.count += 1
@@ -207,7 +212,7 @@ def _reader(is_highest: bool) -> tuple[list[Place], bool, bool]:
     place = None
     for frame, line in traceback.walk_stack(sys._getframe()):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if place is None and any(part in file for part in _SIZELESS_READERS):
+        if place is None and name != "get_scale" and any(p in file for p in _SIZELESS_READERS):
             break
         if place is None and not file.startswith((OWN_FILES, TORCH_FILES)):
             place = file, line
@@ -256,6 +261,10 @@ def record_invented_reads() -> list[Untaken]:
         if reads.places and (is_notable or any(each.places for each in own)):
             lines["highest" if is_highest else reads.provenance.name.lower()].append(line)
         effects += own
+    if _reads:
+        effects.append(effect_of_a_plateau())
+    if any(each.places for each in _reads.values()) and _ended() - _ended_before_the_first_read():
+        effects.append(effect_of_starting())
     effects.append(effect_of_files(_exchange_paths(effects)))
     branches = [branch for effect in effects for branch in effect.branches]
     tests = ((each.source.file, each.test.lineno) for each in branches)
@@ -272,6 +281,14 @@ def _exchange_paths(effects: list[Effect]) -> set[str]:
     (folder / own).write_text("\0".join({path for each in effects for path in each.paths}), "utf-8")
     others = (each.read_text("utf-8") for each in folder.glob("*.made-up") if each.name != own)
     return {path for text in others for path in text.split("\0") if path}
+
+
+def _ended() -> set[Path]:
+    """A file for each of this rank's processes that has used the GPU and ended."""
+    return {*Path(run_config().messages).glob(f"{run_config().rank}.*.made-up")}
+
+
+_ended_before_the_first_read = cache(_ended)
 
 
 def report_mirrored_reads() -> None:

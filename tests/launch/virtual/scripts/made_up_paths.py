@@ -386,6 +386,36 @@ def a_librarys_result():
         grow()
 
 
+# fmt: off
+def a_size_on_its_tests_line():
+    side = 1
+    if loss() < 0.5: side = 1 << 20  # noqa: E701
+    torch.empty(side, side, device="cuda")
+
+
+def a_call_on_its_tests_line():
+    if loss() < 0.5: grow()  # noqa: E701
+# fmt: on
+
+
+def a_rate_that_a_plateau_lowered():
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    for _ in range(2):
+        scheduler.step(loss().item())
+    if optimizer.param_groups[0]["lr"] > 0.05:
+        grow()
+
+
+def a_gradient_scale():
+    scaler, optimizer = torch.amp.GradScaler(), torch.optim.SGD(model.parameters(), 0.1)
+    scaler.scale(loss()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    if scaler.get_scale() < 4096:
+        grow()
+
+
 if __name__ == "__main__":
     import sys
 
