@@ -223,7 +223,9 @@ class VirtualRunInfo:
     @property
     def unsure_lines(self) -> tuple[str, ...]:
         """Those at which the real job may take less, as a value that isn't its own decided."""
-        highest = (line.partition(" ")[0] for line in self.invented.get("highest", ()))
+        # A library reads what was chosen to size its work, as generate() reads each token.
+        chosen = (line for line in self.invented.get("chosen", ()) if " through " in line)
+        highest = (line.partition(" ")[0] for line in (*self.invented.get("highest", ()), *chosen))
         return tuple(dict.fromkeys((*highest, *self.invented_choices, *self.unlike_ranks)))
 
     @property

@@ -16,6 +16,10 @@ from allocsim.reports.terminal import bullets, paragraph, prose, table, width
 from allocsim.trace.attribution import short_names
 
 _BREAK = "\0"
+_CONDITIONS = {
+    "replay.other_kernels": " if it uses neither bf16 nor flash attention",
+    "replay.lacks_flash": " if its attention needs no more without the flash kernel",
+}
 _CARDS_SHOWN = 7
 _SETTINGS_SHOWN, _CHANGES_SHOWN, _RANKS_SHOWN, _CAUGHT_SHOWN = 3, 2, 16, 3
 _NARROWEST_COLUMN = 24
@@ -76,9 +80,11 @@ def _name(tuning: Tuning, device: DeviceTuning) -> str:
 
 def _place(tuning: Tuning) -> str:
     device = tuning.worst
+    risks = {note.code for note in device.notes if tuning.gpu and note.severity == "warning"}
+    conditions = "".join(words for code, words in _CONDITIONS.items() if code in risks)
     if tuning.gpu and device.verdict and device.verdict.card:
-        return f"the {tuning.gpu.name}"
-    return f"in {format_size(device.capacity or 0)}"
+        return f"the {tuning.gpu.name}{conditions}"
+    return f"in {format_size(device.capacity or 0)}{conditions}"
 
 
 def _when_it_passes_and_does_not_fit(
@@ -184,11 +190,6 @@ def _when_it_passes(tuning: Tuning, best: Candidate) -> Iterator[str]:
         yield f"{retries} and needs {needs}, against {before} now."
     if device.verdict and device.verdict.is_tight and device.capacity:
         yield "It only just fits."
-    risks = {note.code for note in device.notes if note.severity == "warning"}
-    if tuning.gpu and "replay.other_kernels" in risks:
-        yield "That holds only if it uses neither bf16 nor flash attention."
-    if tuning.gpu and "replay.lacks_flash" in risks:
-        yield "That holds only if its attention needs no more without the flash kernel."
     yield f"No allocator can go below {format_size(device.floor)}."
     if device.verdict and device.verdict.coverage in ("first_steps", "partial", "late"):
         yield "The trace covers only a part of the job."

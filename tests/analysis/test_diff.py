@@ -1,6 +1,7 @@
 """diff, on programs whose change is known."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -106,6 +107,14 @@ def test_a_run_that_an_oom_cut_short_does_not_pass(tmp_path):
     after = program_of(LINES | {20: 3000}).snapshot(tmp_path / "after", capacity="2GiB")
     found = allocsim.diff(program_of(LINES).trace(), after, fail_above="5%")
     assert (found.growth < 0, found.passes) == (True, False)
+
+
+def test_a_snapshot_with_no_history_does_not_pass(tmp_path):
+    path = program_of(LINES).snapshot(tmp_path / "after")
+    snapshot = pickle.loads(path.read_bytes())
+    snapshot["device_traces"] = [[]]
+    path.write_bytes(pickle.dumps(snapshot))
+    assert allocsim.diff(program_of(LINES).trace(), path, fail_above="5%").status == 3
 
 
 def test_the_gpu_that_grew_most_is_compared():

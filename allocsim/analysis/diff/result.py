@@ -89,7 +89,8 @@ class Diff(Displayed):
             return 0
         if self.growth > self.allowed_growth or self.is_cut_short:
             return 1
-        return CUT_SHORT * self.after.worst.verdict.is_cut_short
+        verdict = self.after.worst.verdict
+        return CUT_SHORT * (verdict.is_cut_short or verdict.coverage == "moment")
 
     @property
     def summary(self) -> tuple[Note, ...]:

@@ -138,7 +138,8 @@ def _how_far(device: DeviceResult) -> Note | None:
         if steps and steps == planned:
             return phrase("verdict.in_all_steps", steps=steps)
         return phrase("verdict.as_far_as_it_ran", steps=steps, planned=planned if steps else None)
-    return phrase("verdict.recorded_part") if coverage in ("late", "moment") else None
+    may_grow = coverage == "recorded" and verdict.leak
+    return phrase("verdict.recorded_part") if coverage in ("late", "moment") or may_grow else None
 
 
 def why_not(verdict: Verdict, subject: Subject, what_if: bool) -> Iterator[Note]:

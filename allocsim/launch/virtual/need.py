@@ -125,4 +125,7 @@ def _fits(result: Result, gpu: Gpu, conf: str | None = None) -> bool:
     if result.worst.trace.peak_requested > (gpu.capacity or 0):
         return False
     other = replay(result.trace, gpu=gpu, conf=conf)
-    return other.fits and not (other.worst.verdict.is_tight or other.worst.hinges_on_workspaces)
+    # A cache that fills any card makes the job seem tight on each.
+    is_ample = _MOST_RESERVED_PER_BYTE * other.worst.trace.peak_requested < (gpu.capacity or 0)
+    is_tight = other.worst.verdict.is_tight and not is_ample
+    return other.fits and not (is_tight or other.worst.hinges_on_workspaces)

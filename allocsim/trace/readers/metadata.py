@@ -182,7 +182,8 @@ def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterat
     if isinstance(batches := run.changes.get("change.random_lengths", {}).get("batches"), int):
         yield risk("virtual.random_lengths", batches=batches)
     if isinstance(size := run.changes.get("change.outputs_dropped", {}).get("size"), int):
-        yield risk("virtual.kept_outputs", size=size)
+        # One step's are still held while the next makes its own, and each takes a segment.
+        yield risk("virtual.kept_outputs", size=2 * size)
     if "change.packed_kernels" in run.changes:
         yield risk("virtual.packed_kernels")
     if run.serving:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import allocsim
@@ -11,6 +13,14 @@ from tests.support.recordings import CASES
 
 def explained(program, tmp_path, gpu=None, **options):
     return allocsim.explain(program.snapshot(tmp_path / "trace", **options), gpu=gpu).findings[0]
+
+
+@pytest.mark.parametrize("leak", [0, 30 * MiB])
+def test_a_loop_that_may_go_on_growing_fits_only_as_far_as_it_was_recorded(tmp_path, leak):
+    trace = allocsim.load(planted.training(leak=leak).snapshot(tmp_path / "trace"))
+    trace = replace(trace, devices=(replace(trace.devices[0], is_complete=False),))
+    how_far = allocsim.replay(trace, gpu="k10").summary[0].figures["fits"].figures["how_far"]
+    assert (how_far and how_far.code) == ("verdict.recorded_part" if leak else None)
 
 
 def test_a_planted_leak_is_named_with_the_steps_that_are_left(tmp_path):

@@ -89,7 +89,7 @@ def test_it_only_just_fits_where_a_loop_that_keeps_its_outputs_would_not(model):
     folder, logits = model(vocab_size=100_000), 8 * 512 * 100_000 * 4
     roomy = estimate(folder, batch=8, seq=512)
     assert (roomy.device.is_tight, "virtual.kept_outputs" in codes(roomy.device.notes)) == (0, 0)
-    for spare, is_tight in ((0.5, True), (1.1, False)):
+    for spare, is_tight in ((1.5, True), (2.1, False)):
         capacity = roomy.device.peak.committed + int(spare * logits)
         device = allocsim.replay(roomy.result.trace, capacity=capacity).worst
         assert (device.verdict.fits, device.is_tight) == (True, is_tight)

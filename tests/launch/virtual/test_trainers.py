@@ -155,6 +155,19 @@ def test_skipped_tokens_leave_the_tensors_peak_as_it_is(run_script):
     assert "virtual.skipped_tokens" in codes(done.result.worst.notes)
 
 
+def test_an_oom_in_a_long_generation_is_not_certain_and_has_a_card(run_script):
+    program = """
+        import torch, transformers
+        sizes = {"hidden_size": 1024, "num_hidden_layers": 1, "intermediate_size": 8}
+        with torch.device("cuda"):
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes))
+        model.generate(torch.ones(8192, 1, dtype=torch.int64).cuda(), max_new_tokens=240)
+    """
+    done, _ = run_script(program, gpu="t4")
+    assert (done.status, "verdict.unsure_failure" in codes(done.summary)) == (1, True)
+    assert done.need.cards
+
+
 def test_an_eight_bit_layer_pays_for_its_outliers(run_script):
     pytest.importorskip("bitsandbytes")
     program = """

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import allocsim
 from allocsim import Op
 from allocsim.reports.replay import report
+from allocsim.reports.tune import report as tune_report
 from tests.support import snapshots as make
 from tests.support.cards import UNUSABLE
 from tests.support.damage import JUNK, places_in
@@ -116,6 +117,8 @@ def test_a_card_with_other_kernels_is_an_assumption(load, gpu, is_told):
     result = allocsim.replay(load(recorded()), gpu=gpu)
     assert ("replay.other_kernels" in codes(result.worst.notes)) == is_told
     assert ("neither bf16" in str(result.summary[0])) == is_told
+    tuned = " ".join(tune_report(allocsim.tune(load(recorded()), gpu=gpu)))
+    assert ("neither bf16" in tuned.partition(". ")[0]) == is_told
 
 
 def test_so_is_an_older_card_in_tunes_table(load):
