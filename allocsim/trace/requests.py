@@ -45,6 +45,8 @@ class DeviceTrace:
     """The most that the allocator was allowed to reserve, where the file says."""
     pool_start: int | None = None
     """The first size of a pool that may be extended to that limit."""
+    release_threshold: int = 0
+    """How much the program told ``cudaMallocAsync``'s pool to keep at a synchronisation."""
     rejections: int = 0
     """Requests that ``throw_on_cudamalloc_oom`` refused. PyTorch records no event for them."""
     has_every_empty_cache: bool = False

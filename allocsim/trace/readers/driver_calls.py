@@ -150,7 +150,8 @@ def _device(
         virtual_run=run,
         overheads=counts or {"base": USUAL["base"], "stacks": USUAL["stacks"]},
         is_complete=metadata.is_complete and not any(each.kind == "full" for each in log.calls),
-        assumptions=tuple(_about(log.calls, is_async, log.is_virtual)),
+        release_threshold=max((each.size for each in calls if each.kind == "threshold"), default=0),
+        assumptions=tuple(_about(log.calls, log.is_virtual)),
     )
     return _with_outside(device_trace, log, is_own, is_async)
 
@@ -288,11 +289,9 @@ def _owner(log: _Log, call: _Call) -> tuple[str, str]:
     return library, f"kernel {call.text}" if call.text else " in ".join([call.function, *entry])
 
 
-def _about(calls: Sequence[_Call], is_async: bool, is_virtual: bool) -> Iterator[Note]:
+def _about(calls: Sequence[_Call], is_virtual: bool) -> Iterator[Note]:
     if is_virtual:
         yield assumption("driver.no_kernels")
-    if is_async and any(each.kind == "threshold" and each.size for each in calls):
-        yield assumption("driver.threshold")
     if managed := sum(each.size for each in calls if each.kind == "managed"):
         yield assumption("driver.managed", size=managed)
     if any(each.kind == "full" for each in calls):

@@ -19,7 +19,8 @@ extern "C" int cudaMalloc(void**, size_t), cudaMallocAsync(void**, size_t, void*
     cuMemCreate(size_t*, size_t, int*), cuMemMap(size_t, size_t, size_t, size_t), fork(), wait(int),
     cuMemRelease(size_t), cuMemUnmap(size_t, size_t), cudaMallocHost(void**, size_t), sleep(int),
     cuModuleLoadData(void**, const char*), cuModuleGetFunction(void**, void*, const char*),
-    cudaMalloc3DArray() __attribute__((weak));
+    cuMemPoolSetAttribute(void*, int, size_t*), cudaFreeAsync(void*, void*),
+    cudaDeviceSynchronize(), cudaMalloc3DArray() __attribute__((weak));
 void* p;
 int main() {{ {} }}
 """
@@ -41,7 +42,7 @@ def run_program(folder):
 def test_one_that_is_too_big_does_not_fit_even_if_it_ignores_the_error(run_program):
     done = run_program("cudaMalloc(&p, 20ul << 30);")
     assert (done.status, done.fits, done.need.tensors) == (1, False, 20 << 30)
-    assert done.summary[1].figures["site"] == "main.cpp:9"
+    assert done.summary[1].figures["site"] == "main.cpp:10"
 
 
 def test_small_allocations_show_their_loss_and_tune_ranks_the_pools(run_program):
@@ -50,7 +51,7 @@ def test_small_allocations_show_their_loss_and_tune_ranks_the_pools(run_program)
     assert "driver.small_blocks" in [note.code for note in done.advice]
     tuning = allocsim.tune("t")
     assert tuning.worst.under(tuning.conf).needs < 2200 * MiB
-    assert allocsim.explain("t").findings[0].inspection.holders[0].site == "main.cpp:9 in main"
+    assert allocsim.explain("t").findings[0].inspection.holders[0].site == "main.cpp:10 in main"
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,15 @@ def test_small_allocations_show_their_loss_and_tune_ranks_the_pools(run_program)
 def test_how_much_the_verdict_covers(run_program, body, status):
     limit = 1 if status == 124 else None
     assert run_program("cudaMalloc(&p, 8); " + body, time_limit=limit).status == status
+
+
+@pytest.mark.parametrize(("threshold", "kept"), [("0", 0), ("64 << 20", 64), ("~0ul", 1024)])
+def test_the_pool_keeps_what_the_programs_threshold_says(run_program, threshold, kept):
+    done = run_program(
+        f"size_t most = {threshold}; cuMemPoolSetAttribute(0, 4, &most);"
+        "cudaMallocAsync(&p, 1 << 30, 0); cudaFreeAsync(p, 0); cudaDeviceSynchronize();"
+    )
+    assert done.result.worst.timeline.reserved[-1] == kept * MiB
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The pool on its own, or as the backend that PyTorch's settings can choose."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from allocsim import _core
@@ -23,6 +23,7 @@ class CudaAsyncModel(Model):
 
     torch: TorchModel | None = None
     """PyTorch's release and settings, where it drives the pool."""
+    release_threshold: int = 0
 
     @classmethod
     def configure(cls, conf: str | None, release: str | None) -> Self:
@@ -30,6 +31,9 @@ class CudaAsyncModel(Model):
             return cls()
         torch = parse_settings(conf, release)
         return cls(torch, conf=torch.conf)
+
+    def for_device(self, device_trace: DeviceTrace) -> Self:
+        return replace(self, release_threshold=min(device_trace.release_threshold, _core.UNLIMITED))
 
     @property
     def title(self) -> str:
@@ -59,7 +63,7 @@ class CudaAsyncModel(Model):
         settings = _core.StreamOrderedSettings(
             alignment=machine.driver_figures["alignment"].value,
             step=machine.driver_figures["pool_step"].value,
-            release_threshold=_core.UNLIMITED if self.torch else 0,
+            release_threshold=_core.UNLIMITED if self.torch else self.release_threshold,
             live_limit=int(self.memory_fraction * total) if total else _core.UNLIMITED,
             written_per_call=_WRITTEN_PER_CALL if self.torch else _core.UNLIMITED,
         )
