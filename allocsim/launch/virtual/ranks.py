@@ -125,7 +125,7 @@ def unlike_reads(runs: Collection[RankRun]) -> dict[int, list[str]]:
     """
     reads = {each.options.rank: each.launch.journal.mirrored for each in runs}
     counts = Counter(key for own in reads.values() for key in {(r.line, r.checksum) for r in own})
-    ranks = next(iter(runs)).options.ranks
+    ranks = max((each.options.ranks for each in runs), default=1)
     lines = {
         rank: [line for r in own if counts[r.line, r.checksum] < ranks for line in r.decided]
         for rank, own in reads.items()
