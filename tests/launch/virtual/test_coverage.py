@@ -102,12 +102,15 @@ def test_the_largest_batch_the_next_epoch_and_the_end_are_brought_forward(job):
 
 
 def test_a_loop_is_not_shortened_before_its_first_steps(job):
-    done, _ = job("""
+    done, _ = job(
+        """
         for index, batch in enumerate(DataLoader(range(10**6)), 1):
             loss().backward(), time.sleep(0.02)
             if index % 100 == 0:
                 optimizer.step(), new(900 * (index == 200))
-    """)
+    """,
+        time_limit=20,
+    )
     assert (done.status, done.result.worst.peak.allocated > 900 * MiB) == (3, True)
 
 
