@@ -156,6 +156,8 @@ class VirtualRunInfo:
     """A trainer was told to finish early."""
     shortened: tuple[ShortenedLoop, ...] = ()
     has_uneven_batches: bool = False
+    variation: int = 0
+    """An estimate of how much more a run may need whose batches come in another order or size."""
     not_reached: tuple[str, ...] = ()
     """The user's lines that the real job may run, and this run didn't."""
     invented: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -217,6 +219,7 @@ class VirtualRunInfo:
             not_reached=tuple(dict.fromkeys(self.not_reached + other.not_reached)),
             invented_choices=tuple(dict.fromkeys(self.invented_choices + other.invented_choices)),
             invented_exits=tuple(dict.fromkeys(self.invented_exits + other.invented_exits)),
+            variation=max(self.variation, other.variation),
             may_lack_peak=self.may_lack_peak or other.may_lack_peak,
         )
 

@@ -22,17 +22,23 @@ from .record import MAX_EVENTS
 
 NAME, MARKER = "allocsim-limits", "limit_gpu_memory"
 _NO_GPU = "limit_gpu_memory needs a GPU; with none, use: allocsim run --gpu NAME -- pytest"
-_IN_A_CHILD = "limit_gpu_memory can't see into child processes, and the test itself used no GPU"
+_IN_A_CHILD = "limit_gpu_memory can't see into child processes, to which this test leaves work"
 _REQUIRED = "ALLOCSIM_REQUIRE_LIMITS"
 _RESETS = ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
 
 
 class Limits:
     def __init__(
-        self, python: str = sys.executable, amend: Callable[[Any], None] = lambda _: None
+        self,
+        python: str = sys.executable,
+        amend: Callable[[Any], None] = lambda _: None,
+        others_on_gpu: Callable[[], object] = tuple,
     ) -> None:
-        """``python`` has allocsim installed, and ``amend`` finishes a snapshot's stacks."""
-        self._python, self._amend = python, amend
+        """``python`` has allocsim installed, and ``amend`` finishes a snapshot's stacks.
+
+        ``others_on_gpu`` gives the job's other processes that have used the GPU, if that is known.
+        """
+        self._python, self._amend, self._others_on_gpu = python, amend, others_on_gpu
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -50,7 +56,7 @@ class Limits:
         torch = import_module("torch")
         torch.cuda.init()
         _free_leftovers(torch)
-        children = _childrens_time()
+        children, others = _childrens_time(), self._others_on_gpu()
         with _history(torch) as has_history, _Peaks(torch) as peaks:
             try:
                 outcome = yield
@@ -59,7 +65,8 @@ class Limits:
                     raise
             device, peak = peaks.highest()
             if peak <= limit:
-                if _childrens_time() > children and not peaks.has_allocated():
+                has_children = _childrens_time() > children
+                if has_children and (self._others_on_gpu() != others or not peaks.has_allocated()):
                     _fail_if_required(_IN_A_CHILD)
                     pytest.skip(_IN_A_CHILD)
                 return outcome

@@ -16,10 +16,6 @@ from allocsim.reports.terminal import bullets, paragraph, prose, table, width
 from allocsim.trace.attribution import short_names
 
 _BREAK = "\0"
-_CONDITIONS = {
-    "replay.other_kernels": " if it uses neither bf16 nor flash attention",
-    "replay.lacks_flash": " if its attention needs no more without the flash kernel",
-}
 _CARDS_SHOWN = 7
 _SETTINGS_SHOWN, _CHANGES_SHOWN, _RANKS_SHOWN, _CAUGHT_SHOWN = 3, 2, 16, 3
 _NARROWEST_COLUMN = 24
@@ -51,7 +47,8 @@ def verdict(tuning: Tuning) -> str:
     judged = tuning.worst.verdict
     if judged and not judged.fits:
         return " ".join(_when_it_passes_and_does_not_fit(tuning, best, judged))
-    return " ".join((_about_pool if best.limit else _when_it_passes)(tuning, best))
+    words = (_about_pool if best.limit else _when_it_passes)(tuning, best)
+    return " ".join((*words, *map(str, tuning.worst.limits)))
 
 
 def cautions(tuning: Tuning) -> Iterator[str]:
@@ -80,8 +77,7 @@ def _name(tuning: Tuning, device: DeviceTuning) -> str:
 
 def _place(tuning: Tuning) -> str:
     device = tuning.worst
-    risks = {note.code for note in device.notes if tuning.gpu and note.severity == "warning"}
-    conditions = "".join(words for code, words in _CONDITIONS.items() if code in risks)
+    conditions = device.conditions if tuning.passes and device.conditions else ""
     if tuning.gpu and device.verdict and device.verdict.card:
         return f"the {tuning.gpu.name}{conditions}"
     return f"in {format_size(device.capacity or 0)}{conditions}"
@@ -146,8 +142,6 @@ def _about_pool(tuning: Tuning, best: Candidate) -> Iterator[str]:
     if not tuning.is_already_best and now and now != UNLIMITED:
         yield f"The present settings allow {format_size(now)}."
     yield f"No pool can serve the trace in less than {format_size(device.floor)}."
-    if device.verdict and device.verdict.coverage == "late":
-        yield "The trace covers only a part of the job, which may need more."
     if not tuning.shell_line and (name := _by_card(tuning)):
         yield f"Set {name} to your card's fraction from the table below, or name it with --gpu."
 

@@ -129,6 +129,12 @@ class Stacks:
     def shows_flash_attention(self) -> bool:
         return _FLASH.search(b"\n".join(self.strings)) is not None
 
+    @cached_property
+    def may_use_attention(self) -> bool:
+        """Only stacks with C++ frames can show that the job doesn't."""
+        text = b"\n".join(self.strings)
+        return b"scaled_dot_product" in text or b"at::" not in text
+
     def site(self, stack: int, in_libraries: bool = False) -> Frame | None:
         """The call site. With no Python it is the node of the backward pass, or an operator."""
         if line := self.call_site(stack, in_libraries):

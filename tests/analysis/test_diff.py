@@ -117,6 +117,15 @@ def test_a_snapshot_with_no_history_does_not_pass(tmp_path):
     assert allocsim.diff(program_of(LINES).trace(), path, fail_above="5%").status == 3
 
 
+def test_a_later_snapshot_that_alone_began_late_does_not_pass(tmp_path):
+    path = program_of(LINES).snapshot(tmp_path / "after")
+    snapshot = pickle.loads(path.read_bytes())
+    del snapshot["device_traces"][0][:-4]
+    path.write_bytes(pickle.dumps(snapshot))
+    assert allocsim.diff(program_of(LINES).trace(), path, fail_above="5%").status == 3
+    assert allocsim.diff(path, path, fail_above="5%").status == 0
+
+
 def test_the_gpu_that_grew_most_is_compared():
     def on_two_gpus(second):
         traces = [program_of({1: size}).trace() for size in (1000, second)]

@@ -22,7 +22,7 @@ def allocsim(command_line):
 
 
 def test_the_json_has_the_fixed_names(allocsim):
-    (device,) = json.loads(allocsim("replay", SAMPLE, "--gpu", "t4", "--json"))["devices"]
+    (device,) = json.loads(allocsim("replay", SAMPLE, "--gpu", "l4", "--json"))["devices"]
     assert list(device["peak"]) == ["allocated", "reserved", "committed"]
     assert list(device["nvidia_smi"]) == ["low", "expected", "high"]
     assert tuple(device["ledger"]) == LINES
@@ -40,7 +40,7 @@ def test_the_json_has_the_fixed_names(allocsim):
     ("options", "status", "notes"),
     [
         ([], 0, {"verdict.peak", "advice.name_the_card"}),
-        (["--gpu", "t4"], 0, {"verdict.fits", "advice.shrink_idle"}),
+        (["--gpu", "rtx-4080"], 0, {"verdict.fits", "advice.shrink_idle"}),
         (["--capacity", "7.6GiB"], 1, {"verdict.oom", "advice.try_setting"}),
         (["--gpu", "k10"], 1, {"verdict.oom", "advice.no_setting_helps"}),
     ],

@@ -71,6 +71,7 @@ def _run(job: Job, found: dict[str, Any]) -> None:
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
     gc.enable()
+    task.note_padding()
     model = model_builder.prepared(task.model, job)
     (loops.generate if job.generate else loops.train)(model, task)
     capacity = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()

@@ -53,6 +53,22 @@ class Task:
         most = getattr(text, "max_target_positions", most)
         return most if most and most > 0 else None
 
+    def note_padding(self) -> None:
+        """Notes what padded texts would add. Only with a mask does SDPA keep one for each layer,
+        and a copy of the keys and values for each head.
+        """
+        job, text = self.job, text_config(self.model)
+        heads = getattr(text, "num_attention_heads", None)
+        if not (job.batch > 1 and job.seq and job.attention == "sdpa" and heads):
+            return
+        length = job.seq + self.image_tokens
+        copied = heads - (getattr(text, "num_key_value_heads", None) or heads)
+        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        layers = 1 if job.checkpointing or job.generate else text.num_hidden_layers
+        itemsize = dtype_of(job.mixed or job.precision).itemsize
+        per_token = length + layers * itemsize * (length + 2 * copied * width)
+        record.changes["change.no_padding"] = {"size": job.batch * length * per_token}
+
     def loss(self, model: Any, length: int | None) -> Any:
         """Of one batch. ``model`` has its wrappers, and is on the GPU."""
         raise NotImplementedError

@@ -108,6 +108,11 @@ def _made_up() -> Path:
     return Path(run_config().journal).with_name("made-up")
 
 
+def ended_processes() -> set[Path]:
+    """A file for each of this rank's processes that has used the GPU and ended."""
+    return {*Path(run_config().messages).glob(f"{run_config().rank}.*.made-up")}
+
+
 def note_change(code: str, **figures: bool | int | str) -> None:
     known = record.changes.setdefault(code, figures)
     known.update((key, True) for key, value in figures.items() if value is True)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ...run_record import HostMemory, Journal
-from . import cuda_stubs, parts
+from . import cuda_stubs, parts, variation
 from .backward import frames_for, take_label
 from .journal import OWN_FILES, note_change, place_of, record, run_config, write_journal
 from .length.stop_policy import stop_policy
@@ -46,6 +46,7 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         bool(parts.offloading),
         cuda_stubs.managed_peak(),
     )
+    record.variation = variation.margin()
     record.parts = parts.labels()
     snapshot["allocsim"]["played"] = asdict(record)
 

@@ -90,7 +90,12 @@ class Diff(Displayed):
         if self.growth > self.allowed_growth or self.is_cut_short:
             return 1
         verdict = self.after.worst.verdict
-        return CUT_SHORT * (verdict.is_cut_short or verdict.coverage == "moment")
+        old, new = (each.worst.trace.start.reserved for each in (self.before, self.after))
+        # Two traces that both begin late may cover the same steps. One alone may lack the peak.
+        lacks_start = verdict.coverage == "moment" or (
+            verdict.coverage == "late" and new and not old
+        )
+        return CUT_SHORT * bool(verdict.is_cut_short or lacks_start)
 
     @property
     def summary(self) -> tuple[Note, ...]:

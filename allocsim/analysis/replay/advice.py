@@ -12,6 +12,7 @@ from allocsim._util.notes import (
 from allocsim._util.sizes import GiB
 from allocsim.analysis.oom import Oom
 from allocsim.analysis.replay.device_result import DeviceResult
+from allocsim.analysis.verdict import Verdict
 from allocsim.models.ledger import Ledger
 
 _NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, GiB // 4
@@ -27,13 +28,16 @@ def is_notable(size: int, ledger: Ledger) -> bool:
     return size > max(_NOTABLE_SHARE * ledger.reserved, _NOTABLE_SIZE)
 
 
+def about_growth(verdict: Verdict) -> Iterator[Note]:
+    if verdict.fits and (leak := verdict.leak):
+        left = leak.steps_left
+        yield statement("advice.slow_leak", growth=leak.growth, left=left, is_firm=leak.is_firm)
+
+
 def advice_for(device: DeviceResult) -> Iterator[Note]:
     ledger, verdict = device.ledger, device.verdict
     if leak := verdict.leak:
-        if verdict.fits:
-            yield statement(
-                "advice.slow_leak", growth=leak.growth, left=leak.steps_left, is_firm=leak.is_firm
-            )
+        yield from about_growth(verdict)
         yield next_step("advice.find_leak", is_firm=leak.is_firm)
         if verdict.failure == "leak" and device.trace.virtual_run and not leak.planned_steps:
             yield next_step("advice.run_to_the_end")

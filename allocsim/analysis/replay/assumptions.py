@@ -141,19 +141,24 @@ def about_workspaces(simulation: Simulation, what_if: bool) -> Iterator[Note]:
                 yield assumption("replay.maybe_workspace")
 
 
-def about_card(trace: Trace, device_trace: DeviceTrace, machine: Machine) -> Iterator[Note]:
+def about_card(
+    trace: Trace, device_trace: DeviceTrace, machine: Machine, fits: bool = True
+) -> Iterator[Note]:
     """Warns if another card may run other kernels than the recorded one did."""
     card, gpu = device_trace.card, machine.gpu
     own = card and shipped_profile(card.name, card.total)
     if not (gpu and gpu.compute_capability):
         return
     is_older, recorded = gpu.compute_capability < AMPERE, own.compute_capability if own else None
+    is_unnamed = device_trace.recording and not recorded
     is_framework = device_trace.recording or device_trace.totals
     if is_older and not (recorded and recorded < AMPERE) and trace.stacks.shows_flash_attention:
         yield risk("replay.lacks_flash", card=gpu.name)
     elif own and recorded and is_framework and is_older != (recorded < AMPERE):
         note = risk if is_older else assumption
         yield note("replay.other_kernels", own=own.name, card=gpu.name, is_older=is_older)
+    elif is_older and fits and is_unnamed and trace.stacks.may_use_attention:
+        yield risk("replay.other_kernels", own=None, card=gpu.name, is_older=True)
     if own and recorded and len(device_trace.workspaces) and gpu.compute_capability != recorded:
         yield risk("replay.other_workspaces", own=own.name, card=gpu.name)
 

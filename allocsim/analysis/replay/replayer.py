@@ -146,6 +146,7 @@ class _DeviceReplayer:
         # A log gives no free figure for a request that the allocator's own limit refused.
         own_limit = self.model.limit(replace(self.machine, capacity=None))
         ooms = [replace(oom, limit=oom.limit or own_limit) for oom in log.ooms]
+        verdict = self._judge(False, log.peak.committed, ooms, not device_trace.ends_at_oom)
         return DeviceResult(
             device=device_trace.device,
             what_if=False,
@@ -155,11 +156,11 @@ class _DeviceReplayer:
             ledger=log.ledger_at_most("reserved", "allocated", "committed"),
             ledger_at_peak_allocated=log.ledger_at_most("allocated", "reserved"),
             retries=totals.retries,
-            verdict=self._judge(False, log.peak.committed, ooms, not device_trace.ends_at_oom),
+            verdict=verdict,
             notes=(
                 *assumptions.about_recording(device_trace, None),
                 *assumptions.about_totals(totals, self.machine),
-                *assumptions.about_card(self.trace, device_trace, self.machine),
+                *assumptions.about_card(self.trace, device_trace, self.machine, verdict.fits),
             ),
             memory_stats=log.memory_stats,
             trace=device_trace,
@@ -213,6 +214,7 @@ class _DeviceReplayer:
             ooms[-1] = replace(ooms[-1], needed=device_trace.peak_requested)
         is_caught = not (stops if what_if else device_trace.ends_at_oom)
         fallbacks = len(outcome.failures) - len(ooms)
+        verdict = self._judge(what_if, peaks.committed, ooms, is_caught, fallbacks)
         answer = DeviceResult(
             device=device_trace.device,
             what_if=what_if,
@@ -222,12 +224,12 @@ class _DeviceReplayer:
             ledger=Ledger.from_usage(peaks.at_reserved),
             ledger_at_peak_allocated=Ledger.from_usage(peaks.at_allocated),
             retries=counters["num_alloc_retries"],
-            verdict=self._judge(what_if, peaks.committed, ooms, is_caught, fallbacks),
+            verdict=verdict,
             notes=(
                 *self.notes,
                 *assumptions.about_workspaces(simulation, what_if),
                 *notes,
-                *assumptions.about_card(self.trace, device_trace, self.machine),
+                *assumptions.about_card(self.trace, device_trace, self.machine, verdict.fits),
             ),
             memory_stats=counters,
             trace=device_trace,

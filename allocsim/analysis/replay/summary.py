@@ -9,6 +9,7 @@ from allocsim._util.notes import (
     statement,
 )
 from allocsim.analysis.leak import USUAL_LENGTH
+from allocsim.analysis.replay.advice import about_growth
 from allocsim.analysis.replay.device_result import DeviceResult
 from allocsim.analysis.verdict import Verdict
 from allocsim.run_record import VirtualRunInfo
@@ -67,6 +68,15 @@ def summary_of(device: DeviceResult, subject: Subject) -> Iterator[Note]:
             yield from _what_is_left_out(device_trace.virtual_run, not device_trace.recording)
 
 
+def limits_of(device: DeviceResult) -> Iterator[Note]:
+    """Why the whole job may need more than a replay of it that fits."""
+    verdict, run = device.verdict, device.trace.virtual_run
+    if verdict.fits and (how_far := _how_far(device)) and verdict.coverage != "to_oom":
+        yield statement("verdict.holds_only", how_far=how_far)
+        yield from _what_is_left_out(run, not device.trace.recording) if run else ()
+    yield from about_growth(verdict)
+
+
 def _what_is_left_out(run: VirtualRunInfo, is_native: bool) -> Iterator[Note]:
     if run.is_shortened:
         yield statement("verdict.shortened")
@@ -113,13 +123,21 @@ def amounts_of(device: DeviceResult) -> Note:
 
 def fits_where(device: DeviceResult, how_far: Note | None = None) -> Note:
     """Such as ``only just fits the T4``."""
-    hinges = device.hinges_on_workspaces
-    risks = {note.code for note in device.notes if note.severity == "warning"}
     return phrase(
         "verdict.fits_where",
         is_tight=device.verdict.is_tight,
         place=phrase("verdict.place", card=device.verdict.card, capacity=device.capacity),
         how_far=how_far,
+        conditions=conditions_of(device),
+    )
+
+
+def conditions_of(device: DeviceResult) -> Note:
+    """What a "fits" hinges on, as the end of its sentence."""
+    hinges = device.hinges_on_workspaces
+    risks = {note.code for note in device.notes if note.severity == "warning"}
+    return phrase(
+        "verdict.conditions",
         falls_back=bool(device.verdict.fallbacks and device.what_if and not hinges),
         hinges=hinges,
         lacks_start="reader.no_totals" in risks,

@@ -15,6 +15,7 @@ _EXACT = 0.03  # Reserved memory gets a range if workspaces can move it by more 
 _NOTABLE_SHARE, _NOTABLE_SIZE = 0.1, 256 << 20
 _LEAST_PACKING = 0.75  # The share of reserved memory that batches of many lengths may fill.
 _TOKENS_SHARE, _MOST_FOR_KERNELS = 0.02, 1 << 30  # Both are guesses.
+_WITH_A_SIZE = ("virtual.kept_outputs", "virtual.padding", "virtual.variation")
 _EAGER: tuple[Overhead, ...] = ("eager_pytorch", "eager_cublas", "eager_cudnn")
 
 
@@ -23,7 +24,6 @@ def with_relevant_caveats(device: DeviceResult) -> DeviceResult:
         return device
     notes = [*device.notes, *_about_context(device)]
     notes = [note for note in notes if _could_matter(note, device)]
-    lacks_margin = sum(_margin(note, device) for note in notes) > _surely_spare(device)
     bounds, reserved, shown = workspace_range(device), device.peak.reserved, None
     is_tight = bounds.is_tight if bounds else device.is_tight
     if bounds:
@@ -31,7 +31,8 @@ def with_relevant_caveats(device: DeviceResult) -> DeviceResult:
         if is_wide or (is_tight and not device.is_tight):
             notes.append(_about_workspaces(bounds))
             shown = Range(bounds.low, reserved, bounds.high)
-    verdict = replace(device.verdict, is_tight=device.verdict.fits and (is_tight or lacks_margin))
+    is_tight = device.verdict.fits and (is_tight or _lacks_margin(device))
+    verdict = replace(device.verdict, is_tight=is_tight)
     return replace(device, notes=tuple(notes), reserved_range=shown, verdict=verdict)
 
 
@@ -39,7 +40,7 @@ def _margin(note: Note, device: DeviceResult) -> int:
     """How much more the real job may commit for that reason."""
     peak = device.peak
     match note.code:
-        case "virtual.kept_outputs":
+        case code if code in _WITH_A_SIZE:
             return int(note.figures["size"])
         case "virtual.packed_kernels":
             return _MOST_FOR_KERNELS
@@ -50,9 +51,10 @@ def _margin(note: Note, device: DeviceResult) -> int:
     return 0
 
 
-def _surely_spare(device: DeviceResult) -> int:
+def _lacks_margin(device: DeviceResult) -> bool:
     room = device.machine.capacity_range
-    return max((room.low if room else device.capacity or UNLIMITED) - device.peak.committed, 0)
+    spare = (room.low if room else device.capacity or UNLIMITED) - device.peak.committed
+    return sum(_margin(note, device) for note in device.notes) > max(spare, 0)
 
 
 def _could_matter(note: Note, device: DeviceResult) -> bool:
@@ -63,8 +65,8 @@ def _could_matter(note: Note, device: DeviceResult) -> bool:
         line = device.timeline
         waiting = int(line.awaiting_streams.max(initial=0))
         return waiting > (0 if oom else min(spare, notable))
-    if note.code == "virtual.kept_outputs":
-        return device.verdict.fits and _margin(note, device) > _surely_spare(device)
+    if note.code in _WITH_A_SIZE:
+        return device.verdict.fits and _lacks_margin(device)
     if note.code == "reader.fraction_changed" and device.mapped_cache:  # vLLM's, in its warm-up.
         return False
     if note.code == "replay.late_start" and (run := device.trace.virtual_run):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from allocsim._util.notes import Note, assumption
 from allocsim.analysis.leak import Leak, cost_per_step
 from allocsim.analysis.replay import Result, replay
+from allocsim.analysis.replay.summary import conditions_of, limits_of
 from allocsim.analysis.tune.cards import about_older_cards, verdict_on
 from allocsim.analysis.tune.settings_search import SettingsSearch, TuneOptions
 from allocsim.analysis.tune.tuning import Candidate, DeviceTuning
@@ -112,7 +113,8 @@ class Task:
         task = replace(self, source=trace)
         # The verdict is that of ``replay`` with the same options, and the chosen settings.
         asked = options.conf if conf == present.conf else conf
-        verdict = task._replay(tuning, asked, options.release, options.capacity).worst.verdict
+        judged = task._replay(tuning, asked, options.release, options.capacity).worst
+        tuning = replace(tuning, conditions=conditions_of(judged), limits=(*limits_of(judged),))
         notes = [assumption("tune.settings_guessed")] * (
             trace.conf_is_guess and options.conf is None
         )
@@ -122,7 +124,7 @@ class Task:
         if options.machine.gpu is None:
             notes += about_older_cards(trace, device_trace, at_best)
         return Conclusion(
-            replace(tuning, notes=tuple(notes), verdict=verdict),
+            replace(tuning, notes=tuple(notes), verdict=judged.verdict),
             now,
             at_best,
             on_cards,

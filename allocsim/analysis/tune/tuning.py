@@ -120,6 +120,9 @@ class DeviceTuning:
     """Whatever makes the answer less than exact."""
     verdict: Verdict | None = None
     """What ``replay`` says under the settings that are best for the whole job."""
+    conditions: Note | None = None
+    limits: tuple[Note, ...] = ()
+    """What that verdict hinges on, and why the whole job may need more."""
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -156,7 +159,7 @@ class DeviceTuning:
             "candidates": [each for each in ranked if "change" not in each],
             "changes": [each for each in ranked if "change" in each],
             "assumptions": list(self.assumptions),
-            "notes": as_dicts(self.notes),
+            "notes": as_dicts((*self.limits, *self.notes)),
         }
 
 

@@ -32,6 +32,7 @@ The keys of played:
   finish, and the loops whose other ranks' data was not seen
 - has_uneven_batches, may_lack_peak: Whether a loader's batches differed in size, and whether events
   were lost before they could be saved
+- variation: How much more a run may need if chance gives it larger batches
 - changes, unpatched, parts, host, serving: What was changed in the libraries and what couldn't be,
   the addresses and sizes of known parts, the host's memory, and vLLM's budget
 """
@@ -181,9 +182,13 @@ def _about_virtual_run(run: VirtualRunInfo, device_trace: DeviceTrace) -> Iterat
         yield assumption("virtual.skipped_tokens")
     if isinstance(batches := run.changes.get("change.random_lengths", {}).get("batches"), int):
         yield risk("virtual.random_lengths", batches=batches)
+    elif run.variation:
+        yield risk("virtual.variation", size=run.variation)
     if isinstance(size := run.changes.get("change.outputs_dropped", {}).get("size"), int):
         # One step's are still held while the next makes its own, and each takes a segment.
         yield risk("virtual.kept_outputs", size=2 * size)
+    if isinstance(size := run.changes.get("change.no_padding", {}).get("size"), int):
+        yield risk("virtual.padding", size=size)
     if "change.packed_kernels" in run.changes:
         yield risk("virtual.packed_kernels")
     if run.serving:

@@ -94,6 +94,7 @@ def test_it_only_just_fits_where_a_loop_that_keeps_its_outputs_would_not(model):
         device = allocsim.replay(roomy.result.trace, capacity=capacity).worst
         assert (device.verdict.fits, device.is_tight) == (True, is_tight)
         assert ("virtual.kept_outputs" in codes(device.notes)) == is_tight
+        assert ("virtual.padding" in codes(device.notes)) == is_tight
 
 
 def test_memory_rises_with_length_and_falls_with_checkpointing_and_zero3(model):

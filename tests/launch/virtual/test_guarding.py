@@ -69,6 +69,12 @@ def test_in_a_child():
     import subprocess, sys
     subprocess.run([sys.executable, "-c", "sum(range(10**7))"])
 
+@pytest.mark.limit_gpu_memory("1 GiB")
+def test_many_processes():
+    import subprocess, sys
+    torch.ones(1, device=0)
+    subprocess.run([sys.executable, "-c", "import torch; torch.ones(1, device=0)"])
+
 def test_many_steps_and_batches():
     weight = torch.zeros(4, device=0, requires_grad=True)
     optimizer, steps = torch.optim.SGD([weight]), 0
@@ -140,6 +146,7 @@ def test_under_run_every_test_ends_and_the_reports_stay(folder):
     found = outcomes(folder / "out/junit.xml")
     check_limits(found)
     assert (done.status, found["test_many_steps_and_batches"]) == (1, None)
+    assert found["test_many_processes"][0] == "skipped"
     assert (folder / "htmlcov/index.html").exists()
     assert str(folder / "made-up.txt") in [change.path for change in done.diverted]
     assert not (folder / "made-up.txt").exists()

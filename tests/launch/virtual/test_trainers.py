@@ -67,6 +67,27 @@ def test_lightning(run_script):
     assert done.result.worst.peak.allocated > 1024 * MiB
 
 
+def test_lightning_validates_although_the_time_for_that_has_not_come(run_script):
+    pytest.importorskip("lightning", "2.5.5")
+    program = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def validation_step(self, batch):
+                torch.empty(1 << 28, device="cuda")
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        model, loader = Model(), torch.utils.data.DataLoader(torch.ones(4, 4))
+        model.layer = torch.nn.Linear(4, 4)
+        lightning.Trainer(
+            max_epochs=1, val_check_interval={"hours": 1}, num_sanity_val_steps=0, barebones=True
+        ).fit(model, loader, loader)
+    """
+    done, _ = run_script(program)
+    assert (done.status, done.result.worst.peak.allocated > 1024 * MiB) == (0, True)
+
+
 def test_deepspeeds_sub_groups_are_one_step(run_script):
     pytest.importorskip("deepspeed")
     program = """

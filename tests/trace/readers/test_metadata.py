@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -17,6 +18,7 @@ from tests.support import snapshots as make
 from tests.support.cards import UNUSABLE
 from tests.support.damage import JUNK, places_in
 from tests.support.notes import codes, figures
+from tests.support.planted import training
 from tests.support.snapshots import MiB
 
 CARD = {"device": 0, "name": "NVIDIA H100 80GB HBM3", "total": 81000 * MiB}
@@ -119,6 +121,23 @@ def test_a_card_with_other_kernels_is_an_assumption(load, gpu, is_told):
     assert ("neither bf16" in str(result.summary[0])) == is_told
     tuned = " ".join(tune_report(allocsim.tune(load(recorded()), gpu=gpu)))
     assert ("neither bf16" in tuned.partition(". ")[0]) == is_told
+
+
+@pytest.mark.parametrize(("gpu", "is_told"), [("t4", True), ("a10g", False)])
+def test_a_snapshot_that_names_no_card_may_be_from_a_newer_one(load, gpu, is_told):
+    snapshot = recorded()
+    del snapshot["allocsim"]
+    assert ("neither bf16" in str(allocsim.replay(load(snapshot), gpu=gpu).summary[0])) == is_told
+
+
+def test_tune_says_what_replay_does_of_growth_and_of_a_late_start(load):
+    whole = training(leak=64 * MiB).trace()
+    program = replace(whole, devices=(replace(whole.devices[0], is_complete=False),))
+    assert "It grows by 64" in " ".join(tune_report(allocsim.tune(program, gpu="a10g")))
+    snapshot = recorded()
+    snapshot["segments"].append(make.segment(1 << 40, make.used(40 * MiB)))
+    tuned = " ".join(tune_report(allocsim.tune(load(snapshot), gpu="a10g")))
+    assert "holds only in the part that was recorded" in tuned
 
 
 def test_so_is_an_older_card_in_tunes_table(load):

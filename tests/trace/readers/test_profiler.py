@@ -122,7 +122,7 @@ def test_without_addresses_or_totals_the_assumptions_are_stated(load):
 @pytest.mark.parametrize(("totals", "is_told"), [(None, True), ((1024, 2 * MiB), False)])
 def test_a_trace_that_may_lack_the_weights_fits_only_on_that_condition(load, totals, is_told):
     (verdict,) = allocsim.replay(load(chrome(event(1024, 4096, totals))), gpu="t4").summary
-    assert verdict.figures["fits"].figures["lacks_start"] == is_told
+    assert verdict.figures["fits"].figures["conditions"].figures["lacks_start"] == is_told
 
 
 @pytest.mark.parametrize(("gpu", "is_told"), [("t4", True), ("a10g", False)])
@@ -131,7 +131,7 @@ def test_so_does_flash_attention_on_a_card_that_lacks_it(load, gpu, is_told):
     call = {"ph": "X", "cat": "cpu_op", "name": name, "ts": 0, "dur": 9}
     trace = load(chrome(call, event(1024, 4096, (1024, 2 * MiB))))
     (verdict,) = allocsim.replay(trace, gpu=gpu).summary
-    assert verdict.figures["fits"].figures["lacks_flash"] == is_told
+    assert verdict.figures["fits"].figures["conditions"].figures["lacks_flash"] == is_told
 
 
 @pytest.mark.parametrize(

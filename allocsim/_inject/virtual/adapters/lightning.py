@@ -46,9 +46,12 @@ def validate_early(module: Any) -> None:
     @patch(module._TrainingEpochLoop, "_should_check_val_fx")
     def should_validate(original: Any, loop: Any, *args: Any) -> bool:
         epoch, is_due = shortened_training(), original(loop, *args)
-        if epoch and not epoch.rest and not is_due and loop.trainer.enable_validation:
-            is_due = loop._should_check_val_epoch() or not loop._allocsim_has_validated
-            if is_due and not loop._allocsim_has_validated:
+        trainer, is_first = loop.trainer, not loop._allocsim_has_validated
+        # The real job takes far longer, so a validation that waits for the clock would come.
+        is_timed = is_first and getattr(trainer, "_val_check_time_interval", None) is not None
+        if (is_timed or (epoch and not epoch.rest)) and not is_due and trainer.enable_validation:
+            is_due = loop._should_check_val_epoch() or is_first
+            if is_first:
                 note_change("change.lightning", evaluates=True, saves=False, step=loop.global_step)
         loop._allocsim_has_validated |= is_due
         return bool(is_due)

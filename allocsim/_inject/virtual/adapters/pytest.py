@@ -10,7 +10,7 @@ from typing import Any
 
 from ....run_record import Journal
 from ...pytest_limits import MARKER, NAME, Limits
-from ..journal import run_config, run_everything, write_journal
+from ..journal import ended_processes, run_config, run_everything, write_journal
 from ..stopping import abort_run
 
 # The options that name a report, by the plugin that writes it. A project may use the same names.
@@ -36,7 +36,7 @@ def pytest_configure(config: Any) -> None:
     write_journal(Journal(under_pytest=[os.getpid()]))
     # This Python may lack allocsim, and an unknown marker would let every test pass.
     config.addinivalue_line("markers", f"{MARKER}(size): checked on allocsim's virtual GPU")
-    config.pluginmanager.register(Limits(run_config().python, _mend_stacks), NAME)
+    config.pluginmanager.register(Limits(run_config().python, _mend_stacks, ended_processes), NAME)
 
 
 def _mend_stacks(snapshot: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import backward, compiling, cuda_stubs
+from .. import backward, compiling, cuda_stubs, variation
 from ..journal import run_config
 from ..length.stop_policy import stop_policy
 from ..patching import override
@@ -119,6 +119,7 @@ def _call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
     model = _models.get(module) or _models.setdefault(module, _Model())
     reads.calling_threads.add(threading.current_thread().name)
     stop_policy().look()
+    variation.note_call(model, (*args, *kwargs.values()))
     run = partial(_call_module, module, *args, **kwargs)
     model.resting -= model.resting > 0
     # The parts of the user's own module may repeat where the whole doesn't.

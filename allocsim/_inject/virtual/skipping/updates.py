@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .. import compiling, factories
+from .. import compiling, factories, variation
 from ..patching import patch
 from ..source.tracer import untraced
+from ..usage import usage
 from ..values.host_copies import forget
 from .calls import learn_gradients
 from .skipped_work import TOLERANCE, skipped_work
@@ -23,7 +24,12 @@ _last_norm: dict[str, Any] = {}
 def intercept_updates() -> None:
     @patch(torch.autograd, "_engine_run_backward")
     def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if compiling.is_in_compiled_code() or not skipped_work().is_watching:
+        # Reentrant checkpointing starts a pass within a pass.
+        if compiling.is_in_compiled_code() or torch._C._current_graph_task_id() != -1:
+            return original(*args, **kwargs)
+        if live := usage().live:
+            variation.note_backward(live + skipped_work().missing_bytes())
+        if not skipped_work().is_watching:
             return original(*args, **kwargs)
         return _run_backward(original, *args, **kwargs)
 
@@ -54,8 +60,6 @@ def intercept_updates() -> None:
 
 
 def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch._C._current_graph_task_id() != -1:  # Reentrant checkpointing.
-        return original(*args, **kwargs)
     work, (keeps_graph, makes_graph, inputs) = skipped_work(), args[2:5]
     is_plain = bool(kwargs.get("accumulate_grad")) and not (keeps_graph or makes_graph or inputs)
     work.end_stretch()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..users_code import is_users
 from .calls import STARTING_PROGRAMS, definitions_of, is_on_host, is_users_function, keeps_sizes
-from .flow import ClockFlow, Flow, nodes_of
+from .flow import Flow, nodes_of
 from .memory_use import ROUNDING, chosen_at, keeps, may_take_memory, sized_at
 from .paths import path_read, texts_of
 from .syntax import (
@@ -53,7 +53,6 @@ _SIZED_BY_FRACTIONS = ("arange", "interpolate", "upsample", "Upsample")
 _TRAINERS_LOGS = ("metrics", "logs", "log_history", "best_metric")
 _OF_A_PLATEAU = ("get_last_lr", "_last_lr", "num_bad_epochs")
 _STARTING = ("subprocess", "multiprocessing", "concurrent", "joblib")
-_CLOCKS = ("time", "monotonic", "perf_counter", "now")
 
 
 class Effect(NamedTuple):
@@ -189,7 +188,7 @@ def effect_of_fewer(file: str, line: int) -> Effect:
     rests = {n for n in nodes if any(map(flow.reaches, _against(n)))}
     rests.update(n for n in _calls(files, *ROUNDING) if quotients.reaches(n))
     sizes = sized_at(Flow(files, rests), may_be_empty=True)
-    return Effect([*sizes], _decided(flow, untaken_branches()), [])
+    return Effect([*sizes], decided(flow, untaken_branches()), [])
 
 
 def _is_by(node: ast.AST, *operators: type) -> bool:
@@ -228,20 +227,6 @@ def _on_its_line(source: Source, statement: ast.stmt) -> list[ast.AST]:
     return [node for each in found for node in (each, *own_nodes(each))]
 
 
-def effect_of_the_clock(has_threads: bool) -> Effect:
-    """The real job takes far longer, so what waits for the clock may yet happen, and threads that
-    a sleep kept apart may overlap. ``has_threads`` says that several have called a model.
-    """
-    calls = [
-        (source.file, node)
-        for source, node in nodes_of(sources())
-        if isinstance(node, ast.Call) and source.package_of(node) in ("time", "datetime")
-    ]
-    flow = ClockFlow(sources(), {call for _, call in calls if name_of(call.func) in _CLOCKS})
-    sleeps = [(file, call.lineno) for file, call in calls if name_of(call.func) == "sleep"]
-    return Effect([*sleeps * has_threads, *chosen_at(flow)], _decided(flow, untaken_branches()), [])
-
-
 def effect_of_a_refusal(file: str, line: int) -> Effect:
     """With its request answered, the script would have gone on within its ``try``."""
     if (source := source_of(file)) is None or (statement := source.statement_at(line)) is None:
@@ -274,7 +259,7 @@ def _effect(
     whole = Flow(files, {*(origins if is_whole_number else ()), *made, *counts}, follows_sizes=True)
     sizes += [*sized_at(whole), *chosen_at(whole)]
     paths = [text for each in flow.paths for text in texts_of(files, each)]
-    branches = [*_decided(flow, [*untaken, *_handlers(flow)]), *_decided(whole, untaken)]
+    branches = [*decided(flow, [*untaken, *_handlers(flow)]), *decided(whole, untaken)]
     return Effect(sizes, branches, exits, paths)
 
 
@@ -299,7 +284,7 @@ def _whole_numbers(flow: Flow) -> Iterator[ast.AST]:
 
 def _is_on_gpu(source: Source, call: ast.Call) -> bool:
     """What it makes there is followed as a tensor is, until it is read again."""
-    statement = next(each for each in source.enclosing(call) if isinstance(each, ast.stmt))
+    statement = source.statement_of(call)
     return getattr(statement, "value", None) is call and has_allocated(source, statement)
 
 
@@ -320,9 +305,9 @@ def _handlers(flow: Flow) -> Iterator[Untaken]:
                 yield from (Untaken(source, test, node.body) for test in tests)
 
 
-def _decided(flow: Flow, untaken: Iterable[Untaken]) -> list[Untaken]:
-    decided = (each for each in untaken if flow.decides(each.source, each.test))
-    return [each for each in decided if may_take_memory(flow, each.source, each.block)]
+def decided(flow: Flow, untaken: Iterable[Untaken]) -> list[Untaken]:
+    found = (each for each in untaken if flow.decides(each.source, each.test))
+    return [each for each in found if may_take_memory(flow, each.source, each.block)]
 
 
 def _has_left_early(source: Source, branch: ast.If) -> bool:

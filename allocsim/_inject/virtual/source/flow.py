@@ -18,7 +18,7 @@ from .calls import (
     parameters_of,
     values_of,
 )
-from .paths import is_opened_to_write, paths_written
+from .paths import is_opened_to_write, paths_written, searches_for
 from .syntax import (
     FUNCTIONS,
     Source,
@@ -46,7 +46,6 @@ _GIVING_PARTS = (
 )
 _STATISTICS = ("sum", "count", "mean", "min", "max", "std", "var", "median")
 _GIVING_VALUES = ("__iter__", "__next__", "__getitem__", "__len__", "__call__")
-_AS_TEXT = ("strftime", "isoformat", "str", "format")
 _RESULTS = (ast.Return, ast.Yield, ast.YieldFrom)
 
 
@@ -58,6 +57,7 @@ class Flow:
     ) -> None:
         self.files, self.origins, self._follows_sizes = files, set(origins), follows_sizes
         self.names: set[Hashable] = set()
+        """Variables, paths, and the calls that search for a file which may be missing."""
         self.paths: set[Hashable] = set()
         self._changed: set[Hashable] = set()
         self._decided: set[ast.AST] = set()
@@ -67,13 +67,14 @@ class Flow:
                 if name and name not in self.names:
                     self.names.add(name)
                     reached += ((each, use) for each in files for use in each.uses.get(name, ()))
+                    reached += ((each, name) for each in files if name in each.parents)
 
     def reaches(self, node: ast.AST | None) -> bool:
         if node is None or name_of(node) in ("device", "dtype"):
             return False
         if isinstance(node, ast.Attribute) and node.attr in ("shape", "size"):
             return (self._follows_sizes and node in self.origins) or node.attr in self.names
-        if node in self.origins or variable_of(node) in self.names:
+        if node in self.origins or node in self.names or variable_of(node) in self.names:
             return True
         parts = ast.iter_child_nodes(node)
         if isinstance(node, ast.Call):
@@ -169,6 +170,7 @@ class Flow:
                 if source.parents[call] is statement and isinstance(statement, ast.Expr):
                     names += self._side_effects(source, call)
                     names += self._paths(source, statement) if name_of(call.func) != "save" else ()
+                    names += searches_for(self.files, source, call)
                 for function in set(definitions_of(self.files, call)) - self._decided:
                     home = next(each for each in self.files if function in each.parents)
                     names += self._written_in(home, function)
@@ -209,17 +211,6 @@ class Flow:
                 self._changed.add(variable)
                 yield from (variable, "getenv") if variable == "environ" else [variable]
                 yield from self._change([self._owner(holder), *values_of(self.files, variable)])
-
-
-class ClockFlow(Flow):
-    """The time as text only names a run. The clock is read from the script's start."""
-
-    def reaches(self, node: ast.AST | None) -> bool:
-        is_text = name_of(getattr(node, "func", node)) in _AS_TEXT
-        return not (is_text or isinstance(node, ast.JoinedStr)) and super().reaches(node)
-
-    def decides(self, source: Source, node: Any) -> bool:
-        return self.reaches(node)
 
 
 def _replaces_a_value(source: Source, statement: ast.stmt) -> bool:

@@ -60,6 +60,8 @@ def _is_sized(flow: Flow, source: Source, statement: ast.stmt, may_be_empty: boo
         for each in nodes
         if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Load)
     ]
+    if has_allocated(source, statement):
+        operands += (each.iter for each in nodes if isinstance(each, ast.comprehension))
     for call in calls:
         if is_on_host(source, call) or name_of(call.func) in _SIZED_BEFORE:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Hashable, Iterator
 from functools import cache
 
@@ -11,6 +12,7 @@ from .syntax import Source, name_of, own_nodes, text_in, variable_of
 
 _WRITING = ("save", "savez", "savetxt", "to_csv", "to_json", "to_parquet", "write_text")
 _READING = ("open", "load", "read_", "genfromtxt")
+_SEARCHING = ("glob", "iglob", "rglob", "listdir", "iterdir", "scandir", "exists", "isfile")
 _LOGS = ("basicConfig", "FileHandler")
 _WRITING_MODES = ("w", "a", "wb", "ab", "wt")
 
@@ -59,6 +61,30 @@ def path_read(node: ast.AST) -> Hashable:
     if is_opened_to_write(node):
         return None
     return _named(node.args[0] if node.args else getattr(node.func, "value", node))
+
+
+def searches_for(files: list[Source], source: Source, call: ast.Call) -> Iterator[ast.AST]:
+    """The calls that may look for what this one saves, as their paths share a word or a name."""
+    if "save" in name_of(call.func) and call.args:
+        saved = set(_pieces(files, source, call.args[-1]))
+        for each in files:
+            found = (each.parents[use] for name in _SEARCHING for use in each.uses.get(name, ()))
+            searches = (node for node in found if isinstance(node, ast.Call))
+            yield from (n for n in searches if not saved.isdisjoint(_pieces(files, each, n)))
+
+
+def _pieces(files: list[Source], source: Source, path: ast.AST, depth: int = 2) -> Iterator[str]:
+    parts = list(ast.iter_child_nodes(path))
+    if isinstance(path, ast.Call):
+        owner = None if source.package_of(path) else getattr(path.func, "value", None)
+        parts = [*path.args, *filter(None, [owner])]
+    elif name := name_of(path):
+        yield name
+        held = values_of(files, variable_of(path)) if depth else ()
+        yield from (piece for each in held for piece in _pieces(files, source, each, depth - 1))
+        return
+    yield from re.findall("[A-Za-z]+", text_in(path))
+    yield from (piece for each in parts for piece in _pieces(files, source, each, depth))
 
 
 def is_opened_to_write(node: ast.AST) -> bool:

@@ -58,6 +58,9 @@ class Source:
         around = (n for n in self.parents if isinstance(n, ast.stmt) and line in lines_of(n))
         return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
 
+    def statement_of(self, node: ast.expr) -> ast.stmt:
+        return next(each for each in self.enclosing(node) if isinstance(each, ast.stmt))
+
     def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
         """The nodes around this one, up to and with its function or module."""
         while node in self.parents:

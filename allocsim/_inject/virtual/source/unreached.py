@@ -57,7 +57,7 @@ def untaken_branches() -> Iterator[Untaken]:
                 continue
             sides = blocks_of(node)
             if isinstance(node, ast.If) and any(isinstance(s[-1], _JUMPS) for s in sides):
-                sides.append(_rest_of_block(source, node))
+                sides.append(rest_of_block(source, node))
             for side in filter(None, sides):
                 has_side_run = any(has_run(source, each) for each in statements_in(side))
                 if not has_side_run or _is_hidden_by_its_test(source, node, side[0]):
@@ -119,10 +119,10 @@ def _blocks_ahead() -> Iterator[tuple[Source, list[ast.stmt]]]:
                 yield source, node.body
             for each in (node, *source.enclosing(node)):
                 if isinstance(each, ast.stmt) and not hasattr(each, "name"):
-                    yield source, _rest_of_block(source, each)
+                    yield source, rest_of_block(source, each)
 
 
-def _rest_of_block(source: Source, statement: ast.stmt) -> list[ast.stmt]:
+def rest_of_block(source: Source, statement: ast.stmt) -> list[ast.stmt]:
     block = next((b for b in blocks_of(source.parents[statement]) if statement in b), None)
     return block[block.index(statement) + 1 :] if block else []
 

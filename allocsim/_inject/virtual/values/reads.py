@@ -21,6 +21,7 @@ from ..backward import TORCH_FILES
 from ..journal import (
     OWN_FILES,
     current_line,
+    ended_processes,
     note_change,
     note_made_up_results,
     record,
@@ -38,10 +39,10 @@ from ..source.dependence import (
     effect_of_gathering,
     effect_of_read,
     effect_of_starting,
-    effect_of_the_clock,
     is_in_a_while_loop,
 )
 from ..source.syntax import Place
+from ..source.timing import effect_of_chance, effect_of_the_clock
 from ..source.tracer import note_first_doubt
 from ..source.unreached import Untaken, as_text, read_at
 from ..stopping import abort_run
@@ -250,9 +251,9 @@ calling_threads: set[str] = set()
 
 
 def record_invented_reads() -> list[Untaken]:
-    """Notes what they, the clock or a refusal may have decided. Gives the untaken branches."""
+    """Notes what they, the clock, chance or a refusal may have decided. Gives untaken branches."""
     lines: dict[str, list[str]] = {"chosen": [], "guessed": [], "highest": [], "zero": []}
-    effects = [effect_of_the_clock(len(calling_threads) > 1)]
+    effects = [effect_of_the_clock(len(calling_threads) > 1), effect_of_chance()]
     effects += [effect_of_a_refusal(*place) for place in list(refused_at) if is_users(place[0])]
     for (line, is_highest), reads in list(_reads.items()):
         own = reads.effects(is_highest)
@@ -263,7 +264,8 @@ def record_invented_reads() -> list[Untaken]:
         effects += own
     if _reads:
         effects.append(effect_of_a_plateau())
-    if any(each.places for each in _reads.values()) and _ended() - _ended_before_the_first_read():
+    has_started = ended_processes() - _ended_before_the_first_read()
+    if has_started and any(each.places for each in _reads.values()):
         effects.append(effect_of_starting())
     effects.append(effect_of_files(_exchange_paths(effects)))
     branches = [branch for effect in effects for branch in effect.branches]
@@ -283,12 +285,7 @@ def _exchange_paths(effects: list[Effect]) -> set[str]:
     return {path for text in others for path in text.split("\0") if path}
 
 
-def _ended() -> set[Path]:
-    """A file for each of this rank's processes that has used the GPU and ended."""
-    return {*Path(run_config().messages).glob(f"{run_config().rank}.*.made-up")}
-
-
-_ended_before_the_first_read = cache(_ended)
+_ended_before_the_first_read = cache(ended_processes)
 
 
 def report_mirrored_reads() -> None:

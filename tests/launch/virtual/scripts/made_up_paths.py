@@ -7,6 +7,7 @@ import functools
 import heapq
 import math
 import os
+import pathlib
 import queue
 import statistics
 import types
@@ -414,6 +415,15 @@ def a_gradient_scale():
     scaler.update()
     if scaler.get_scale() < 4096:
         grow()
+
+
+def the_checkpoints_that_were_saved():
+    lowest, shelf = 9, "."
+    for turn in range(3):
+        if (latest := loss().item()) < lowest:
+            lowest = latest
+            torch.save(model.weight, f"{shelf}/turn{turn}.pt")
+    return [torch.load(each).clone() for each in pathlib.Path().glob("turn*")]
 
 
 if __name__ == "__main__":
