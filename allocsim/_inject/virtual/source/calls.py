@@ -50,13 +50,17 @@ def definitions_of(files: list[Source], call: ast.Call) -> list[Any]:
     name, held = name_of(call.func), list(values_of(files, variable_of(call.func)))
     owner = getattr(call.func, "value", None)
     is_imported = any(name_of(owner) in source.imports for source in files if owner)
-    found = [
+    found: list[Any] = [
         each
         for source in files
         for each in source.functions.get(name, ())
         if is_imported or isinstance(source.parents[each], ast.ClassDef) == bool(owner)
     ]
     found += _methods(files, name, "__init__")
+    for made in values_of(files, variable_of(owner)) if owner and not found else ():
+        getters = _methods(files, name_of(getattr(made, "func", made)), "__getattr__")
+        inner = (n for each in getters for statement in each.body for n in ast.walk(statement))
+        found += (each for each in inner if isinstance(each, (*FUNCTIONS, ast.Lambda)))
     if all(isinstance(each, ast.Lambda) for each in held):
         return [*found, *held]
     classes = [name_of(getattr(each, "func", each)) for each in held]

@@ -138,6 +138,8 @@ class Flow:
         if is_read_by_it or any(map(self.reaches, given)):
             if is_unknown_function(self.files, source, call):
                 unknown += self._callbacks
+            if name_of(call.func) == "send":  # A generator gets it as the value of a `yield`.
+                yield from (n for _, n in nodes_of(self.files) if isinstance(n, ast.Yield))
             if given and isinstance(source.parents[call], ast.Expr):
                 yield from self._side_effects(source, call)
             yield from self._change(k.value for k in call.keywords if k.arg == "out")

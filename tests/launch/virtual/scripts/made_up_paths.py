@@ -426,6 +426,30 @@ def the_checkpoints_that_were_saved():
     return [torch.load(each).clone() for each in pathlib.Path().glob("turn*")]
 
 
+def a_value_sent_to_a_generator():
+    def controller():
+        while True:
+            if (yield) < 0.5:
+                grow()
+
+    steering = controller()
+    next(steering)
+    steering.send(loss().item())
+
+
+def a_method_that_getattr_makes():
+    class Relay:
+        def __getattr__(self, _):
+            def relayed(figure):
+                if figure < 0.5:
+                    grow()
+
+            return relayed
+
+    relay = Relay()
+    relay.log(loss().item())
+
+
 if __name__ == "__main__":
     import sys
 
