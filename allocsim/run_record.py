@@ -164,6 +164,8 @@ class VirtualRunInfo:
     """The lines that read a ``chosen``, ``guessed``, ``highest`` or ``zero`` value that matters."""
     invented_choices: tuple[str, ...] = ()
     """The lines at which such a value decided a size, or a branch that may need more."""
+    other_causes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Those among them at which the ``clock``, ``chance`` or a ``refusal`` did."""
     invented_exits: tuple[str, ...] = ()
     """The lines at which it made the script leave a loop."""
     unseen_shards: tuple[str, ...] = ()
@@ -218,6 +220,7 @@ class VirtualRunInfo:
             shortened=self.shortened + other.shortened,
             not_reached=tuple(dict.fromkeys(self.not_reached + other.not_reached)),
             invented_choices=tuple(dict.fromkeys(self.invented_choices + other.invented_choices)),
+            other_causes={**other.other_causes, **self.other_causes},
             invented_exits=tuple(dict.fromkeys(self.invented_exits + other.invented_exits)),
             variation=max(self.variation, other.variation),
             may_lack_peak=self.may_lack_peak or other.may_lack_peak,
@@ -229,7 +232,13 @@ class VirtualRunInfo:
         # A library reads what was chosen to size its work, as generate() reads each token.
         chosen = (line for line in self.invented.get("chosen", ()) if " through " in line)
         highest = (line.partition(" ")[0] for line in (*self.invented.get("highest", ()), *chosen))
-        return tuple(dict.fromkeys((*highest, *self.invented_choices, *self.unlike_ranks)))
+        return tuple(dict.fromkeys((*highest, *self.by_values, *self.unlike_ranks)))
+
+    @property
+    def by_values(self) -> tuple[str, ...]:
+        """The choices that have no other cause."""
+        others = {line for lines in self.other_causes.values() for line in lines}
+        return tuple(line for line in self.invented_choices if line not in others)
 
     @property
     def has_gaps(self) -> bool:

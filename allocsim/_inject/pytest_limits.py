@@ -66,7 +66,9 @@ class Limits:
             device, peak = peaks.highest()
             if peak <= limit:
                 has_children = _childrens_time() > children
-                if has_children and (self._others_on_gpu() != others or not peaks.has_allocated()):
+                if has_children and self._others_on_gpu() != others:
+                    pytest.fail(f"{_IN_A_CHILD}. Guard it with allocsim diff", pytrace=False)
+                if has_children and not peaks.has_allocated():
                     _fail_if_required(_IN_A_CHILD)
                     pytest.skip(_IN_A_CHILD)
                 return outcome

@@ -204,7 +204,7 @@ def _no_verdict(run: Run) -> Iterator[str]:
         yield f"By then it had reserved {format_size(run.result.worst.peak.reserved)}."
         if run.virtual_run and not run.problem:
             lines = [line for lines in run.virtual_run.invented.values() for line in lines]
-            lines = lines or list(run.virtual_run.invented_choices)
+            lines = lines or list(run.virtual_run.by_values)
             if lines:
                 yield f"It may have failed on a made-up value, read at {', '.join(lines)}."
 

@@ -232,7 +232,9 @@ Network::Owner Network::owner_of_abstract(const std::string& name) const {
 }
 
 // "vet DESCRIPTOR" exempts a socket, and "own HOST PORT" asks whether the job itself listens there.
+// "refused" asks whether a connection has been refused.
 bool Network::answer(pid_t thread, const std::string& question) {
+  if (question == "refused") return !refused_.empty();
   std::istringstream words(question);
   std::string kind;
   words >> kind;

@@ -21,10 +21,9 @@ from urllib.parse import parse_qs, urlsplit
 
 from ...run_record import Journal
 from .hosts import serves_files
-from .journal import has_made_up_results, refused_at, run_config, write_journal
+from .journal import SANDBOX, has_made_up_results, refused_requests, run_config, write_journal
 from .patching import patch
 
-_SANDBOX = "/proc/allocsim/"  # It answers access() of a path under this.
 _READING = ("GET", "HEAD", "OPTIONS")
 _HUB_QUERY = re.compile(r"/api/(models|datasets|spaces)/.+/paths-info/")
 _STS_HOST = re.compile(r"sts(-fips)?\.([a-z0-9-]+\.)?amazonaws\.com(\.cn)?$")
@@ -52,8 +51,7 @@ def refuse_unless_online(what: str) -> None:
     """Fails as a connection to a server that is down would, which scripts are ready for."""
     if not run_config().online:
         write_journal(Journal(blocked=[what]))
-        frames = traceback.walk_stack(sys._getframe())
-        refused_at.update((frame.f_code.co_filename, line) for frame, line in frames)
+        refused_requests.add(what)
         raise ConnectionRefusedError(errno.ECONNREFUSED, f"allocsim run refused {what}")
 
 
@@ -110,7 +108,7 @@ def _is_own(request: _Request) -> bool:
     """Whether a process of the job itself is the server."""
     with suppress(OSError, UnicodeError):
         peers = socket.getaddrinfo(request.host, request.port, type=socket.SOCK_STREAM)
-        return any(os.access(f"{_SANDBOX}own {p[4][0]!s} {p[4][1]!s}", os.F_OK) for p in peers)
+        return any(os.access(f"{SANDBOX}own {p[4][0]!s} {p[4][1]!s}", os.F_OK) for p in peers)
     return False
 
 
@@ -129,7 +127,7 @@ def _exempt_checked_sockets() -> None:
 
     def connect_if_checked(self: socket.socket, address: Any) -> None:
         if _is_checked.get() or _is_in_http_client():
-            os.access(f"{_SANDBOX}vet {self.fileno()}", os.F_OK)
+            os.access(f"{SANDBOX}vet {self.fileno()}", os.F_OK)
         connect(self, address)
 
     socket.socket.connect = connect_if_checked  # type: ignore[assignment, method-assign]

@@ -19,6 +19,7 @@ from . import VARIABLE
 from .users_code import INJECTED, is_users
 
 OWN_FILES = str(Path(__file__).parent)
+SANDBOX = "/proc/allocsim/"  # It answers access() of a path under this.
 
 
 class RunConfig(NamedTuple):
@@ -78,8 +79,8 @@ def run_everything() -> None:
 
 record = VirtualRunInfo()
 """This process's, which goes into its trace."""
-refused_at: set[tuple[str, int]] = set()
-"""The files and lines of all frames that were waiting for a request which was refused."""
+refused_requests: set[str] = set()
+"""Those of this process's HTTP clients. The sandbox knows of the other connections."""
 
 
 def write_journal(entry: Journal) -> None:
@@ -97,7 +98,17 @@ def write_journal(entry: Journal) -> None:
 @cache
 def note_made_up_results() -> None:
     """Tells each of the job's processes that it may now hold a made-up result."""
+    had_refusals_before_results()
     _made_up().touch()
+
+
+@cache
+def had_refusals_before_results() -> bool:
+    return os.access(f"{SANDBOX}refused", os.F_OK)
+
+
+def has_refusals() -> bool:
+    return bool(refused_requests) or os.access(f"{SANDBOX}refused", os.F_OK)
 
 
 def has_made_up_results() -> bool:

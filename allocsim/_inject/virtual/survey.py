@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...run_record import Journal, Sighting, Site
 from .backward import TORCH_FILES
+from .equivalence import state_of, treats_samples_apart
 from .journal import place_of, run_config, write_journal
 from .loss_graph import about_loss, mark_as_mean
 from .patching import optional, patch
@@ -101,14 +102,19 @@ def survey_job() -> None:
             return original(module, *args, **kwargs)
         if type(module) is nn.MultiheadAttention and kwargs.get("need_weights", True) and _caller():
             _note("attention")
+        is_model = not _thread.depth and any(p.is_cuda for p in islice(module.parameters(), 1))
+        is_first = is_model and module.training and _is_new(f"state {id(module)}", _stack())
+        before = state_of(module) if is_first else {}
         _thread.depth += 1
         try:
             result = original(module, *args, **kwargs)
+            if before and not before.items() <= state_of(module).items():
+                _note("changes_itself")
+            if is_model:
+                _note_call(module, (args, kwargs), result)
+            return result
         finally:
             _thread.depth -= 1
-        if not _thread.depth and any(each.is_cuda for each in islice(module.parameters(), 1)):
-            _note_call(module, (args, kwargs), result)
-        return result
 
     @patch(nn.functional, "cross_entropy", "target")
     def cross_entropy(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,6 +178,7 @@ def _note_call(module: Any, arguments: Any, result: Any) -> None:
     if not _is_new(f"call {bool(graph)} {id(module)}", stack):
         return
     batch = _batch_of(arguments)
+    is_simple = not (module.training or arguments[1]) and len(arguments[0]) == 1 and _caller()
     is_batch_first = all(getattr(each, "batch_first", True) for each in module.modules())
     _note(
         "call",
@@ -183,7 +190,8 @@ def _note_call(module: Any, arguments: Any, result: Any) -> None:
         has_rnn=any(isinstance(each, nn.RNNBase) for each in module.modules()),
         has_batch_norm=any(hasattr(each, "running_mean") for each in module.modules()),
         batch=batch if is_batch_first else None,
-        is_per_sample=isinstance(result, torch.Tensor) and _batch_of(result) == batch,
+        is_per_sample=bool(is_simple and isinstance(result, torch.Tensor))
+        and treats_samples_apart(module, *arguments[0]),
     )
     pretrained = (each for each in module.modules() if hasattr(each, "name_or_path"))
     model = next((each for each in pretrained if hasattr(type(each), "from_pretrained")), module)

@@ -6,55 +6,77 @@ one's by about as much as the largest few differ among themselves.
 
 from __future__ import annotations
 
+import math
+import threading
+from array import array
 from collections import defaultdict
+from heapq import nlargest
 from typing import Any
 
 from .length.batches import sizes_of
 from .usage import usage
 
-_LARGEST_FEW = 10
+_LARGEST_FEW, _FEWEST_SIZES = 10, 5  # The first step and an epoch's last batch differ in any job.
 _SAFETY = 2  # With an exponential tail, about one run in fifty needs more than that.
-_GRAIN = 1 << 20  # A list of losses grows by less.
+_ALIKE = 0.005
+
+is_shuffled = threading.Event()
+"""A loader draws uneven samples into its batches."""
 
 
-class _Largest:
+class _Sizes:
     def __init__(self) -> None:
-        self.sizes: list[int] = []
-        """In falling order."""
-        self.live = 0
-        """What was in memory before the first of them."""
+        self.sizes = array("q")
+        self.largest = self.live = 0
+        """The latter is what was in memory before the former."""
 
     @property
-    def gap(self) -> int:
-        """It is 0 where the sizes have met a limit, or where there are only two of them."""
-        sizes = self.sizes
-        return sizes[0] - sizes[-1] if len(set(sizes)) > 2 and sizes[0] > sizes[2] else 0
+    def margin(self) -> int:
+        return max(_SAFETY * self._gap(), self._rare_sample() * is_shuffled.is_set())
 
-    def add(self, size: int) -> None:
-        self.sizes = sorted((*self.sizes, size), reverse=True)[:_LARGEST_FEW]
+    def _gap(self) -> int:
+        """It is 0 where the sizes have met a limit, or where they only rise, as by a schedule."""
+        draws = _changes(self.sizes)  # A size may be kept for several steps.
+        falls = sum(after < before for before, after in zip(draws, draws[1:]))
+        top = nlargest(_LARGEST_FEW, draws)
+        is_random = falls > 1 and len(_changes(sorted(draws))) >= _FEWEST_SIZES
+        return top[0] - top[-1] if is_random and _changes([top[0], top[2]])[1:] else 0
+
+    def _rare_sample(self) -> int:
+        """Two of those may land in one batch. Of more than 3 √n, two would have done so here."""
+        count = len(self.sizes)
+        top = nlargest(min(3 * math.isqrt(count), count // 2) + 1, self.sizes)
+        return top[0] - top[-1]
 
 
-_passes = _Largest()
-_inputs: defaultdict[int, _Largest] = defaultdict(_Largest)
+def _changes(sizes: Any) -> list[int]:
+    found = list(sizes[:1])
+    for size in sizes:
+        if abs(size - found[-1]) > _ALIKE * size:
+            found.append(size)
+    return found
+
+
+_passes = _Sizes()
+_inputs: defaultdict[int, _Sizes] = defaultdict(_Sizes)
 
 
 def note_backward(live: int) -> None:
     """The activations of any code are in memory as its backward pass begins."""
-    _passes.add(live // _GRAIN)
+    _passes.sizes.append(live)
 
 
 def note_call(model: Any, arguments: tuple[Any, ...]) -> None:
     """Inference leaves nothing in memory, so a model's input must stand for what it takes."""
     if not _passes.sizes:
-        largest, size = _inputs[id(model)], sizes_of([arguments])["", "total"]
-        if size > max(largest.sizes, default=0):
-            largest.live = usage().live
-        largest.add(size)
+        own, size = _inputs[id(model)], sizes_of([arguments])["", "total"]
+        if size > own.largest:
+            own.largest, own.live = size, usage().live
+        own.sizes.append(size)
 
 
 def margin() -> int:
     if _passes.sizes:
-        return _SAFETY * _passes.gap * _GRAIN
-    varied = (each for each in _inputs.values() if each.gap)
-    gaps = ((usage().peak_requested - each.live) * each.gap // each.sizes[0] for each in varied)
-    return _SAFETY * max([0, *gaps])
+        return _passes.margin
+    peak, used = usage().peak_requested, (each for each in _inputs.values() if each.largest)
+    return max([0, *((peak - each.live) * each.margin // each.largest for each in used)])

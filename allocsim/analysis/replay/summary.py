@@ -17,6 +17,11 @@ from allocsim.run_record import VirtualRunInfo
 Subject = int | str | None
 """What a note speaks of: a GPU's number, a trace's name, or with None the job."""
 
+_CAUSES = {
+    "clock": "verdict.by_clock",
+    "chance": "verdict.by_chance",
+    "refusal": "verdict.by_refusal",
+}
 _STOPPED = {
     "too_long": "verdict.too_long",
     "time_limit": "verdict.stopped_by_time_limit",
@@ -104,9 +109,12 @@ def _what_is_left_out(run: VirtualRunInfo, is_native: bool) -> Iterator[Note]:
         yield statement("verdict.shared", names=run.shared)
     if run.all_processes:
         yield statement("verdict.all_processes", size=run.all_processes)
-    if run.invented_choices:
+    if run.by_values:
         code = "verdict.read_results" if is_native else "verdict.invented_choice"
-        yield statement(code, lines=run.invented_choices)
+        yield statement(code, lines=run.by_values)
+    for name, code in _CAUSES.items():
+        if lines := run.other_causes.get(name):
+            yield statement(code, lines=lines)
     if run.unseen_shards:
         yield statement("verdict.unseen_shards", places=run.unseen_shards)
     if run.invented_exits:

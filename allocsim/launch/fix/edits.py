@@ -127,9 +127,8 @@ def _evaluation(survey: Survey, _: Change) -> Edits:
         yield from call.source.set_keywords(call.node, per_device_eval_batch_size=batch)
     for call in survey.calls("call"):
         facts, node = call.facts, call.node
-        is_simple = facts["is_direct"] and len(node.args) == 1 and not node.keywords
-        is_evaluation = not (facts["is_training"] or node in survey.trained_nodes)
-        if is_simple and is_evaluation and facts["is_per_sample"]:
+        is_simple = len(node.args) == 1 and not node.keywords
+        if is_simple and facts["is_per_sample"] and node not in survey.trained_nodes:
             model, parts = ast.unparse(node.func), min(facts["batch"] or 1, _EVALUATION_PARTS)
             chunks = f"torch.chunk({ast.unparse(node.args[0])}, {parts})"
             yield from call.source.define(node, "import torch")

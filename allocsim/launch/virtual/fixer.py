@@ -126,9 +126,10 @@ class _Fixer:
             "before": None if is_advice else self._size.size,
             "after": self._size.size // change.parts,
             "has_batch_norm": self._survey.any_model("has_batch_norm"),
+            "changes_itself": bool(self._survey.of_kind("changes_itself")),
             "is_8bit": any(e.facts["has_bitsandbytes"] for e in self._survey.of_kind("optimizer")),
         }
-        counts_twice = change.kind == "checkpointing" and figures["has_batch_norm"]
+        counts_twice = change.kind == "checkpointing" and figures["changes_itself"]
         return Made(
             change.kind,
             phrase(f"fix.{change.kind}", **figures),

@@ -18,6 +18,7 @@ from allocsim.launch.virtual.rank_run import fits_of
 from allocsim.launch.virtual.ranks import MOST_RANKS
 from allocsim.launch.virtual.remedies import remedies
 from allocsim.launch.virtual.sandbox import FileChange
+from allocsim.models.gpus import known_gpus
 from allocsim.run_record import BACKWARD_FILE, HostMemory, ServingInfo, Sighting, VirtualRunInfo
 
 _HOLDERS_LISTED = 10
@@ -212,7 +213,7 @@ class Run(Displayed):
             notes.append(next_step("remedy.setting", setting=need.setting))
         if device.oom and device.verdict.cause != "leak" and (need or device.oom.is_too_big):
             notes += remedies(self.fullest, device.capacity or 0)
-        if need:
+        if need and (need.cards or all(need.tensors > (c.capacity or 0) for c in known_gpus())):
             code = "remedy.cards" if need.cards else "remedy.no_card"
             notes.append(next_step(code, cards=need.cards, at_least=need.is_lower_bound))
         is_script = not (self.is_pytest or self.result.trace.stacks.is_native)

@@ -10,8 +10,10 @@ pytestmark = needs_torch
 
 START = """
         import random, signal, threading, time, torch
-        grow = lambda: torch.empty(1 << 40, device=0)
+        from torch.utils.data import DataLoader; grow = lambda: torch.empty(1 << 40, device=0)
         model, rows = torch.nn.Linear(1024, 1024).cuda(), lambda n: torch.ones(n, 1024, device=0)"""
+
+DRAWS = [13_000, 19_000, 11_000, 17_000, 10_000, 15_000, 12_000]
 
 
 def decided(done):
@@ -46,9 +48,16 @@ def test_what_waits_for_a_timer_or_for_chance_leaves_a_gap(run_script):
         if torch.rand(1) < 0:
             grow()
         time.sleep(0.1)
+        import numpy
+        own = numpy.random.default_rng()
+        if own.random() < 1e-9:
+            grow()
+        rows(random.choices([1, 1 << 30], [1, 1e-12])[0])
     """
     done, _ = run_script(START + program)
-    assert (done.status, decided(done)) == (3, [5, 8, 13, 14, 20, 22, 24])
+    assert (done.status, decided(done)) == (3, [0, 5, 8, 13, 14, 20, 22, 24, 29, 31])
+    assert {"verdict.by_clock", "verdict.by_chance"} < {*codes(done.summary)}
+    assert "verdict.invented_choice" not in codes(done.summary)
 
 
 def test_a_seed_settles_a_branch_and_a_timer_that_logs_changes_nothing(run_script):
@@ -59,6 +68,11 @@ def test_a_seed_settles_a_branch_and_a_timer_that_logs_changes_nothing(run_scrip
         random.seed(0)
         if random.random() < 1e-9:
             grow()
+        def save():
+            torch.save(model.state_dict(), "model.pt")
+        if time.monotonic() < 0: save()
+        if time.monotonic() < 0:
+            print(torch.cuda.max_memory_allocated())
         data = torch.randn(4)
         if data.dim() > 1:
             grow()
@@ -70,9 +84,13 @@ def test_a_seed_settles_a_branch_and_a_timer_that_logs_changes_nothing(run_scrip
 @pytest.mark.parametrize(
     ("use", "sizes", "varies"),
     [
-        (".sum().backward()", "[*range(10_000, 20_000, 1000)]", True),
-        (".sum().item()", "[*range(10_000, 20_000, 1000)]", True),
-        (".sum().backward()", "[*range(10_000, 20_000, 1000), 19_000, 19_000]", False),
+        (".sum().backward()", DRAWS, True),
+        (".sum().item()", DRAWS, True),
+        (".sum().backward()", [each for each in DRAWS for _ in range(10)], True),
+        (".sum().backward()", [*DRAWS, 19_000, 10_000, 19_000], False),
+        (".sum().backward()", sorted(DRAWS), False),
+        (".sum().backward()", "map(sum, DataLoader([9] * 99 + [30_000], 2, True))", True),
+        (".sum().backward()", "map(sum, DataLoader([9] * 99 + [30_000], 2))", False),
     ],
 )
 def test_batches_that_differ_need_room_for_a_larger_one(run_script, use, sizes, varies):

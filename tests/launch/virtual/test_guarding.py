@@ -146,7 +146,7 @@ def test_under_run_every_test_ends_and_the_reports_stay(folder):
     found = outcomes(folder / "out/junit.xml")
     check_limits(found)
     assert (done.status, found["test_many_steps_and_batches"]) == (1, None)
-    assert found["test_many_processes"][0] == "skipped"
+    assert found["test_many_processes"][0] == "failure"
     assert (folder / "htmlcov/index.html").exists()
     assert str(folder / "made-up.txt") in [change.path for change in done.diverted]
     assert not (folder / "made-up.txt").exists()

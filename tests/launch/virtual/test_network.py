@@ -238,9 +238,36 @@ def test_a_streamed_body_does_not_pass_as_a_read(python, serve, send):
 
 
 @needs_torch
+def test_what_a_script_does_without_a_refused_connection_leaves_a_gap(run_script, serve):
+    port = serve(200, {})[0].rpartition(":")[2]
+    program = f"""
+        import socket, subprocess, sys, torch
+        asks = "import socket; socket.create_connection(('127.0.0.1', {port}))"
+        subprocess.run([sys.executable, "-c", asks])
+        try:
+            rows = len(socket.create_connection(("127.0.0.1", {port})).recv(99))
+        except OSError:
+            rows = 1
+        try:
+            columns = int("many")
+        except ValueError:
+            columns = 1
+        torch.empty(rows, device=0)
+        torch.empty(columns, device=0)
+    """
+    done, _ = run_script(program)
+    lines = {*done.virtual_run.other_causes["refusal"]}
+    assert (done.status, lines) == (3, {"program.py:4", "program.py:13"})
+
+
+@needs_torch
 @pytest.mark.parametrize(
     "makes_up",
-    ["layer(x).item()", "layer(x).sum().backward(); torch.optim.SGD(layer.parameters()).step()"],
+    [
+        "layer(x).item()",
+        "layer(x).sum().backward(); torch.optim.SGD(layer.parameters()).step()",
+        "[layer(x) for _ in range(3)]",
+    ],
 )
 def test_once_it_holds_made_up_results_a_job_reads_from_few_hosts(
     run_script, serve, monkeypatch, makes_up

@@ -152,6 +152,55 @@ def test_only_a_mean_over_samples_is_split_and_a_recurrent_net_gets_a_scaler(sur
 
 
 @needs_torch
+def test_an_evaluation_is_split_only_where_no_sample_sees_another(survey_of):
+    program = """
+        import torch
+        from torch import nn
+        class Then(nn.Linear):
+            def forward(self, x):
+                return self.then(super().forward(x))
+        def evaluate(then, *shape):
+            model = Then(8, 8)
+            model.then = then
+            model.cuda().eval()(torch.ones(*shape, 8, device=0))
+        attend = lambda: nn.TransformerEncoderLayer(8, 2, batch_first=True)
+        evaluate(attend(), 4, 5)
+        evaluate(nn.Sequential(nn.Conv1d(5, 5, 3), nn.BatchNorm1d(5), nn.Softmax(1)), 4, 5)
+        evaluate(attend(), 4)
+        evaluate(lambda x: x - x.amax(0), 4)
+        evaluate(lambda x: x.softmax(0), 4)
+        evaluate(lambda x: x @ x.T @ x, 4)
+        evaluate(nn.BatchNorm1d(8, track_running_stats=False), 4)
+    """
+    calls = survey_of(program).of_kind("call")
+    assert [each.facts["is_per_sample"] for each in calls] == [True] * 2 + [False] * 5
+
+
+@needs_torch
+def test_a_model_that_changes_itself_is_known(survey_of):
+    program = """
+        import torch
+        from torch import nn
+        class Averaged(nn.Linear):
+            def forward(self, x):
+                self.mean.data.mul_(0.9)
+                return x
+        class Counted(nn.Linear):
+            def forward(self, x):
+                self.in_features += 1
+                return x
+        averaged, masked, x = Averaged(8, 8), nn.Linear(8, 8), torch.ones(4, 8, device=0)
+        averaged.register_buffer("mean", x[0]), masked.register_buffer("mask", x[0])
+        masked.cuda()(x)
+        averaged.cuda()(x)
+        Counted(8, 8).cuda()(x)
+        nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).cuda()(x)
+    """
+    found = survey_of(program).of_kind("changes_itself")
+    assert [each.stack[0].line for each in found] == [15, 16, 17]
+
+
+@needs_torch
 def test_gradients_are_not_dropped_before_the_script_has_read_them(survey_of):
     program = """
         import torch

@@ -94,3 +94,20 @@ print(a.cuda().to_dense().to_sparse()._nnz() >= a._nnz())
 def test_a_product_of_unknown_patterns_weakens_the_verdict(run_script):
     done, _ = run_script(f"{SPARSE}cube = rows[0] @ rows[1] @ rows[0]\n")
     assert (done.status, done.virtual_run.invented_choices) == (3, ("program.py:10",))
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_l_bfgs_fills_its_history(run_script, search):
+    done, printed = run_script(f"""
+        import torch
+        weight = torch.nn.Parameter(torch.empty(1 << 20, device=0))
+        optimizer = torch.optim.LBFGS([weight], history_size=12, line_search_fn={search!r})
+        def closure():
+            (loss := weight.square().sum()).backward()
+            return loss
+        optimizer.step(closure)
+        print(len(optimizer.state[weight]["old_dirs"]))
+        print(optimizer.param_groups[0]["tolerance_grad"])
+    """)
+    assert (done.status, printed) == (0, ["12", "1e-07"])
+    assert done.result.worst.peak.allocated > 2 * 12 * (4 << 20)

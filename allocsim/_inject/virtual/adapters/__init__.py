@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         hub,
         inductor,
         jax,
+        lbfgs,
         lightning,
         peft,
         pipelining,
@@ -45,6 +46,7 @@ _LIGHTNING = {
 # For each library's module, the function that patches it. The linters see them in the list above.
 _ON_IMPORT = {
     "torch": "torch_setup.attach",
+    "torch.optim.lbfgs": "adapters.lbfgs.never_converge",
     "torch._dynamo": "compiling.hide_from_dynamo",
     "torch._inductor.fx_passes.pad_mm": "adapters.inductor.pad_products",
     "torch.distributed.checkpoint.default_planner": "ranks.accept_any_plan",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ....run_record import Journal, ShortenedLoop
+from .. import variation
 from ..journal import record, users_line, write_journal
 from ..patching import patch
 from .batches import DataSet, Sizes, copy_of, raise_records, scan
@@ -71,6 +72,10 @@ class Epoch:
         key = self.place, self.length, type(iterator._dataset)
         self._data = _data_sets.setdefault(key, DataSet())
         self._records: Sizes = {}
+        sampler = getattr(iterator._index_sampler, "sampler", None)
+        self._is_shuffled = getattr(iterator._index_sampler, "batch_size", 1) != 1 and (
+            getattr(sampler, "shuffle", False) or "Random" in type(sampler).__name__
+        )
         self._first_step = self._step = record.steps
         self._batches_a_step, self._last_step_at, self._filler = 1, -1, None
         _open.add(self)
@@ -128,6 +133,8 @@ class Epoch:
         self._data.seen = max(self._data.seen, self.position + 1)
         raise_records(self._records, self._data.note(batch))
         record.has_uneven_batches |= self._data.is_uneven
+        if self._is_shuffled and (self._data.is_uneven or self._data.names_its_data):
+            variation.is_shuffled.set()
         return batch
 
     def _known_batch(self) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from .. import backward, compiling, cuda_stubs, variation
-from ..journal import run_config
+from ..journal import note_made_up_results, run_config
 from ..length.stop_policy import stop_policy
 from ..patching import override
 from ..source.tracer import untraced
@@ -29,6 +29,7 @@ from .state import Layout, State, Unprovable, is_users_class, settings, side_eff
 _FEWEST_KERNELS = 24  # A smaller call is as quick to run.
 _SHORT_JOB = 20_000  # In kernels. So much always runs.
 _MOST_KNOWN = 4096
+_CALLS_OF_A_LOOP = 3  # A loop may be timed, and its speed is a made-up result too.
 # A model that has failed to repeat so often is left alone for a while. A proof that fails is slow.
 _MOST_MISSES, _MISSES_OF_A_PROOF, _FIRST_REST = 2048, 256, 64
 
@@ -57,7 +58,7 @@ class _Model:
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[bool, bool]] = Counter()
-        self.largest_input = self.kernels = self.misses = self.resting = 0
+        self.calls = self.largest_input = self.kernels = self.misses = self.resting = 0
         self.next_rest = _FIRST_REST
         self.layout: Layout | None = None
         self.layouts: dict[int, Layout] = {}
@@ -118,6 +119,9 @@ def _call_outermost(module: Any, args: Any, kwargs: Any) -> Any:
         return _call_module(module, *args, **kwargs)
     model = _models.get(module) or _models.setdefault(module, _Model())
     reads.calling_threads.add(threading.current_thread().name)
+    model.calls += 1
+    if model.calls == _CALLS_OF_A_LOOP:
+        note_made_up_results()
     stop_policy().look()
     variation.note_call(model, (*args, *kwargs.values()))
     run = partial(_call_module, module, *args, **kwargs)

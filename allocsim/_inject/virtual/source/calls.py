@@ -23,6 +23,7 @@ _REPORTING = re.compile(
 )
 _LOOKING = re.compile(
     r"state_dict|items|keys|values|detach|cpu|item|mkdir|exists|zero_grad|append|extend"
+    r"|(max_)?memory_(allocated|reserved)|mem_get_info|memory_summary"
     r"|sum|mean|index|count|get|get_(last_lr|rank|world_size)|is_(main_process|world_process_zero|initialized)"
 )
 # They change values, or a mode, but no size.

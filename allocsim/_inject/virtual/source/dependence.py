@@ -1,4 +1,4 @@
-"""What a made-up value, the clock or a refused request can decide in the user's code."""
+"""What a made-up value can decide in the user's code."""
 
 from __future__ import annotations
 
@@ -121,10 +121,15 @@ def effect_of_files(paths: set[str]) -> Effect:
     """Another of the job's processes has put made-up values into the files that these name."""
     files = sources()
     loads = {n for _, n in nodes_of(files) if not paths.isdisjoint(texts_of(files, path_read(n)))}
-    if not loads:
+    return effect_of_inputs(loads)
+
+
+def effect_of_inputs(origins: set[ast.AST]) -> Effect:
+    """The real job gets other values there, of any kind and at any time."""
+    if not origins:
         return Effect([], [], [])
     doubt_all_lines()
-    return _effect(files, loads, True, list(untaken_branches()))
+    return _effect(sources(), origins, True, list(untaken_branches()))
 
 
 def effect_of_starting() -> Effect:
@@ -225,18 +230,6 @@ def _on_its_line(source: Source, statement: ast.stmt) -> list[ast.AST]:
     """Several statements may share it."""
     found = (n for n in source.parents if isinstance(n, ast.stmt) and n.lineno == statement.lineno)
     return [node for each in found for node in (each, *own_nodes(each))]
-
-
-def effect_of_a_refusal(file: str, line: int) -> Effect:
-    """With its request answered, the script would have gone on within its ``try``."""
-    if (source := source_of(file)) is None or (statement := source.statement_at(line)) is None:
-        return Effect([], [], [])
-    flow, test = Flow(sources(), set()), ast.copy_location(ast.Constant(None), statement)
-    tries = (each for each in source.enclosing(statement) if isinstance(each, ast.Try))
-    rests = ([s for s in (*t.body, *t.orelse) if not has_run(source, s)] for t in tries)
-    return Effect(
-        [], [Untaken(source, test, r) for r in rests if may_take_memory(flow, source, r)], []
-    )
 
 
 def _effect(

@@ -89,18 +89,23 @@ def chosen_at(flow: Flow) -> Iterator[Place]:
             sides = [getattr(node, "elt", None) or node.value] * is_filtered  # type: ignore[attr-defined]
         elif isinstance(node, ast.Call) and flow.decides(source, node.func):
             sides = [node] * is_unknown_function(flow.files, source, node)
-        if _may_take_memory(flow, source, (each for side in sides for each in ast.walk(side))):
+        if _may_take_memory(
+            flow, source, (each for side in sides for each in ast.walk(side)), set()
+        ):
             yield source.file, node.lineno  # type: ignore[attr-defined]
 
 
-def may_take_memory(flow: Flow, source: Source, block: list[ast.stmt], depth: int = 0) -> bool:
+def may_take_memory(
+    flow: Flow, source: Source, block: list[ast.stmt], seen: set[int] | None = None
+) -> bool:
     """Whether statements that never ran may do more than count, log or save."""
     statements = (each for each in statements_in(block) if not isinstance(each, ast.Raise))
     nodes = (node for each in statements for node in own_nodes(each))
-    return _may_take_memory(flow, source, nodes, depth)
+    return _may_take_memory(flow, source, nodes, set() if seen is None else seen)
 
 
-def _may_take_memory(flow: Flow, source: Source, nodes: Iterable[ast.AST], depth: int = 0) -> bool:
+def _may_take_memory(flow: Flow, source: Source, nodes: Iterable[ast.AST], seen: set[int]) -> bool:
+    """``seen`` has the bodies of the functions that were looked into."""
     for node in nodes:
         if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Mod):
             sides = node.left, node.right
@@ -109,7 +114,9 @@ def _may_take_memory(flow: Flow, source: Source, nodes: Iterable[ast.AST], depth
             ):
                 return True
         elif isinstance(node, (ast.Call, ast.Name)) and (own := _named_by(node)):
-            if depth > 3 or any(may_take_memory(flow, *each, depth + 1) for each in own):
+            new = [each for each in own if id(each[1]) not in seen]
+            seen.update(id(body) for _, body in new)
+            if any(may_take_memory(flow, *each, seen) for each in new):
                 return True
         elif isinstance(node, ast.Call) and (not is_on_host(source, node) or keeps(flow, node)):
             return True
@@ -125,7 +132,9 @@ def _named_by(node: ast.Call | ast.Name) -> list[tuple[Source, list[ast.stmt]]]:
 def keeps(flow: Flow, node: ast.AST) -> bool:
     """Whether it adds something else than the values themselves to a list or a table."""
     if isinstance(node, ast.Assign):
-        return isinstance(node.targets[0], ast.Subscript) and isinstance(node.value, ast.Call)
+        key = getattr(node.targets[0], "slice", None)
+        is_new_key = key and not isinstance(key, ast.Constant)
+        return bool(is_new_key and any(isinstance(n, ast.Call) for n in ast.walk(node.value)))
     if not (isinstance(node, ast.Call) and name_of(node.func) in ("append", "extend")):
         return False
     return not all(flow.reaches(each) and not isinstance(each, ast.Tuple) for each in node.args)

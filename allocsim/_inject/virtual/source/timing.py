@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from .calls import callbacks
+from .calls import callbacks, values_of
 from .dependence import Effect, decided
 from .flow import Flow, nodes_of
-from .memory_use import chosen_at, may_take_memory
-from .syntax import Place, Source, name_of, statements_in
+from .memory_use import chosen_at, may_take_memory, sized_at
+from .syntax import Place, Source, name_of, statements_in, variable_of
 from .unreached import has_run, rest_of_block, sources, untaken_branches
 
 _OF_TIME = ("time", "datetime", "timeit")
@@ -18,6 +18,8 @@ _AS_TEXT = ("strftime", "isoformat", "ctime", "asctime", "str", "format")
 _WAITING = ("sleep", "wait")
 _TIMERS = ("Timer", "call_later", "add_job", "do")
 _DRAWING = {"random", "numpy", "torch"}
+_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
+_NUMBERS = ("random", "uniform", "rand", "randint", "randrange", "integers", "binomial")
 
 
 class _ClockFlow(Flow):
@@ -36,20 +38,23 @@ def effect_of_the_clock(has_threads: bool) -> Effect:
     a sleep kept apart may overlap. ``has_threads`` says that several have called a model.
     """
     calls = _calls()
-    flow = _ClockFlow(sources(), {call for source, call in calls if _tells_time(source, call)})
+    bars = (node for _, node in nodes_of(sources()) if name_of(node) == "format_dict")  # tqdm's.
+    flow = _ClockFlow(sources(), {*bars, *(c for source, c in calls if _tells_time(source, c))})
     sleeps = [(source.file, call.lineno) for source, call in calls if name_of(call.func) == "sleep"]
     places = [*sleeps * has_threads, *chosen_at(flow), *_not_yet_due(flow, calls)]
     return Effect(places, decided(flow, untaken_branches()), [])
 
 
 def effect_of_chance() -> Effect:
-    """With no seed, another run may take a branch that this one's draws didn't."""
+    """With no seed, another run may take a branch or a rare size that this one's draws didn't."""
     calls = _calls()
     seeded = {source.package_of(call) for source, call in calls if "seed" in name_of(call.func)}
     # Another library's function, such as set_seed, seeds them all.
     unseeded = _DRAWING - seeded if seeded <= {*_DRAWING, None} else set()
-    draws = {c for source, c in calls if source.package_of(c) in unseeded and _draws(source, c)}
-    return Effect([], decided(_ClockFlow(sources(), draws), untaken_branches()), [])
+    calls = [(s, c) for s, c in calls if s.package_of(c) in unseeded or _is_unseeded_object(c)]
+    draws = _ClockFlow(sources(), {call for source, call in calls if _draws(source, call)})
+    rare = _ClockFlow(sources(), {call for _, call in calls if _picks_by_weight(call)})
+    return Effect([*sized_at(rare)], decided(draws, untaken_branches()), [])
 
 
 def _calls() -> list[tuple[Source, ast.Call]]:
@@ -66,10 +71,31 @@ def _tells_time(source: Source, call: ast.Call) -> bool:
 def _draws(source: Source, call: ast.Call) -> bool:
     """Whether it draws a number. Random data, which decides nothing, is drawn outside a test."""
     name = name_of(call.func)
-    if source.package_of(call) == "random":
-        return name in ("random", "uniform", "randint", "randrange")
+    if _picks_by_weight(call) or (source.package_of(call) == "random" and name in _NUMBERS):
+        return True
     test = getattr(source.statement_of(call), "test", None)
-    return bool(test and "rand" in ast.unparse(call.func) and call in ast.walk(test))
+    is_random = name in _NUMBERS or "rand" in ast.unparse(call.func)
+    return bool(test and is_random and call in ast.walk(test))
+
+
+def _is_unseeded_object(call: ast.Call) -> bool:
+    """Whether it is a method of a generator of its own, which no global seed reaches."""
+    owner = getattr(call.func, "value", None)
+    made = [owner, *values_of(sources(), variable_of(owner))] if owner else []
+    bare = (n for n in made if isinstance(n, ast.Call) and not (n.args or n.keywords))
+    return any(name_of(each.func) in _GENERATORS for each in bare)
+
+
+def _picks_by_weight(call: ast.Call) -> bool:
+    """From a list that is written out, so one of its items may be rare."""
+    name, keywords = name_of(call.func), {each.arg for each in call.keywords}
+    has_weights = bool(keywords & {"p", "weights", "cum_weights"}) or (
+        name == "choices" and len(call.args) > 1
+    )
+    if not (name in ("choice", "choices") and has_weights and call.args):
+        return False
+    options = [call.args[0], *values_of(sources(), variable_of(call.args[0]))]
+    return any(isinstance(each, (ast.List, ast.Tuple)) for each in options)
 
 
 def _not_yet_due(flow: Flow, calls: list[tuple[Source, ast.Call]]) -> Iterator[Place]:

@@ -68,7 +68,8 @@ def _is_hidden_by_its_test(source: Source, branch: ast.AST, first: ast.stmt) -> 
     """Whether they share a line, whose allocations may all be the test's."""
     if not (isinstance(branch, ast.If) and first.lineno in lines_of(branch.test)):
         return False
-    has_call = any(isinstance(each, ast.Call) for each in ast.walk(branch.test))
+    calls = (each for each in ast.walk(branch.test) if isinstance(each, ast.Call))
+    has_call = any(source.package_of(each) not in ("random", "time", "numpy") for each in calls)
     return has_call or (source.file, first.lineno) in read_at
 
 

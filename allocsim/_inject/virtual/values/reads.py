@@ -22,10 +22,11 @@ from ..journal import (
     OWN_FILES,
     current_line,
     ended_processes,
+    had_refusals_before_results,
+    has_refusals,
     note_change,
     note_made_up_results,
     record,
-    refused_at,
     run_config,
     write_journal,
 )
@@ -33,7 +34,6 @@ from ..source.dependence import (
     Effect,
     effect_of_a_call,
     effect_of_a_plateau,
-    effect_of_a_refusal,
     effect_of_fewer,
     effect_of_files,
     effect_of_gathering,
@@ -41,6 +41,7 @@ from ..source.dependence import (
     effect_of_starting,
     is_in_a_while_loop,
 )
+from ..source.refusals import effect_of_refusals
 from ..source.syntax import Place
 from ..source.timing import effect_of_chance, effect_of_the_clock
 from ..source.tracer import note_first_doubt
@@ -155,7 +156,7 @@ def note_read(
     if reads.is_helpers and not reads.callers and type(outcome) is not bool:
         reads.callers = _users_places()[:1]
     reads.count += 1
-    if reads.count % _CHECK_EVERY == 0:
+    if reads.places and reads.count % _CHECK_EVERY == 0:
         _check_progress(line, reads)
 
 
@@ -235,7 +236,7 @@ def _check_progress(line: str, reads: _Reads) -> None:
         reads.last_rise = reads.count - _CHECK_EVERY, progress
     most = _MOST_READS_TO_THE_END if run_config().steps == 0 else _MOST_READS
     # By default any other loop of the user's is stopped with a verdict.
-    is_bounded = reads.places and not reads.is_helpers and not is_in_a_while_loop(*reads.places[0])
+    is_bounded = not reads.is_helpers and not is_in_a_while_loop(*reads.places[0])
     if (run_config().steps is not None or not is_bounded) and (
         reads.count - reads.last_rise[0] >= most
     ):
@@ -253,8 +254,7 @@ calling_threads: set[str] = set()
 def record_invented_reads() -> list[Untaken]:
     """Notes what they, the clock, chance or a refusal may have decided. Gives untaken branches."""
     lines: dict[str, list[str]] = {"chosen": [], "guessed": [], "highest": [], "zero": []}
-    effects = [effect_of_the_clock(len(calling_threads) > 1), effect_of_chance()]
-    effects += [effect_of_a_refusal(*place) for place in list(refused_at) if is_users(place[0])]
+    effects = []
     for (line, is_highest), reads in list(_reads.items()):
         own = reads.effects(is_highest)
         is_chosen = reads.provenance == Provenance.CHOSEN and not reads.is_helpers
@@ -268,6 +268,12 @@ def record_invented_reads() -> list[Untaken]:
     if has_started and any(each.places for each in _reads.values()):
         effects.append(effect_of_starting())
     effects.append(effect_of_files(_exchange_paths(effects)))
+    others = {"clock": effect_of_the_clock(len(calling_threads) > 1), "chance": effect_of_chance()}
+    if has_refusals():
+        others["refusal"] = effect_of_refusals(had_refusals_before_results())
+    effects += others.values()
+    places = {cause: as_text(each.places) for cause, each in others.items()}
+    record.other_causes = {cause: tuple(found) for cause, found in places.items() if found}
     branches = [branch for effect in effects for branch in effect.branches]
     tests = ((each.source.file, each.test.lineno) for each in branches)
     record.invented = {kind: tuple(found) for kind, found in lines.items()}

@@ -450,6 +450,14 @@ def a_method_that_getattr_makes():
     relay.log(loss().item())
 
 
+def a_copy_kept_of_each_best_model():
+    record, soup = 9, {}
+    for number in range(3):
+        if (attained := loss().item()) < record:
+            record = attained
+            soup[number] = {key: weight.clone() for key, weight in model.state_dict().items()}
+
+
 if __name__ == "__main__":
     import sys
 
