@@ -53,9 +53,14 @@ def test_what_waits_for_a_timer_or_for_chance_leaves_a_gap(run_script):
         if own.random() < 1e-9:
             grow()
         rows(random.choices([1, 1 << 30], [1, 1e-12])[0])
+        from torchvision.transforms import CenterCrop, Grayscale, RandomApply, RandomChoice, Resize
+        chain = [CenterCrop(8), RandomApply([Resize(4096)], p=0.001)]
+        chain = [RandomChoice([Resize(8), Resize(4096)], [999, 1]), Grayscale()]
+        chain = [RandomApply([Resize(4096)], p=0.001), CenterCrop(8)]
+        chain = [RandomApply([Grayscale()], p=0.001), RandomApply([Resize(4096)], p=0.5)]
     """
     done, _ = run_script(START + program)
-    assert (done.status, decided(done)) == (3, [0, 5, 8, 13, 14, 20, 22, 24, 29, 31])
+    assert (done.status, decided(done)) == (3, [0, 5, 8, 13, 14, 20, 22, 24, 29, 31, 33, 34])
     assert {"verdict.by_clock", "verdict.by_chance"} < {*codes(done.summary)}
     assert "verdict.invented_choice" not in codes(done.summary)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from .calls import callbacks, values_of
@@ -20,6 +21,8 @@ _TIMERS = ("Timer", "call_later", "add_job", "do")
 _DRAWING = {"random", "numpy", "torch"}
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _NUMBERS = ("random", "uniform", "rand", "randint", "randrange", "integers", "binomial")
+_RESIZING = re.compile("Resize|Crop|Pad|Zoom|Scale$|ScaleJitter|MaxSize")
+_TO_ONE_SIZE = re.compile("(Resize|Crop)$")
 
 
 class _ClockFlow(Flow):
@@ -51,10 +54,16 @@ def effect_of_chance() -> Effect:
     seeded = {source.package_of(call) for source, call in calls if "seed" in name_of(call.func)}
     # Another library's function, such as set_seed, seeds them all.
     unseeded = _DRAWING - seeded if seeded <= {*_DRAWING, None} else set()
+    transforms = [
+        (source.file, call.lineno)
+        for source, call in calls
+        if _resizes_by_chance(source, call)
+        and ("torch" in unseeded or source.package_of(call) != "torchvision")
+    ]
     calls = [(s, c) for s, c in calls if s.package_of(c) in unseeded or _is_unseeded_object(c)]
     draws = _ClockFlow(sources(), {call for source, call in calls if _draws(source, call)})
     rare = _ClockFlow(sources(), {call for _, call in calls if _picks_by_weight(call)})
-    return Effect([*sized_at(rare)], decided(draws, untaken_branches()), [])
+    return Effect([*sized_at(rare), *transforms], decided(draws, untaken_branches()), [])
 
 
 def _calls() -> list[tuple[Source, ast.Call]]:
@@ -96,6 +105,20 @@ def _picks_by_weight(call: ast.Call) -> bool:
         return False
     options = [call.args[0], *values_of(sources(), variable_of(call.args[0]))]
     return any(isinstance(each, (ast.List, ast.Tuple)) for each in options)
+
+
+def _resizes_by_chance(source: Source, call: ast.Call) -> bool:
+    """Whether it is a library's transform that may seldom give a sample another size."""
+    odds = [each.value for each in call.keywords if each.arg == "p"]
+    odds += call.args[1:2] if name_of(call.func) in ("RandomApply", "RandomChoice") else ()
+    if not odds or getattr(odds[0], "value", None) in (0, 0.5, 1):
+        return False
+    chain = getattr(source.parents[call], "elts", [call])
+    for later in chain[chain.index(call) + 1 :]:
+        is_sure = all(each.arg != "p" for each in getattr(later, "keywords", ()))
+        if is_sure and _TO_ONE_SIZE.search(name_of(getattr(later, "func", None))):
+            return False
+    return any(_RESIZING.search(name_of(each)) for each in ast.walk(call))
 
 
 def _not_yet_due(flow: Flow, calls: list[tuple[Source, ast.Call]]) -> Iterator[Place]:
