@@ -165,7 +165,7 @@ class VirtualRunInfo:
     invented_choices: tuple[str, ...] = ()
     """The lines at which such a value decided a size, or a branch that may need more."""
     other_causes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Those among them at which the ``clock``, ``chance`` or a ``refusal`` did."""
+    """Those among them at which the ``clock``, ``chance``, ``sampling`` or a ``refusal`` did."""
     invented_exits: tuple[str, ...] = ()
     """The lines at which it made the script leave a loop."""
     unseen_shards: tuple[str, ...] = ()

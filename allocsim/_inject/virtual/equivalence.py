@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
+import random
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -64,8 +67,10 @@ def _places(tensor: Any) -> list[int]:
 
 
 def state_of(model: Any) -> dict[tuple[int, str], Any]:
-    """If a call changes it, checkpointing would change it twice."""
-    return {
+    """If a call changes it, checkpointing would change it twice. It rewinds only torch's draws."""
+    numpy = sys.modules.get("numpy.random")
+    draws = pickle.dumps((random.getstate(), numpy and numpy.get_state()))
+    return {(0, "draws"): draws} | {
         (id(module), name): _version_of(module, value) if name in module._buffers else value
         for module in model.modules()
         for name, value in (*vars(module).items(), *module._buffers.items())

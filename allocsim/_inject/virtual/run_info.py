@@ -12,6 +12,7 @@ from ...run_record import HostMemory, Journal
 from . import cuda_stubs, parts, variation
 from .backward import frames_for, take_label
 from .journal import OWN_FILES, note_change, place_of, record, run_config, write_journal
+from .length import loaders
 from .length.stop_policy import stop_policy
 from .ranks import check_own_gpu
 from .skipping.skipped_work import skipped_work
@@ -46,7 +47,7 @@ def add_run_info(snapshot: dict[str, Any]) -> None:
         bool(parts.offloading),
         cuda_stubs.managed_peak(),
     )
-    record.variation = variation.margin()
+    _record_variation()
     record.parts = parts.labels()
     snapshot["allocsim"]["played"] = asdict(record)
 
@@ -64,6 +65,15 @@ def _record_coverage(has_ended: bool) -> None:
     if run_config().ranks > 1:
         write_journal(Journal(lines_run=unreached.as_text(unreached.lines_run())))
         report_mirrored_reads()
+
+
+def _record_variation() -> None:
+    for epoch in loaders.in_use():
+        epoch.look_at_undrawn_samples()
+    record.variation = variation.margin()
+    if lines := variation.with_too_large_a_sample():
+        record.other_causes["sampling"] = lines
+        record.invented_choices = tuple(dict.fromkeys((*record.invented_choices, *lines)))
 
 
 def _allocates(events: list[dict[str, Any]]) -> bool:

@@ -14,7 +14,7 @@ from heapq import nlargest
 from typing import Any
 
 from .length.batches import sizes_of
-from .usage import usage
+from .usage import spare_bytes, usage
 
 _LARGEST_FEW, _FEWEST_SIZES = 10, 5  # The first step and an epoch's last batch differ in any job.
 _SAFETY = 2  # With an exponential tail, about one run in fifty needs more than that.
@@ -57,6 +57,25 @@ def _changes(sizes: Any) -> list[int]:
     return found
 
 
+class _Draws:
+    """The batches of a loader, in elements."""
+
+    def __init__(self) -> None:
+        self.largest = self.live = 0
+        self.possible: int | None = None
+        """With a sample that chance may have left out."""
+        self.place = ""
+
+    @property
+    def margin(self) -> int:
+        return max((self.possible or 0) - self.largest, 0)
+
+    def note(self, size: int) -> None:
+        if size > self.largest:
+            self.largest, self.live = size, usage().live
+
+
+draws: defaultdict[tuple[Any, ...], _Draws] = defaultdict(_Draws)
 _passes = _Sizes()
 _inputs: defaultdict[int, _Sizes] = defaultdict(_Sizes)
 
@@ -76,7 +95,19 @@ def note_call(model: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def margin() -> int:
-    if _passes.sizes:
-        return _passes.margin
-    peak, used = usage().peak_requested, (each for each in _inputs.values() if each.largest)
-    return max([0, *((peak - each.live) * each.margin // each.largest for each in used)])
+    inputs: list[_Draws | _Sizes] = [*draws.values(), *(() if _passes.sizes else _inputs.values())]
+    found = [*map(_in_bytes, inputs)]
+    if more := _passes.margin if _passes.sizes else 0:
+        least, most = min(_passes.sizes), max(_passes.sizes)
+        # The gradients of the activations grow with them, and take at most about as much.
+        found.append(int(more * min((usage().peak_requested - least) / (most - least), 2)))
+    return max([0, *found])
+
+
+def with_too_large_a_sample() -> tuple[str, ...]:
+    """The lines of the loaders that hold one which didn't run, and for which there is no room."""
+    return tuple(e.place for e in draws.values() if e.possible and _in_bytes(e) > spare_bytes())
+
+
+def _in_bytes(inputs: _Draws | _Sizes) -> int:
+    return (usage().peak_requested - inputs.live) * inputs.margin // max(inputs.largest, 1)

@@ -20,6 +20,7 @@ Subject = int | str | None
 _CAUSES = {
     "clock": "verdict.by_clock",
     "chance": "verdict.by_chance",
+    "sampling": "verdict.by_sampling",
     "refusal": "verdict.by_refusal",
 }
 _STOPPED = {

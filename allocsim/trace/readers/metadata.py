@@ -28,7 +28,8 @@ The keys of played:
   card's.
 - invented, invented_choices, invented_exits, not_reached: The lines that read a made-up value, at
   which one decided something, that left a loop because of one, and that never ran
-- other_causes: The lines among invented_choices that the clock, chance or a refusal decided
+- other_causes: The lines among invented_choices that the clock, chance, sampling or a refusal
+  decided
 - shortened, left_loop, unseen_shards: The loops that were shortened, whether a trainer was told to
   finish, and the loops whose other ranks' data was not seen
 - has_uneven_batches, may_lack_peak: Whether a loader's batches differed in size, and whether events

@@ -58,9 +58,17 @@ def test_what_waits_for_a_timer_or_for_chance_leaves_a_gap(run_script):
         chain = [RandomChoice([Resize(8), Resize(4096)], [999, 1]), Grayscale()]
         chain = [RandomApply([Resize(4096)], p=0.001), CenterCrop(8)]
         chain = [RandomApply([Grayscale()], p=0.001), RandomApply([Resize(4096)], p=0.5)]
+        from torch.nn.utils.rnn import pad_sequence
+        pad_sequence(random.sample([torch.ones(1), torch.ones(9)], 1))
+        def flag_often():
+            time.sleep(600); done.set()
+        threading.Thread(target=flag_often, daemon=True).start()
     """
     done, _ = run_script(START + program)
-    assert (done.status, decided(done)) == (3, [0, 5, 8, 13, 14, 20, 22, 24, 29, 31, 33, 34])
+    assert (done.status, decided(done)) == (
+        3,
+        [0, 5, 8, 13, 14, 20, 22, 24, 29, 31, 33, 34, 38, 40],
+    )
     assert {"verdict.by_clock", "verdict.by_chance"} < {*codes(done.summary)}
     assert "verdict.invented_choice" not in codes(done.summary)
 
@@ -104,3 +112,47 @@ def test_batches_that_differ_need_room_for_a_larger_one(run_script, use, sizes, 
     assert (done.status, done.result.worst.is_tight) == (0, False)
     near = allocsim.replay(trace, capacity=peak.committed + (40 << 20)).worst
     assert (near.is_tight, "virtual.variation" in codes(near.notes)) == (varies, varies)
+
+
+def test_a_large_sample_that_was_not_drawn_withholds_the_verdict(run_script):
+    program = """
+        from torch.utils.data import Subset, WeightedRandomSampler
+        torch.manual_seed(0)
+        small, large = torch.ones(1000), torch.ones(1 << 24)
+        never = WeightedRandomSampler([0] + [1] * 9, 4)
+        for x in DataLoader([large] + [small] * 9, 2, sampler=never, collate_fn=torch.cat):
+            model(rows(len(x))).sum().backward()
+        for x in DataLoader([large] + [small] * 999, 2, True, collate_fn=torch.cat):
+            model(rows(len(x))).sum().backward()
+            break
+        for x in DataLoader(Subset([large] + [small] * 9, [3, 1]), 2, collate_fn=torch.cat):
+            model(rows(len(x))).sum().backward()
+        for x in DataLoader([small] * 6 + [large], 2, collate_fn=torch.cat):
+            break
+        for x in DataLoader([small] * 50, 2, True, collate_fn=torch.cat):
+            break
+    """
+    done, _ = run_script(START + program)
+    assert (done.status, decided(done)) == (3, [5, 7, 10])
+    assert "verdict.by_sampling" in codes(done.summary)
+
+
+def test_room_is_kept_for_the_gradients_of_a_larger_batch(run_script):
+    program = """
+        for count in map(sum, DataLoader([9] * 99 + [30_000], 2, True)):
+            model(rows(count)).square().sum().backward()
+    """
+    done, _ = run_script(START + program)
+    assert done.virtual_run.variation > 3 * 30_000 * 1024 * 4
+
+
+def test_a_guard_against_nan_decides_nothing_but_a_loss_as_a_key_does(run_script):
+    program = """
+        kept = {}
+        for _ in range(3):
+            loss = model(rows(8)).sum()
+            if not torch.isfinite(loss): raise RuntimeError("diverged")
+            kept[f"{loss.item():.4f}"] = model.weight.clone()
+    """
+    done, _ = run_script(START + program)
+    assert (decided(done), done.virtual_run.invented_exits) == ([5], ())

@@ -195,9 +195,14 @@ def test_a_model_that_changes_itself_is_known(survey_of):
         averaged.cuda()(x)
         Counted(8, 8).cuda()(x)
         nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)).cuda()(x)
+        import random
+        class Shaken(nn.Linear):
+            def forward(self, x):
+                return x * random.random()
+        Shaken(8, 8).cuda()(x)
     """
     found = survey_of(program).of_kind("changes_itself")
-    assert [each.stack[0].line for each in found] == [15, 16, 17]
+    assert [each.stack[0].line for each in found] == [15, 16, 17, 22]
 
 
 @needs_torch

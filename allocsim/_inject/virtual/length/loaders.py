@@ -15,9 +15,10 @@ import torch
 
 from ....run_record import Journal, ShortenedLoop
 from .. import variation
-from ..journal import record, users_line, write_journal
+from ..journal import record, run_config, users_line, write_journal
 from ..patching import patch
 from .batches import DataSet, Sizes, copy_of, raise_records, scan
+from .undrawn import Samples
 
 _RECENT = 2.0  # In seconds.
 
@@ -72,13 +73,21 @@ class Epoch:
         key = self.place, self.length, type(iterator._dataset)
         self._data = _data_sets.setdefault(key, DataSet())
         self._records: Sizes = {}
-        sampler = getattr(iterator._index_sampler, "sampler", None)
-        self._is_shuffled = getattr(iterator._index_sampler, "batch_size", 1) != 1 and (
-            getattr(sampler, "shuffle", False) or "Random" in type(sampler).__name__
-        )
+        self._samples, self._draws = Samples(iterator), variation.draws[key[1:]]
         self._first_step = self._step = record.steps
         self._batches_a_step, self._last_step_at, self._filler = 1, -1, None
         _open.add(self)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.look_at_undrawn_samples()
+
+    def look_at_undrawn_samples(self) -> None:
+        samples, draws = self._samples, self._draws
+        is_partial = samples.is_partial or self.position + 1 < (self.length or 0)
+        is_wanted = draws.possible is None and not (run_config().steps or self._data.is_shortened)
+        if is_wanted and is_partial and samples.is_random and samples.may_differ:
+            draws.possible, draws.place = samples.largest_batch(), self.place
 
     @property
     def trains(self) -> bool:
@@ -123,6 +132,7 @@ class Epoch:
             return self._fetch(fetch) if self.rest is None else self._known_batch()
         except StopIteration:
             _open.discard(self)
+            self.look_at_undrawn_samples()
             raise
         finally:
             self.fetched_at = time.monotonic()
@@ -131,9 +141,10 @@ class Epoch:
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         batch, self.position = fetch(), self.position + 1
         self._data.seen = max(self._data.seen, self.position + 1)
-        raise_records(self._records, self._data.note(batch))
+        raise_records(self._records, sizes := self._data.note(batch))
+        self._draws.note(sizes["", "total"])
         record.has_uneven_batches |= self._data.is_uneven
-        if self._is_shuffled and (self._data.is_uneven or self._data.names_its_data):
+        if self._samples.is_shuffled and (self._data.is_uneven or self._data.names_its_data):
             variation.is_shuffled.set()
         return batch
 

@@ -246,6 +246,10 @@ def _effect(
                 keeps(flow, each) for each in ast.walk(node)
             ):
                 sizes.append((source.file, node.lineno))
+        # Made-up keys are all the same, so each entry replaces the last.
+        elif isinstance(node, ast.Assign) and keeps(flow, node) and has_allocated(source, node):
+            key = node.targets[0].slice  # type: ignore[attr-defined]
+            sizes += [(source.file, node.lineno)] * flow.decides(source, key)
     # Only a whole number can be a size: one that was read, or made of a fraction.
     made = set(_whole_numbers(flow))
     counts = _counts(files, Flow(files, made))
@@ -311,8 +315,14 @@ def _has_left_early(source: Source, branch: ast.If) -> bool:
         (isinstance(last, (*jumps, ast.Raise)) or "exit(" in ast.unparse(last)[:9])
         # One that shares its test's line can't be told from it. An error would have shown.
         and (has_run(source, last) or (last.lineno == branch.lineno and isinstance(last, jumps)))
+        and not (last.lineno == branch.lineno and _raises_an_error(last))
         for last in (*branch.body[-1:], *branch.orelse[-1:])
     )
+
+
+def _raises_an_error(statement: ast.stmt) -> bool:
+    error = getattr(statement, "exc", None)
+    return name_of(getattr(error, "func", error)).endswith(("Error", "Exception"))
 
 
 def is_in_a_while_loop(file: str, line: int) -> bool:

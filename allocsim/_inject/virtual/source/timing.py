@@ -21,6 +21,7 @@ _TIMERS = ("Timer", "call_later", "add_job", "do")
 _DRAWING = {"random", "numpy", "torch"}
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _NUMBERS = ("random", "uniform", "rand", "randint", "randrange", "integers", "binomial")
+_PICKING = ("sample", "choice", "choices")
 _RESIZING = re.compile("Resize|Crop|Pad|Zoom|Scale$|ScaleJitter|MaxSize")
 _TO_ONE_SIZE = re.compile("(Resize|Crop)$")
 
@@ -63,7 +64,9 @@ def effect_of_chance() -> Effect:
     calls = [(s, c) for s, c in calls if s.package_of(c) in unseeded or _is_unseeded_object(c)]
     draws = _ClockFlow(sources(), {call for source, call in calls if _draws(source, call)})
     rare = _ClockFlow(sources(), {call for _, call in calls if _picks_by_weight(call)})
-    return Effect([*sized_at(rare), *transforms], decided(draws, untaken_branches()), [])
+    picks = _ClockFlow(sources(), {c for _, c in calls if name_of(c.func) in _PICKING})
+    padded = [(s.file, c.lineno) for s, c in _calls() if _pads(c) and picks.reaches(c)]
+    return Effect([*sized_at(rare), *transforms, *padded], decided(draws, untaken_branches()), [])
 
 
 def _calls() -> list[tuple[Source, ast.Call]]:
@@ -107,6 +110,12 @@ def _picks_by_weight(call: ast.Call) -> bool:
     return any(isinstance(each, (ast.List, ast.Tuple)) for each in options)
 
 
+def _pads(call: ast.Call) -> bool:
+    """Whether it makes every sample as long as the longest."""
+    asked = (getattr(each.value, "value", None) for each in call.keywords if each.arg == "padding")
+    return name_of(call.func) == "pad_sequence" or str(next(asked, None)) in ("True", "longest")
+
+
 def _resizes_by_chance(source: Source, call: ast.Call) -> bool:
     """Whether it is a library's transform that may seldom give a sample another size."""
     odds = [each.value for each in call.keywords if each.arg == "p"]
@@ -141,7 +150,7 @@ def _not_yet_due(flow: Flow, calls: list[tuple[Source, ast.Call]]) -> Iterator[P
 
 def _is_pending(flow: Flow, source: Source, block: list[ast.stmt]) -> bool:
     """Whether it never ran, and may take memory or raise a flag that the training loop reads."""
-    if any(has_run(source, each) for each in block):
+    if any(has_run(source, each) and each.lineno not in source.shared_lines for each in block):
         return False
     sets = any(isinstance(each, (ast.Assign, ast.AugAssign)) for each in statements_in(block))
     return sets or may_take_memory(flow, source, block)
