@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import random
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from .skipping.state import draws_outside_torch
 
 _BATCH = 211  # A prime that no usual size is a multiple of, so it shows where the samples are.
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
@@ -68,9 +67,7 @@ def _places(tensor: Any) -> list[int]:
 
 def state_of(model: Any) -> dict[tuple[int, str], Any]:
     """If a call changes it, checkpointing would change it twice. It rewinds only torch's draws."""
-    numpy = sys.modules.get("numpy.random")
-    draws = pickle.dumps((random.getstate(), numpy and numpy.get_state()))
-    return {(0, "draws"): draws} | {
+    return {(0, "draws"): draws_outside_torch()} | {
         (id(module), name): _version_of(module, value) if name in module._buffers else value
         for module in model.modules()
         for name, value in (*vars(module).items(), *module._buffers.items())

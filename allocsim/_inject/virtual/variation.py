@@ -24,11 +24,20 @@ is_shuffled = threading.Event()
 """A loader draws uneven samples into its batches."""
 
 
-class _Sizes:
+class _Largest:
     def __init__(self) -> None:
-        self.sizes = array("q")
         self.largest = self.live = 0
         """The latter is what was in memory before the former."""
+
+    def note(self, size: int) -> None:
+        if size > self.largest:
+            self.largest, self.live = size, usage().live
+
+
+class _Sizes(_Largest):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes = array("q")
 
     @property
     def margin(self) -> int:
@@ -57,11 +66,11 @@ def _changes(sizes: Any) -> list[int]:
     return found
 
 
-class _Draws:
+class _Draws(_Largest):
     """The batches of a loader, in elements."""
 
     def __init__(self) -> None:
-        self.largest = self.live = 0
+        super().__init__()
         self.possible: int | None = None
         """With a sample that chance may have left out."""
         self.place = ""
@@ -69,10 +78,6 @@ class _Draws:
     @property
     def margin(self) -> int:
         return max((self.possible or 0) - self.largest, 0)
-
-    def note(self, size: int) -> None:
-        if size > self.largest:
-            self.largest, self.live = size, usage().live
 
 
 draws: defaultdict[tuple[Any, ...], _Draws] = defaultdict(_Draws)
@@ -89,8 +94,7 @@ def note_call(model: Any, arguments: tuple[Any, ...]) -> None:
     """Inference leaves nothing in memory, so a model's input must stand for what it takes."""
     if not _passes.sizes:
         own, size = _inputs[id(model)], sizes_of([arguments])["", "total"]
-        if size > own.largest:
-            own.largest, own.live = size, usage().live
+        own.note(size)
         own.sizes.append(size)
 
 

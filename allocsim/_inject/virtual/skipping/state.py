@@ -71,9 +71,14 @@ def side_effects() -> tuple[Any, ...]:
 
     A draw on the GPU matters only if it is read.
     """
+    return draws_outside_torch(), bytes_of(torch.get_rng_state()), RemovableHandle.next_id
+
+
+def draws_outside_torch() -> tuple[Any, ...]:
+    """The states of Python's and NumPy's global generators."""
     numpy = sys.modules.get("numpy.random")
     of_numpy = numpy and (state := numpy.get_state()) and (state[1].tobytes(), *state[2:])
-    return random.getstate(), of_numpy, bytes_of(torch.get_rng_state()), RemovableHandle.next_id
+    return random.getstate(), of_numpy
 
 
 def bytes_of(array: Any) -> bytes:

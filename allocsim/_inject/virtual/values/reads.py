@@ -30,6 +30,7 @@ from ..journal import (
     run_config,
     write_journal,
 )
+from ..source.chance import effect_of_chance
 from ..source.dependence import (
     Effect,
     effect_of_a_call,
@@ -43,7 +44,7 @@ from ..source.dependence import (
 )
 from ..source.refusals import effect_of_refusals
 from ..source.syntax import Place
-from ..source.timing import effect_of_chance, effect_of_the_clock
+from ..source.timing import effect_of_the_clock
 from ..source.tracer import note_first_doubt
 from ..source.unreached import Untaken, as_text, read_at
 from ..stopping import abort_run
